@@ -1,0 +1,85 @@
+"""Aligning stacks across ranks: which stand together, and where they part."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+from hangscope.analyzers import wording
+from hangscope.analyzers.graph import Meeting, WaitGraph
+from hangscope.analyzers.job import Actor
+from hangscope.diagnosis import StackGroup
+from hangscope.model import Frame
+
+_MOST_NAMED = 3
+
+
+def place(frame: Frame) -> tuple[str, str, int]:
+    """Hosts may hold the same code under different folders."""
+    return frame.file.rpartition("/")[2], frame.function, frame.line
+
+
+def path(actor: Actor) -> tuple[Hashable, ...]:
+    return tuple(map(place, actor.user_frames))
+
+
+def by_path(actors: Sequence[Actor]) -> list[list[Actor]]:
+    """Actors that came by the same lines of the user's code; the largest group first."""
+    groups: dict[Hashable, list[Actor]] = defaultdict(list)
+    for actor in actors:
+        groups[path(actor)].append(actor)
+    return sorted(groups.values(), key=len, reverse=True)
+
+
+def shared_depth(actors: Sequence[Actor]) -> int:
+    """How many of their user frames, from the outermost, all have in common."""
+    paths = [path(actor) for actor in actors]
+    differing = (i for i, places in enumerate(zip(*paths, strict=False)) if len(set(places)) > 1)
+    return next(differing, min(map(len, paths), default=0))
+
+
+def parting(actors: Sequence[Actor]) -> str | None:
+    """`the stacks part in train: ranks 0,2 at train.py:61, rank 1 at train.py:57`"""
+    groups = by_path([actor for actor in actors if actor.user_frames])
+    depth = shared_depth([group[0] for group in groups])
+    branches: dict[Hashable, list[Actor]] = defaultdict(list)
+    for group in groups:
+        if depth < len(group[0].user_frames):
+            branches[place(group[0].user_frames[depth])] += group
+    if len(branches) < 2:
+        return None
+    sides = list(branches.values())
+    frames = [side[0].locate(side[0].user_frames[depth]) for side in sides]
+    named = [f"{wording.subject(side)} at {at}" for side, at in zip(sides, frames, strict=True)]
+    rest = f", and {len(named) - _MOST_NAMED} more" if len(named) > _MOST_NAMED else ""
+    function = frames[0].function
+    where = "at the top level" if function == "<module>" else f"in {function}"
+    return f"the stacks part {where}: {', '.join(named[:_MOST_NAMED])}{rest}"
+
+
+def doing(actor: Actor, graph: WaitGraph, *, briefly: bool = False) -> str:
+    """`briefly` leaves out what differs from rank to rank, such as peers and groups."""
+    if (wait := graph.waits.get(actor)) is None:
+        return wording.activity(actor)
+    if briefly and isinstance(meeting := wait.on[0], Meeting):
+        return meeting.calls[actor].label
+    return wait.reason
+
+
+def stack_groups(actors: Sequence[Actor], graph: WaitGraph) -> list[StackGroup]:
+    """The odd ones first."""
+    groups: dict[Hashable, list[Actor]] = defaultdict(list)
+    for actor in actors:
+        groups[path(actor), doing(actor, graph, briefly=True)].append(actor)
+    readable = [group[0] for group in groups.values() if group[0].user_frames]
+    shared = shared_depth(readable) if len(readable) > 1 else 0
+    return [
+        StackGroup(
+            who=str(wording.subject(group)),
+            ranks=wording.ranks_of(group),
+            activity=doing(group[0], graph, briefly=True),
+            frames=[group[0].locate(frame) for frame in group[0].user_frames],
+            shared=min(shared, len(group[0].user_frames)),
+        )
+        for group in sorted(groups.values(), key=len)
+    ]

@@ -1,0 +1,205 @@
+"""Recognising the operation between ranks in which a thread is held up."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+from hangscope import frames as known
+from hangscope.analyzers import motion
+from hangscope.analyzers import torch_facts as torch
+from hangscope.analyzers.job import Actor
+from hangscope.analyzers.motion import Motion
+from hangscope.model import Frame, Group
+
+DEVICE = "device"  # a wait for the GPU, behind which any operation may be pending
+
+
+@dataclass(frozen=True)
+class Call:
+    label: str  # as the user knows it: all_gather_object
+    operation: str | None  # what must match between ranks: all_gather
+    group: Group
+    is_group_known: bool = True
+    peer: int | None = None  # the other end of a send or recv, or a collective's root
+    tag: int = 0
+    number: int | None = None  # how many collectives the rank has issued on the group
+
+    @property
+    def is_point_to_point(self) -> bool:
+        return self.operation in torch.POINT_TO_POINT
+
+    @property
+    def is_rendezvous(self) -> bool:
+        return self.operation in torch.RENDEZVOUS
+
+    @property
+    def name(self) -> str:
+        """`recv from rank 1`"""
+        if self.peer is None:
+            return self.label
+        is_outward = self.operation == "send" or torch.ROOTED.get(self.operation or "") == "dst"
+        tag = f", tag {self.tag}" if self.tag else ""
+        return f"{self.label} {'to' if is_outward else 'from'} rank {self.peer}{tag}"
+
+    @property
+    def group_name(self) -> str:
+        return "default group" if self.group.is_default else f"group {self.group.name[:8]}"
+
+    def __str__(self) -> str:
+        """`all_reduce #58 (default group)`"""
+        if self.is_rendezvous or (self.is_point_to_point and self.group.is_default):
+            return self.name
+        if self.operation == DEVICE:
+            return f"{self.label} after #{self.number}" if self.number else self.label
+        number = f" #{self.number}" if self.number else ""
+        return f"{self.label}{number} ({self.group_name})"
+
+
+def held_call(actor: Actor) -> Call | None:
+    """The call that a thread was in throughout its samples, without getting anywhere."""
+    if not actor.frames or not actor.is_alive or actor.motion in (Motion.ADVANCING, Motion.UNKNOWN):
+        return None
+    if (call := current_call(actor)) is None or actor.motion is Motion.BLOCKED:
+        return call
+    if motion.has_moved(actor.samples) and not call.is_rendezvous:
+        return None
+    # CUDA and MPI spin while they wait, and a rendezvous retries. gloo sleeps until it is done,
+    # so a thread that woke has gone round its loop, unless the count says otherwise.
+    waits_awake = call.operation == DEVICE or call.is_rendezvous or call.group.backend != "gloo"
+    is_counted = call.number is not None and actor.motion is Motion.POLLING
+    return call if waits_awake or is_counted else None
+
+
+def current_call(actor: Actor) -> Call | None:
+    """The call that a thread was in at its last sample."""
+    if actor.process.role != "rank" or len(actor.job.world) < 2 or not actor.frames:
+        return None
+    call = _explicit_call(actor) or _implicit_call(actor)
+    if call is None or call.is_point_to_point or call.is_rendezvous:
+        return call
+    return replace(call, number=call.group.issued[-1][1] if call.group.issued else None)
+
+
+def _explicit_call(actor: Actor) -> Call | None:
+    frames = [
+        frame
+        for frame in known.blocking_frames(actor.frames)
+        if known.C10D.matches(frame) and frame.function in torch.OPERATIONS
+    ]
+    if not frames:
+        return None
+    outer, inner = frames[0], frames[-1]
+    operation = torch.OPERATIONS[inner.function]
+    group = actor.job.default_group(actor.process)
+    if torch.OPERATIONS[outer.function] in torch.RENDEZVOUS:
+        members = next((m for frame in reversed(frames) if (m := frame.ranks("ranks"))), None)
+        group = Group("", members or group.ranks)
+        return Call(outer.function, torch.OPERATIONS[outer.function], group)
+    name = next((f.locals["group"] for f in reversed(frames) if "group" in f.locals), None)
+    named = next((group for group in actor.process.groups if group.name == name), None)
+    is_known = name is None or named is not None
+    group = named or group
+    peer = _peer(frames, operation, group if is_known else None)
+    return Call(outer.function, operation, group, is_known, peer, inner.integer("tag") or 0)
+
+
+def _peer(frames: list[Frame], operation: str, group: Group | None) -> int | None:
+    if (name := {"send": "dst", "recv": "src", **torch.ROOTED}.get(operation)) is None:
+        return None
+    for frame in reversed(frames):
+        if (rank := frame.integer(name)) is not None:
+            return rank
+        if group and (index := frame.integer(f"group_{name}")) is not None:
+            order = group.order or list(group.ranks)
+            return order[index] if 0 <= index < len(order) else None
+    return None
+
+
+def _implicit_call(actor: Actor) -> Call | None:
+    """A wait with no frame of torch.distributed: DDP, the handle of an async call, the GPU."""
+    if (found := _implicit_operation(actor)) is None:
+        return None
+    label, operation = found
+    groups = [group for group in actor.process.groups if len(group.ranks) > 1]
+    group, is_known = actor.job.default_group(actor.process), len(groups) == 1
+    if operation not in torch.POINT_TO_POINT and len(groups) > 1:
+        pending = [group for group in groups if _may_be_pending(actor, group)]
+        group, is_known = min(pending, key=lambda g: len(g.ranks), default=group), len(pending) == 1
+    return Call(label, operation, group, is_known)
+
+
+def _implicit_operation(actor: Actor) -> tuple[str, str | None] | None:
+    innermost = actor.frames[-1]
+    if waits_for_device(actor):
+        return "GPU sync", DEVICE
+    own = _native_operation(actor)
+    if any(torch.MPI_SYMBOL.match(frame.symbol) for frame in actor.thread.native):
+        return (f"MPI {own}", own) if own else None
+    if own in torch.POINT_TO_POINT:
+        return {"recv": "irecv", "send": "isend"}.get(own, "a wait on the store"), own
+    if actor.motion is not Motion.BLOCKED or actor.syscall not in ("futex", None):
+        return None
+    for pattern, (label, operation) in torch.DDP_CALLS:
+        if pattern.matches(innermost):
+            return label, operation or _operation_in_flight(actor)
+    if any(pattern.matches(innermost) for pattern in torch.BACKWARD):
+        if actor.thread.native:
+            operation = own or _operation_in_flight(actor)
+            return (f"DDP {operation}", operation) if operation else None
+        # On a GPU, backward runs on threads of its own while this one sleeps.
+        is_computing = any(sibling.motion.is_work for sibling in actor.siblings)
+        return None if is_computing else ("DDP all_reduce", "all_reduce")
+    if any(torch.WORK_WAIT_SYMBOL.match(frame.symbol) for frame in actor.thread.native):
+        operation = _operation_in_flight(actor)
+        return (operation, operation) if operation else None
+    return None
+
+
+def waits_for_device(actor: Actor) -> bool:
+    threads = [actor.thread]
+    if actor.frames and any(pattern.matches(actor.frames[-1]) for pattern in torch.BACKWARD):
+        threads += [t for t in actor.process.threads if t.name.startswith(torch.AUTOGRAD_THREAD)]
+    if any(_is_device_symbol(frame.symbol) for thread in threads for frame in thread.native):
+        return True
+    if actor.is_in(*torch.DEVICE_FRAMES):
+        return True
+    text = actor.location.text if actor.location and not actor.thread.native else None
+    uses_nccl = any("nccl" in group.backend for group in actor.process.groups)
+    return bool(uses_nccl and text and torch.DEVICE_LINE.search(text))
+
+
+@cache
+def _is_device_symbol(symbol: str) -> bool:
+    return torch.DEVICE_SYMBOL.match(symbol) is not None
+
+
+@cache
+def _operation_of(symbol: str) -> str | None:
+    return next((name for pattern, name in torch.NATIVE_OPERATIONS if pattern.match(symbol)), None)
+
+
+def _native_operation(actor: Actor) -> str | None:
+    return next(filter(None, (_operation_of(frame.symbol) for frame in actor.thread.native)), None)
+
+
+def _operation_in_flight(actor: Actor) -> str | None:
+    """gloo runs a collective on a thread of its own, whose stack names it."""
+    operations = (_native_operation(sibling) for sibling in actor.siblings if not sibling.frames)
+    return next((name for name in operations if name and name not in torch.POINT_TO_POINT), None)
+
+
+def _may_be_pending(actor: Actor, group: Group) -> bool:
+    """Whether the group's members disagree on what has been issued on it."""
+    job, key = actor.job, (group.name, group.ranks)
+    if key not in job.lowest_counts:
+        counts = {rank: n for rank in group.ranks if (n := job.issued(rank, group)) is not None}
+        # A member that is still inside its last collective has not completed that one.
+        for rank in counts:
+            call = _explicit_call(job.main(job.ranks[rank]))
+            counts[rank] -= bool(
+                call and call.group.name == group.name and not call.is_point_to_point
+            )
+        job.lowest_counts[key] = min(counts.values(), default=None)
+    lowest = job.lowest_counts[key]
+    return bool(group.issued) and lowest is not None and lowest < group.issued[-1][1]

@@ -1,0 +1,139 @@
+"""A rank that the others wait for, and that is neither stopped nor gone: slow, or stuck."""
+
+from __future__ import annotations
+
+from hangscope.analyzers import control_flow, idle, motion, wording
+from hangscope.analyzers.causes.cause import Cause
+from hangscope.analyzers.causes.mismatch import uneven_work
+from hangscope.analyzers.graph import Meeting, Node, WaitGraph
+from hangscope.analyzers.job import Actor
+from hangscope.analyzers.motion import Motion
+from hangscope.analyzers.wording import Party
+from hangscope.diagnosis import Confidence
+
+_SHORT_SLEEP = 30.0
+
+
+def explain_absence(party: Party, graph: WaitGraph) -> Cause | None:
+    meeting, is_certain = _waiting_meeting(party, graph)
+    if meeting is None:
+        return None
+    if not isinstance(party, Actor) or _is_unreadable(party):
+        return _unseen(party, meeting, graph)
+    waiter = next(iter(meeting.calls))
+    if party.motion.is_work or _wakes_soon(party, waiter):
+        return _slow(party, is_certain)
+    if idle.is_serving(party) and _hands_out_requests(party, meeting):
+        return None
+    if is_certain and party.is_main and (loop := control_flow.loop_left(waiter, party)):
+        return uneven_work([party], list(meeting.calls), [party], loop, "likely")
+    return _absent(party, meeting, is_certain)
+
+
+def _waiting_meeting(party: Party, graph: WaitGraph) -> tuple[Meeting | None, bool]:
+    """The nearest operation that this holds up, and whether each link to it is certain."""
+    is_certain = True
+    for layer in graph.behind([party]):
+        meetings = [node for node in layer if isinstance(node, Meeting)]
+        links: list[Node] = [*meetings] or layer
+        is_certain &= any(graph.waits[node].is_certain for node in links)
+        if meetings:
+            return max(meetings, key=lambda meeting: len(meeting.calls)), is_certain
+    return None, False
+
+
+def _is_unreadable(actor: Actor) -> bool:
+    if actor.motion is Motion.UNKNOWN:
+        return True
+    # Without a stack it may be one more victim, even if it uses CPU: NCCL's victims spin.
+    is_rank = wording.is_whole_rank(actor) and actor.process.is_python
+    return is_rank and not actor.frames and actor.motion is not Motion.ADVANCING
+
+
+def _unseen(party: Party, meeting: Meeting, graph: WaitGraph) -> Cause | None:
+    """Among several that were not seen most are victims, so only a lone one is a suspect."""
+    if len(graph.targets(meeting)) > 1:
+        return None
+    return Cause(
+        "rank-absent",
+        "possible",
+        [party],
+        lambda culprits, waiting: f"{waiting.waits} for {culprits}, which could not be seen",
+        evidence=["it may be stuck, slow, or in the same operation"],
+        help=["close the gap below, and attach again"],
+        status="inconclusive",
+    )
+
+
+def _is_polling(actor: Actor, waiter: Actor) -> bool:
+    """In a `while` loop of its own, as opposed to the training loop that all ranks are in."""
+    if actor.innermost_loop is None or actor.innermost_loop[1].kind != "while":
+        return False
+    owner, loop = actor.innermost_loop
+    return not any(f.file == owner.file and f.line in loop for f in waiter.user_frames)
+
+
+def _wakes_in(actor: Actor) -> float | None:
+    return actor.thread.syscall.wakes_in if actor.thread.syscall else None
+
+
+def _wakes_soon(actor: Actor, waiter: Actor) -> bool:
+    left = _wakes_in(actor)
+    is_short = left is not None and left <= _SHORT_SLEEP
+    return is_short and idle.is_sleeping(actor) and not _is_polling(actor, waiter)
+
+
+def _hands_out_requests(server: Actor, meeting: Meeting) -> bool:
+    """The ranks of an idle model server wait for its front end to pass on the next request."""
+    call = meeting.call
+    return call.operation in ("broadcast", "scatter", "recv") and call.peer in (server.rank, None)
+
+
+def _slow(actor: Actor, is_certain: bool) -> Cause:
+    doing = wording.activity(actor)
+    evidence = []
+    if actor.motion is Motion.SPINNING:
+        evidence.append("it stays at one line, so samples cannot tell long work from a busy wait")
+    elif not actor.motion.is_work:
+        evidence.append(f"its sleep ends within {wording.duration(_wakes_in(actor) or 0)}")
+    return Cause(
+        "slow-rank",
+        "likely" if is_certain and actor.motion is not Motion.SPINNING else "possible",
+        [actor],
+        lambda culprits, waiting: (
+            f"{waiting.waits} for {culprits}, which "
+            f"{culprits.verb('is', 'are')} {'still ' * actor.motion.is_work}{doing}"
+        ),
+        evidence=evidence,
+        help=["let it finish; if it may outlast the group's timeout, raise that"],
+        status="slow",
+    )
+
+
+def _absent(actor: Actor, meeting: Meeting, is_certain: bool) -> Cause:
+    call, doing, left = meeting.call, wording.activity(actor), _wakes_in(actor)
+    evidence = []
+    loop = actor.innermost_loop[1] if actor.innermost_loop else None
+    is_endless = bool(loop and loop.endless and _is_polling(actor, next(iter(meeting.calls))))
+    if loop and is_endless:
+        evidence.append(f"the `while True` at line {loop.start} has no way out")
+    elif left is not None and left > _SHORT_SLEEP:
+        evidence.append(f"its wait has up to {wording.duration(left)} to go")
+    if actor.samples[-1].state == "D" and actor.thread.syscall:
+        evidence.append(f"it is in D state, in the kernel's {actor.thread.syscall.kernel_function}")
+    # A read or a poll may be answered at any moment; a long sleep or a bare lock will not be.
+    waits_untimed = actor.syscall in ("futex", "pause") and left is None
+    others_stir = any(
+        motion.has_run(other.samples) for other in actor.siblings if other.frames and other.samples
+    )
+    is_stuck = is_endless or (left or 0) > _SHORT_SLEEP or (waits_untimed and not others_stir)
+    confidence: Confidence = "likely" if is_certain and is_stuck else "possible"
+    target = "the next collective" if call.label == "GPU sync" else call.label
+    return Cause(
+        "rank-absent",
+        confidence,
+        [actor],
+        lambda culprits, waiting: f"{culprits.is_} {doing}, while {waiting.waits} in {call.label}",
+        evidence=evidence,
+        help=[f"find out why this line does not return; its rank must go on to {target}"],
+    )

@@ -1,0 +1,23 @@
+"""What a rule says about a place where the waiting ends."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from hangscope.analyzers.graph import Node
+from hangscope.analyzers.wording import Party, Subject
+from hangscope.diagnosis import Confidence, Status
+
+
+@dataclass
+class Cause:
+    code: str
+    confidence: Confidence
+    culprits: Sequence[Party]
+    # Worded late, from the culprits and those who wait, because like causes are merged first.
+    summary: Callable[[Subject, Subject], str]
+    help: list[str]
+    evidence: list[str] = field(default_factory=list)
+    status: Status = "hang"
+    roots: Sequence[Node] = ()  # where the chain ends, if not at the culprits

@@ -1,0 +1,62 @@
+"""A process that cannot run: it is stopped, or it is gone."""
+
+from __future__ import annotations
+
+from hangscope.analyzers import wording
+from hangscope.analyzers.causes.cause import Cause
+from hangscope.analyzers.graph import Absentee, WaitGraph
+from hangscope.analyzers.job import GONE, HALTED, Actor
+from hangscope.analyzers.wording import Party
+
+
+def explain_stop(party: Party, graph: WaitGraph) -> Cause | None:
+    if not isinstance(party, Actor) or party.process.state not in HALTED:
+        return None
+    process = party.process
+    state, remedy = {
+        "stopped": ("stopped by a signal", f"resume it with `kill -CONT {process.pid}`"),
+        "traced": ("held by a debugger", f"continue or detach the debugger, pid {process.tracer}"),
+        "frozen": ("frozen by its cgroup", "thaw it: `docker unpause`, or `scontrol resume`"),
+    }[process.state]
+    return Cause(
+        "process-stopped",
+        "confirmed",
+        [party],
+        lambda culprits, _: f"{culprits.is_} {state}",
+        help=[remedy],
+    )
+
+
+def explain_exit(party: Party, graph: WaitGraph) -> Cause | None:
+    if not graph.waiters.get(party):
+        return None
+    if isinstance(party, Absentee):
+        if not party.has_exited:
+            return None
+        how = "it was started on this host, and has no process now"
+    elif party.process.state in GONE and party.process.role == "rank":
+        how = f"pid {party.process.pid}: {wording.ending(party.process)}"
+    else:
+        return None
+    return Cause(
+        "rank-exited",
+        "possible" if _has_just_left(party, graph) else "confirmed",
+        [party],
+        lambda culprits, waiting: (
+            f"{culprits.has} exited, and {waiting.waits} for " + culprits.verb("it", "them")
+        ),
+        evidence=[how],
+        help=[
+            "see the end of its log for why it left; `dmesg` shows an out-of-memory kill",
+            "a rank may only return or exit once all ranks have made their last collective",
+        ],
+    )
+
+
+def _has_just_left(party: Party, graph: WaitGraph) -> bool:
+    """Whether it left so late in the capture that those who wait may not have noticed yet."""
+    if not isinstance(party, Actor) or not party.samples:
+        return False
+    last_seen = party.samples[-1].at
+    waiting = (n for layer in graph.behind([party]) for n in layer if isinstance(n, Actor))
+    return sum(sample.at > last_seen for sample in next(waiting, party).samples) < 3

@@ -1,0 +1,122 @@
+"""Ranks of one group that are in different collectives."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hangscope.analyzers import alignment, control_flow, wording
+from hangscope.analyzers import torch_facts as torch
+from hangscope.analyzers.calls import Call
+from hangscope.analyzers.causes.cause import Cause
+from hangscope.analyzers.job import Actor
+from hangscope.diagnosis import Confidence, Location
+
+Side = dict[Actor, Call]
+
+
+def _first(side: Side) -> tuple[Actor, Call]:
+    return next(iter(side.items()))
+
+
+def explain_mismatch(sides: Sequence[Side], confidence: Confidence) -> Cause:
+    """The sides other than the largest are to blame; on a tie, all."""
+    weights = _weights(sides)
+    by_weight = sorted(range(len(sides)), key=weights.__getitem__)
+    odd, usual = sides[by_weight[0]], sides[by_weight[-1]]
+    is_tie = weights[by_weight[-2]] == weights[by_weight[-1]]
+    culprits = [actor for side in sides if is_tie or side is not usual for actor in side]
+    (odd_actor, odd_call), (usual_actor, usual_call) = _first(odd), _first(usual)
+
+    for inside, outside in ((usual, odd), (odd, usual)):
+        if len(sides) == 2 and (
+            loop := control_flow.loop_left(_first(inside)[0], _first(outside)[0])
+        ):
+            return uneven_work(culprits, list(inside), list(outside), loop, confidence)
+
+    odd_ranks, usual_ranks = wording.subject(list(odd)), wording.subject(list(usual))
+    odd_name, usual_name = _contrast(odd_actor, odd_call, usual_actor, usual_call)
+    summary = f"{odd_ranks.is_} in {odd_name}, {usual_ranks} in {usual_name}"
+    evidence = ["no side is the larger, so either may be the wrong one"] if is_tie else []
+    if weights[by_weight[-1]] > len(usual):
+        evidence.append(f"the other ranks have been through {usual_call.label} already")
+    return Cause(
+        "collective-mismatch",
+        confidence,
+        culprits,
+        lambda *_: summary,
+        evidence=evidence,
+        help=[_advice(odd_actor, odd_call, usual_actor, usual_call)],
+    )
+
+
+def _weights(sides: Sequence[Side]) -> list[int]:
+    """Each side's size. Ranks that a rooted collective has let go count for that side."""
+    weights = [len(side) for side in sides]
+    rooted = [i for i, side in enumerate(sides) if _first(side)[1].operation in torch.ROOTED]
+    if len(rooted) == 1:
+        actor, call = _first(sides[rooted[0]])
+        present = {other.rank for side in sides for other in side}
+        counts = (actor.job.issued(r, call.group) for r in call.group.ranks if r not in present)
+        weights[rooted[0]] += sum(
+            1 for n in counts if n is not None and call.number is not None and n >= call.number
+        )
+    return weights
+
+
+def _contrast(odd: Actor, odd_call: Call, usual: Actor, usual_call: Call) -> tuple[str, str]:
+    """The shortest names that tell two calls apart."""
+    if odd_call.label != usual_call.label:
+        return odd_call.label, usual_call.label
+    if odd_call.name != usual_call.name:
+        return odd_call.name, usual_call.name
+    if odd_call.number != usual_call.number and odd_call.number and usual_call.number:
+        return f"{odd_call.label} #{odd_call.number}", f"#{usual_call.number}"
+    depth = alignment.shared_depth([odd, usual])
+    ours, theirs = (
+        actor.locate(actor.user_frames[depth]) if depth < len(actor.user_frames) else actor.location
+        for actor in (odd, usual)
+    )
+    return f"{odd_call.label} from {ours}", f"one from {theirs}"
+
+
+def _advice(odd: Actor, odd_call: Call, usual: Actor, usual_call: Call) -> str:
+    if odd_call.operation == usual_call.operation and odd_call.peer != usual_call.peer:
+        root = torch.ROOTED.get(odd_call.operation or "", "root")
+        return f"pass the same `{root}` on every rank; it is a global rank, not a local one"
+    if odd_call.label.startswith("DDP b") and control_flow.own_condition(odd, usual):
+        return "to run the model on one rank alone, call `model.module`, not the DDP wrapper"
+    for actor, call, other in ((odd, odd_call, usual), (usual, usual_call, odd)):
+        if condition := control_flow.own_condition(actor, other):
+            return (
+                f"all ranks must take the `if` at {condition} alike, "
+                f"or {call.label} must move out of it"
+            )
+    if "DDP all_reduce" in (odd_call.label, usual_call.label):
+        return "every rank must run backward at every step, through the same parameters"
+    return "every rank of a group must make the same collectives, in the same order"
+
+
+def uneven_work(
+    culprits: Sequence[Actor],
+    inside: Sequence[Actor],
+    outside: Sequence[Actor],
+    loop: Location,
+    confidence: Confidence,
+) -> Cause:
+    done, looping = wording.subject(outside), wording.subject(inside)
+    evidence = [
+        f"{wording.subject([actor])} is at {counters}"
+        for actor in inside[:1]
+        if (counters := control_flow.progress(actor))
+    ]
+    return Cause(
+        "uneven-work",
+        confidence,
+        culprits,
+        lambda *_: f"{done.has} left the loop at {loop}, and {looping.is_} still in it",
+        evidence=evidence,
+        help=[
+            "give every rank the same number of steps (DistributedSampler pads its shards), "
+            "agree on an early stop with all_reduce, or wrap the loop in `with model.join():`"
+        ],
+    )

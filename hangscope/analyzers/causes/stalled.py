@@ -1,0 +1,92 @@
+"""An operation that lacks nobody, and still does not end."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hangscope.analyzers import alignment, control_flow, motion, wording
+from hangscope.analyzers.calls import DEVICE
+from hangscope.analyzers.causes.cause import Cause
+from hangscope.analyzers.causes.mismatch import explain_mismatch
+from hangscope.analyzers.graph import Meeting, WaitGraph
+from hangscope.analyzers.job import Actor
+from hangscope.analyzers.torch_facts import GLOO_WORKER_THREAD
+from hangscope.diagnosis import Confidence
+
+_TRANSFER_SHARE = 0.05  # of a core; gloo's idle socket loop takes a tenth of this
+_MOST_ADDRESSES = 3
+
+
+def explain_full_meeting(meeting: Meeting, graph: WaitGraph) -> Cause | None:
+    actors, call = list(meeting.calls), meeting.call
+    if is_transferring(meeting):
+        return None
+    if any(actor.process.unanswered for actor in actors):
+        return stalled([meeting], "likely")
+    if any(call.operation == DEVICE for call in meeting.calls.values()):
+        if len(actors) == len(call.group.ranks):
+            return stalled([meeting], "possible")
+        return _behind_on_gpu(actors) if _awaited(actors, graph) else None
+    if call.is_rendezvous:
+        return stalled([meeting], "possible")
+    sites = alignment.by_path(actors)
+    if not call.is_point_to_point and not all(
+        control_flow.belong_together(sites[0][0], other[0]) for other in sites[1:]
+    ):
+        return explain_mismatch([{a: meeting.calls[a] for a in site} for site in sites], "likely")
+    return stalled([meeting], "possible")
+
+
+def is_transferring(meeting: Meeting) -> bool:
+    """Whether gloo's threads are moving data: a large tensor can outlast all the samples."""
+    return meeting.call.group.backend in ("gloo", "") and any(
+        motion.cpu_share(other.samples) > _TRANSFER_SHARE
+        or (other.thread.name == GLOO_WORKER_THREAD and motion.has_run(other.samples))
+        for actor in meeting.calls
+        for other in actor.siblings
+        if not other.frames and other.samples
+    )
+
+
+def _awaited(actors: Sequence[Actor], graph: WaitGraph) -> bool:
+    return any(graph.waiters.get(actor) for actor in actors)
+
+
+def _behind_on_gpu(actors: Sequence[Actor]) -> Cause:
+    return Cause(
+        "rank-absent",
+        "possible",
+        actors,
+        lambda culprits, waiting: (
+            f"{culprits.waits} for the GPU, and {waiting.is_} a collective ahead"
+        ),
+        evidence=["every collective that it has issued, the others have too"],
+        help=["look for a kernel that does not end, or for an Xid error in `dmesg` on its host"],
+    )
+
+
+def stalled(meetings: Sequence[Meeting], confidence: Confidence) -> Cause:
+    actors = [actor for meeting in meetings for actor in meeting.calls]
+    labels = {call.label for meeting in meetings for call in meeting.calls.values()}
+    place = next(iter(labels)) if len(labels) == 1 else "communication"
+    silent = sorted({a.rpartition(":")[0] for actor in actors for a in actor.process.unanswered})
+    evidence, advice = [], "check that all ranks pass tensors of the same shape and dtype"
+    if silent:
+        senders = wording.subject([actor for actor in actors if actor.process.unanswered])
+        peers = ", ".join(silent[:_MOST_ADDRESSES]) + ", …" * (len(silent) > _MOST_ADDRESSES)
+        evidence.append(f"TCP data from {senders} to {peers} goes unacknowledged")
+        advice = "check the link and firewall between those hosts"
+    elif any(meeting.call.operation == DEVICE for meeting in meetings):
+        evidence.append("NCCL calls return at once, so these lines only show where Python waits")
+        advice += ", then the GPUs and links with NCCL_DEBUG=INFO"
+    elif len({actor.process.host for actor in actors}) > 1:
+        advice += ", then the links between the hosts"
+    return Cause(
+        "collective-stalled",
+        confidence,
+        [],
+        lambda _, waiting: f"{waiting} have all reached {place}, and it does not complete",
+        evidence=evidence,
+        help=[advice],
+        roots=meetings,
+    )

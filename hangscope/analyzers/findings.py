@@ -1,0 +1,152 @@
+"""From causes to findings: like causes merged, each with the chain of those who wait for it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+
+from hangscope.analyzers import alignment, wording
+from hangscope.analyzers.causes import Cause
+from hangscope.analyzers.graph import Absentee, WaitGraph
+from hangscope.analyzers.job import Actor
+from hangscope.analyzers.wording import Party
+from hangscope.diagnosis import Culprit, Finding, Link
+
+_MOST_ROWS = 3  # in one layer of a chain
+_MOST_LAYERS = 4
+
+
+def build_findings(causes: Iterable[Cause], graph: WaitGraph) -> list[Finding]:
+    alike: dict[Hashable, list[Cause]] = defaultdict(list)
+    for cause in causes:
+        alike[cause.code, cause.confidence, _signature(cause, graph)].append(cause)
+    return [_finding(group, graph) for group in alike.values()]
+
+
+def _signature(cause: Cause, graph: WaitGraph) -> Hashable:
+    """Ranks that are stopped, or at work, have one cause wherever each was caught."""
+    anywhere = cause.status == "slow" or cause.code == "process-stopped"
+    return frozenset(
+        (None if anywhere else alignment.path(party), _doing(party, graph, briefly=True))
+        for party in cause.culprits
+        if isinstance(party, Actor)
+    )
+
+
+def _doing(party: Party, graph: WaitGraph, *, briefly: bool = False) -> str:
+    if isinstance(party, Absentee):
+        return wording.activity(party)
+    return alignment.doing(party, graph, briefly=briefly)
+
+
+def _finding(causes: Sequence[Cause], graph: WaitGraph) -> Finding:
+    first = causes[0]
+    culprits = sorted(
+        dict.fromkeys(party for cause in causes for party in cause.culprits),
+        key=lambda party: party.rank or 0,
+    )
+    roots = [node for cause in causes for node in cause.roots or cause.culprits]
+    layers = [
+        actors
+        for layer in graph.behind(roots)
+        if (actors := [node for node in layer if isinstance(node, Actor)])
+    ]
+    victims = [actor for layer in layers for actor in layer]
+    waiting = wording.ranks_of(victims) - wording.ranks_of(culprits)
+    everyone = wording.subject([*victims, *culprits])
+    summary = first.summary(
+        wording.subject(culprits) if culprits else everyone,
+        wording.ranks_subject(waiting) if waiting else wording.subject(victims or culprits),
+    )
+    actors = [party for party in culprits if isinstance(party, Actor)]
+    shown = next((actor for actor in actors or victims if actor.location), None)
+    evidence = list(first.evidence)
+    if len(causes) > 1 and len(first.culprits) != 1:
+        evidence.append(f"the same holds in {len(causes) - 1} more groups")
+    whole_ranks = [actor for actor in (*victims, *actors) if wording.is_whole_rank(actor)]
+    if _parts_above_its_lines(whole_ranks) and (parting := alignment.parting(whole_ranks)):
+        evidence.append(parting)
+    return Finding(
+        code=first.code,
+        status=first.status,
+        confidence=first.confidence,
+        summary=summary,
+        culprits=[_culprit(party) for party in culprits],
+        waiting_ranks=waiting,
+        chain=_chain([*reversed(layers), culprits] if culprits else layers[::-1], culprits, graph),
+        location=shown.location if shown else None,
+        observation=_observation(shown, culprits),
+        evidence=evidence,
+        help=_merged_help(causes),
+    )
+
+
+def _observation(shown: Actor | None, culprits: Sequence[Party]) -> str:
+    if shown is None:
+        return ""
+    # A culprit that has exited has no line, and a victim's must not pass for it.
+    is_victim = bool(culprits) and shown not in culprits
+    return "where the others wait" if is_victim else wording.observation(shown)
+
+
+def _parts_above_its_lines(actors: Sequence[Actor]) -> bool:
+    """Where stacks part at their innermost lines, the chain has shown it already."""
+    samples = [group[0] for group in alignment.by_path([a for a in actors if a.user_frames])]
+    depth = alignment.shared_depth(samples)
+    return any(len(actor.user_frames) > depth + 1 for actor in samples)
+
+
+def _merged_help(causes: Sequence[Cause]) -> list[str]:
+    lines = list(dict.fromkeys(line for cause in causes for line in cause.help))
+    shown = max(len(causes[0].help), _MOST_ROWS)
+    return lines[:shown] + ["likewise for the others, which --json lists"] * (len(lines) > shown)
+
+
+def _culprit(party: Party) -> Culprit:
+    if isinstance(party, Absentee):
+        return Culprit(party.rank)
+    process = party.process
+    thread = party.thread.name if party.frames else None
+    return Culprit(party.rank, process.host, process.pid, thread, party.location)
+
+
+def _chain(
+    layers: Sequence[Sequence[Party]], culprits: Sequence[Party], graph: WaitGraph
+) -> list[Link]:
+    if len(layers) > _MOST_LAYERS:  # a pipeline: its ends say the most
+        middle = [party for layer in layers[1:-2] for party in layer]
+        layers = [layers[0], middle, *layers[-2:]]
+    return [
+        link
+        for depth, layer in enumerate(layers)
+        for link in _rows(layer, depth, layer is culprits, graph)
+    ]
+
+
+def _rows(layer: Sequence[Party], depth: int, is_culprit: bool, graph: WaitGraph) -> list[Link]:
+    for briefly in (False, True):
+        rows: dict[tuple[str, str, bool], list[Party]] = defaultdict(list)
+        for party in layer:
+            where = str(party.location) if isinstance(party, Actor) else ""
+            what = _doing(party, graph, briefly=briefly)
+            rows[what, where, wording.is_whole_rank(party)].append(party)
+        if len(rows) <= _MOST_ROWS:
+            break
+    ordered = sorted(rows.items(), key=lambda row: (-len(row[1]), row[1][0].rank or 0))
+    shown = ordered if len(ordered) <= _MOST_ROWS else ordered[: _MOST_ROWS - 1]
+    links = [
+        Link(
+            depth,
+            str(wording.subject(parties, with_owner=False)),
+            what,
+            parties[0].location if isinstance(parties[0], Actor) else None,
+            is_culprit,
+        )
+        for (what, _, _), parties in shown
+    ]
+    if rest := [party for _, parties in ordered[len(shown) :] for party in parties]:
+        who = str(wording.subject(rest, with_owner=False))
+        links.append(
+            Link(depth, who, f"at {len(ordered) - len(shown)} other places", None, is_culprit)
+        )
+    return links

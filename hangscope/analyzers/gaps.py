@@ -1,0 +1,39 @@
+"""Saying what could not be seen, once for all the processes that it concerns."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from hangscope.analyzers import wording
+from hangscope.analyzers.job import Job
+from hangscope.model import Process
+from hangscope.ranks import RankSet
+
+_MOST_PIDS = 3
+
+
+def describe_gaps(job: Job) -> list[str]:
+    affected: dict[str, list[Process]] = defaultdict(list)
+    remedies: dict[str, str] = {}
+    for process in job.capture.processes:
+        for gap in process.gaps:
+            affected[gap.problem].append(process)
+            remedies.setdefault(gap.problem, gap.remedy)
+    lines = [
+        f"{_name(group)}: {problem}; {remedies[problem]}" for problem, group in affected.items()
+    ]
+    if job.unseen:
+        them = wording.ranks_subject(job.unseen)
+        lines.append(f"{them}: not found here; attach on {them.verb('its', 'their')} host too")
+    general = [*job.capture.gaps, *(gap for host in job.capture.hosts for gap in host.gaps)]
+    return lines + list(dict.fromkeys(f"{gap.problem}; {gap.remedy}" for gap in general))
+
+
+def _name(processes: list[Process]) -> str:
+    ranks = RankSet(p.rank for p in processes if p.role == "rank" and p.rank is not None)
+    others = [process for process in processes if process.role != "rank"]
+    names = [ranks.phrase()] if ranks else []
+    names += [f"pid {process.pid} ({process.name})" for process in others[:_MOST_PIDS]]
+    if len(others) > _MOST_PIDS:
+        names.append(f"{len(others) - _MOST_PIDS} more")
+    return ", ".join(names)

@@ -1,0 +1,107 @@
+"""The wait graph: who waits for whom, and where the waiting ends."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from hangscope.analyzers.calls import Call
+from hangscope.analyzers.job import Actor
+
+
+@dataclass(eq=False)
+class Meeting:
+    """The ranks inside one operation. Waiting through it keeps the graph linear in ranks."""
+
+    calls: dict[Actor, Call]
+
+    @property
+    def call(self) -> Call:
+        return next(iter(self.calls.values()))
+
+
+@dataclass(frozen=True)
+class Absentee:
+    """A rank of which the capture has no process."""
+
+    rank: int
+    has_exited: bool
+
+
+Node = Actor | Meeting | Absentee
+
+
+@dataclass
+class Wait:
+    on: Sequence[Node]
+    reason: str = ""
+    is_certain: bool = True  # False where `on` are only the candidates
+
+
+class WaitGraph:
+    """All that can be reached from `starts` by asking what each node waits for."""
+
+    def __init__(self, starts: Iterable[Node], wait_of: Callable[[Node], Wait | None]) -> None:
+        self.waits: dict[Node, Wait] = {}
+        self.waiters: dict[Node, list[Node]] = defaultdict(list)
+        self.nodes = list(starts)
+        seen = set(self.nodes)
+        for node in self.nodes:
+            if (wait := wait_of(node)) is None:
+                continue
+            self.waits[node] = wait
+            for target in wait.on:
+                self.waiters[target].append(node)
+                if target not in seen:
+                    seen.add(target)
+                    self.nodes.append(target)
+
+    def targets(self, node: Node) -> Sequence[Node]:
+        return self.waits[node].on if node in self.waits else ()
+
+    def ends(self) -> list[Node]:
+        """The nodes that wait for nothing."""
+        return [node for node in self.nodes if not self.targets(node)]
+
+    def exits(self, cycle: Sequence[Node]) -> list[Node]:
+        """What a cycle waits for besides itself."""
+        inside = set(cycle)
+        return [target for node in cycle for target in self.targets(node) if target not in inside]
+
+    def behind(self, roots: Iterable[Node]) -> Iterator[list[Node]]:
+        """Everything that waits for `roots`, layer by layer, nearest first."""
+        layer = list(roots)
+        seen = set(layer)
+        while layer:
+            found = dict.fromkeys(w for node in layer for w in self.waiters.get(node, ()))
+            layer = [node for node in found if node not in seen]
+            seen.update(layer)
+            if layer:
+                yield layer
+
+    def cycles(self) -> Iterator[list[Node]]:
+        """The strongly connected components (Kosaraju), without recursion: chains get long."""
+        finished: list[Node] = []
+        seen: set[Node] = set()
+        for start in self.nodes:
+            path = [] if start in seen else [(start, iter(self.targets(start)))]
+            seen.add(start)
+            while path:
+                node, targets = path[-1]
+                if (target := next((t for t in targets if t not in seen), None)) is None:
+                    finished.append(node)
+                    path.pop()
+                else:
+                    seen.add(target)
+                    path.append((target, iter(self.targets(target))))
+        for start in reversed(finished):
+            component = [start] if start in seen else []
+            seen.discard(start)
+            for node in component:
+                for waiter in self.waiters.get(node, ()):
+                    if waiter in seen:
+                        seen.discard(waiter)
+                        component.append(waiter)
+            if len(component) > 1 or (component and start in self.targets(start)):
+                yield component

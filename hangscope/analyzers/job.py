@@ -1,0 +1,182 @@
+"""A capture, indexed for the questions that rules ask of it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+
+from hangscope import frames as known
+from hangscope.analyzers import motion
+from hangscope.analyzers.motion import Motion
+from hangscope.diagnosis import Location
+from hangscope.model import Block, Capture, Frame, Group, Process, Sample, Site, Thread
+from hangscope.ranks import RankSet
+
+HALTED = ("stopped", "traced", "frozen")
+GONE = ("zombie", "ended")
+
+
+class Actor:
+    """One thread of the job: something that can wait, and be waited for."""
+
+    def __init__(self, job: Job, process: Process, thread: Thread) -> None:
+        self.job = job
+        self.process = process
+        self.thread = thread
+        self.frames = thread.frames if process.state not in GONE else []
+
+    @property
+    def rank(self) -> int | None:
+        return self.process.rank
+
+    @property
+    def is_main(self) -> bool:
+        return self.thread.tid == self.process.pid
+
+    @property
+    def is_alive(self) -> bool:
+        return self.process.state == "alive"
+
+    @property
+    def syscall(self) -> str | None:
+        return self.thread.syscall.name if self.thread.syscall else None
+
+    @cached_property
+    def samples(self) -> list[Sample]:
+        """Those of the period under judgement, or the fewest that cover it."""
+        samples, period = self.thread.samples, self.job.period
+        if period is not None:
+            for first in range(len(samples) - 2, 0, -1):
+                if motion.span(samples[first:]) >= period:
+                    return samples[first:]
+        return samples
+
+    @cached_property
+    def user_frames(self) -> list[Frame]:
+        return known.user_frames(self.frames)
+
+    @cached_property
+    def location(self) -> Location | None:
+        """The innermost line of the user's own code, or failing that of any."""
+        frames = self.user_frames or self.frames
+        return self.locate(frames[-1]) if frames else None
+
+    def locate(self, frame: Frame) -> Location:
+        site = self.job.site(self.process, frame)
+        text = site.text if site and not site.stale else None
+        return Location(frame.file, frame.line, frame.function, text)
+
+    def blocks(self, frame: Frame) -> list[Block]:
+        site = self.job.site(self.process, frame)
+        return site.blocks if site and not site.stale else []
+
+    def is_in(self, *patterns: known.FramePattern) -> bool:
+        """Whether the library call under the user's innermost line goes through any of these."""
+        frames = known.blocking_frames(self.frames)
+        return any(pattern.find(frames) for pattern in patterns)
+
+    @cached_property
+    def innermost_loop(self) -> tuple[Frame, Block] | None:
+        loops = [(f, b) for f in self.user_frames for b in self.blocks(f) if b.kind != "if"]
+        return loops[-1] if loops else None
+
+    @cached_property
+    def motion(self) -> Motion:
+        if self.process.state in GONE:
+            return Motion.UNKNOWN
+        if self.process.state in HALTED:
+            return Motion.BLOCKED
+        if self.samples and not motion.has_run(self.samples):  # most threads, and cheap
+            return motion.classify(self.samples, in_while_loop=False, communicates=False)
+        return motion.classify(
+            self.samples,
+            in_while_loop=self._stays_in_while_loop(),
+            communicates=bool(self.frames) and self.issued_collectives,
+        )
+
+    @property
+    def issued_collectives(self) -> bool:
+        since = self.samples[0].at if self.samples else 0.0
+        return any(
+            len({count for at, count in group.issued if at >= since}) > 1
+            for group in self.process.groups
+        )
+
+    def _stays_in_while_loop(self) -> bool:
+        if self.innermost_loop is None or self.innermost_loop[1].kind != "while":
+            return False
+        owner, loop = self.innermost_loop
+        stacks = (self.thread.stacks[s.stack] for s in self.samples if s.stack is not None)
+        return all(any(f.file == owner.file and f.line in loop for f in s) for s in stacks)
+
+    @property
+    def siblings(self) -> list[Actor]:
+        return [actor for actor in self.job.actors(self.process) if actor is not self]
+
+
+class Job:
+    def __init__(self, capture: Capture, period: float | None = None) -> None:
+        """`period` limits judgement to the capture's last seconds."""
+        self.capture = capture
+        self.period = period
+        self._sites = {host.name: host.sites for host in capture.hosts}
+        self._actors: dict[int, list[Actor]] = {}
+        self._children: dict[tuple[str, int], list[Process]] = defaultdict(list)
+        for process in capture.processes:
+            self._children[process.host, process.parent].append(process)
+        # A cache for `calls`: the fewest collectives that any member of a group has completed.
+        self.lowest_counts: dict[tuple[str, RankSet], int | None] = {}
+        self.ranks = {
+            p.rank: p for p in capture.processes if p.role == "rank" and p.rank is not None
+        }
+        sizes = [process.world_size or rank + 1 for rank, process in self.ranks.items()]
+        self.world = RankSet.span(0, max(sizes, default=0)) | RankSet(self.ranks)
+        self.exited = RankSet(r for host in capture.hosts for r in host.exited_ranks)
+        self.exited -= RankSet(self.ranks)
+        self.unseen = self.world - RankSet(self.ranks) - self.exited
+
+    def site(self, process: Process, frame: Frame) -> Site | None:
+        return self._sites.get(process.host, {}).get(frame.file, {}).get(frame.line)
+
+    def actors(self, process: Process) -> list[Actor]:
+        """The main thread first; a process without threads still has one, to stand for it."""
+        if id(process) not in self._actors:
+            main = process.main_thread or Thread(process.pid, "MainThread")
+            threads = [main, *(thread for thread in process.threads if thread is not main)]
+            self._actors[id(process)] = [Actor(self, process, thread) for thread in threads]
+        return self._actors[id(process)]
+
+    def main(self, process: Process) -> Actor:
+        return self.actors(process)[0]
+
+    def children(self, process: Process) -> list[Process]:
+        return [p for p in self._children[process.host, process.pid] if p is not process]
+
+    def descendants(self, process: Process) -> Iterator[Process]:
+        seen, waiting = {process.pid}, self.children(process)
+        while waiting:
+            if (child := waiting.pop()).pid not in seen:
+                seen.add(child.pid)
+                waiting += self.children(child)
+                yield child
+
+    @cached_property
+    def leads(self) -> list[Actor]:
+        """The threads whose progress is the job's: each rank's main thread, or the program's."""
+        if self.ranks:
+            return [self.main(self.ranks[rank]) for rank in sorted(self.ranks)]
+        programs = [p for p in self.capture.processes if p.is_python and p.role != "worker"]
+        mains = [process for process in programs if process.role == "main"]
+        return [self.main(process) for process in mains or programs or self.capture.processes[:1]]
+
+    def default_group(self, process: Process) -> Group:
+        found = next((group for group in process.groups if group.is_default), None)
+        return found or Group("0", self.world, is_default=True)
+
+    def issued(self, rank: int, group: Group) -> int | None:
+        """How many collectives a rank has issued on a group, where that is known."""
+        for own in self.ranks[rank].groups if rank in self.ranks else ():
+            if own.name == group.name and own.issued and own.ranks == group.ranks:
+                return own.issued[-1][1]
+        return None

@@ -1,0 +1,79 @@
+"""Telling from samples whether a thread is stuck, waiting in a loop, or getting work done."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from enum import Enum
+
+from hangscope.model import Sample
+
+_BUSY_SHARE = 0.1  # of one core
+# More than a loop that prints "waiting…" or rereads a flag file moves in a second.
+_WRITING_BYTES_PER_SECOND = 4096
+_READING_BYTES_PER_SECOND = 1 << 18
+
+
+class Motion(Enum):
+    UNKNOWN = "unknown"  # too few samples
+    BLOCKED = "blocked"  # never ran
+    POLLING = "polling"  # woke, and went back to waiting
+    SPINNING = "spinning"  # used a core at one line: one long operation, or a busy wait
+    ADVANCING = "advancing"
+
+    @property
+    def is_work(self) -> bool:
+        return self in (Motion.SPINNING, Motion.ADVANCING)
+
+
+def span(samples: Sequence[Sample]) -> float:
+    return samples[-1].at - samples[0].at if samples else 0.0
+
+
+def cpu_share(samples: Sequence[Sample]) -> float:
+    seconds = span(samples)
+    return (samples[-1].cpu_ns - samples[0].cpu_ns) / 1e9 / seconds if seconds > 0 else 0.0
+
+
+def has_run(samples: Sequence[Sample]) -> bool:
+    first, last = samples[0], samples[-1]
+    counters_work = last.cpu_ns or last.switches  # they stay zero in some sandboxes
+    return (
+        (first.cpu_ns, first.switches) != (last.cpu_ns, last.switches)
+        or any(sample.state == "R" for sample in samples)
+        or (not counters_work and has_moved(samples))
+    )
+
+
+def has_moved(samples: Sequence[Sample]) -> bool:
+    return len({(s.stack, s.variables) for s in samples if s.stack is not None}) > 1
+
+
+def is_busy(samples: Sequence[Sample]) -> bool:
+    # On a crowded machine a busy thread gets little CPU, but is always ready to run.
+    runnable = sum(sample.state == "R" for sample in samples)
+    return cpu_share(samples) >= _BUSY_SHARE or runnable > len(samples) / 2
+
+
+def bytes_written(samples: Sequence[Sample]) -> int:
+    """Zero where it is no more than chatter."""
+    written = samples[-1].written_bytes - samples[0].written_bytes
+    return written if written > _WRITING_BYTES_PER_SECOND * span(samples) else 0
+
+
+def bytes_read(samples: Sequence[Sample]) -> int:
+    read = samples[-1].read_bytes - samples[0].read_bytes
+    return read if read > _READING_BYTES_PER_SECOND * span(samples) else 0
+
+
+def classify(samples: Sequence[Sample], *, in_while_loop: bool, communicates: bool) -> Motion:
+    """`in_while_loop`: all samples lie in one. `communicates`: its process issued a collective."""
+    if span(samples) <= 0:
+        return Motion.UNKNOWN
+    # A dump taken without a pause can be wrong, but a thread that never ran cannot have moved.
+    if not has_run(samples):
+        return Motion.BLOCKED
+    if communicates or bytes_written(samples) or bytes_read(samples):
+        return Motion.ADVANCING
+    if is_busy(samples):
+        return Motion.ADVANCING if has_moved(samples) else Motion.SPINNING
+    return Motion.ADVANCING if has_moved(samples) and not in_while_loop else Motion.POLLING

@@ -1,0 +1,63 @@
+"""What a capture so far says about how to go on: whether to keep watching, and whom to pause."""
+
+from __future__ import annotations
+
+from hangscope.analyzers import motion
+from hangscope.analyzers.calls import DEVICE, held_call
+from hangscope.analyzers.job import Actor, Job
+from hangscope.analyzers.motion import Motion
+from hangscope.analyzers.verdict import STILL_SECONDS, diagnose
+from hangscope.model import Capture, Process
+
+_SETTLING_SECONDS = 3.5
+_DOUBT_SECONDS = 5.0
+_GPU_DOUBT_SECONDS = 15.0  # one step of a large model can keep Python waiting for long
+
+
+def needs_more_samples(capture: Capture, watched: float) -> bool:
+    """A proof needs no more time. Mere stillness does, since it may be one slow step."""
+    job = Job(capture)
+    leads = [lead for lead in job.leads if lead.is_alive and lead.frames]
+    if any(motion.span(lead.samples) < STILL_SECONDS for lead in leads):
+        return watched < _SETTLING_SECONDS
+    diagnosis = diagnose(capture)
+    cause = diagnosis.root_cause
+    if diagnosis.status == "hang" and cause and cause.confidence == "possible":
+        on_gpu = any(call.operation == DEVICE for lead in leads if (call := held_call(lead)))
+        return watched < (_GPU_DOUBT_SECONDS if on_gpu else _DOUBT_SECONDS)
+    if diagnosis.status != "hang" and any(map(_has_just_halted, leads)):
+        return watched < _SETTLING_SECONDS
+    # Ranks that spin at one line each may be waiting for the GPU; only native stacks will say.
+    all_spin = len(leads) > 1 and all(lead.motion is Motion.SPINNING for lead in leads)
+    return all_spin and watched < _DOUBT_SECONDS
+
+
+def _has_just_halted(lead: Actor) -> bool:
+    """It ran early in the capture, and has not since, but for too short a time to judge."""
+    samples = lead.samples
+    still = [sample for sample in samples if not motion.has_run([sample, samples[-1]])]
+    has_halted = 2 <= len(still) < len(samples) and motion.span(still) < STILL_SECONDS
+    return has_halted and lead.process.role == "rank"
+
+
+def worth_pausing(capture: Capture) -> list[Process]:
+    """The processes whose native stacks to read, ranks first.
+
+    A pause is short, but can make a system call such as epoll_wait fail with EINTR. So a job that
+    is plainly healthy is left alone, and so is any process that is getting somewhere.
+    """
+    job = Job(capture, STILL_SECONDS)
+    # A rank that stands still may be in a wait that only its native stack shows.
+    has_still_rank = len(job.world) > 1 and any(
+        lead.motion in (Motion.BLOCKED, Motion.SPINNING) for lead in job.leads
+    )
+    if not has_still_rank and diagnose(capture).status == "healthy":
+        return []
+    stuck = [
+        process
+        for process in capture.processes
+        if process.state == "alive"
+        and job.main(process).frames
+        and job.main(process).motion not in (Motion.ADVANCING, Motion.UNKNOWN)
+    ]
+    return sorted(stuck, key=lambda process: process.role != "rank")

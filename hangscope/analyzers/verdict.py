@@ -1,0 +1,99 @@
+"""From a capture to its diagnosis."""
+
+from __future__ import annotations
+
+from hangscope.analyzers import alignment, idle, motion, wording
+from hangscope.analyzers.calls import waits_for_device
+from hangscope.analyzers.causes import find_causes
+from hangscope.analyzers.causes.stalled import is_transferring
+from hangscope.analyzers.findings import build_findings
+from hangscope.analyzers.gaps import describe_gaps
+from hangscope.analyzers.graph import Meeting, WaitGraph
+from hangscope.analyzers.job import GONE, Actor, Job
+from hangscope.analyzers.motion import Motion
+from hangscope.analyzers.waits import build_graph
+from hangscope.diagnosis import Diagnosis, Finding, Status
+from hangscope.model import Capture
+
+# The least time for which a thread must stand still to count as stuck.
+STILL_SECONDS = 1.4
+_STATUSES = ["failed", "hang", "slow", "inconclusive"]
+_CONFIDENCES = ["confirmed", "likely", "possible"]
+
+
+def diagnose(capture: Capture) -> Diagnosis:
+    whole = _judge(job := Job(capture))
+    period = max((motion.span(lead.samples) for lead in job.leads), default=0.0)
+    if whole.status == "hang" or period <= STILL_SECONDS or not _has_moved(job):
+        return whole
+    # The job may have come to a halt while it was watched. Having just seen it move, we need
+    # more than a possibility to call that a hang.
+    lately = _judge(Job(capture, STILL_SECONDS))
+    is_sure = lately.root_cause is not None and lately.root_cause.confidence != "possible"
+    return lately if lately.status == "hang" and is_sure else whole
+
+
+def _has_moved(job: Job) -> bool:
+    return any(lead.motion is not Motion.BLOCKED for lead in job.leads)
+
+
+def _judge(job: Job) -> Diagnosis:
+    graph = build_graph(job)
+    findings = _root_causes(build_findings(find_causes(graph), graph))
+    status, summary = (findings[0].status, findings[0].summary) if findings else _state(job, graph)
+    return Diagnosis(
+        status=status,
+        summary=summary,
+        findings=findings,
+        stack_groups=alignment.stack_groups(job.leads, graph),
+        gaps=describe_gaps(job),
+    )
+
+
+def _root_causes(findings: list[Finding]) -> list[Finding]:
+    # While one rank works, another that seems stuck may be waiting for its result, in a file say.
+    if any(finding.status == "slow" for finding in findings):
+        findings = [f for f in findings if f.status == "slow" or f.confidence != "possible"]
+    if any(finding.status == "hang" for finding in findings):
+        findings = [finding for finding in findings if finding.status in ("hang", "failed")]
+    return sorted(
+        findings,
+        key=lambda f: (
+            _STATUSES.index(f.status),
+            _CONFIDENCES.index(f.confidence),
+            -len(f.waiting_ranks),
+        ),
+    )
+
+
+def _state(job: Job, graph: WaitGraph) -> tuple[Status, str]:
+    """The verdict on a job in which no cause was found."""
+    leads = [lead for lead in job.leads if lead.process.state not in GONE]
+    if not job.leads:
+        return "inconclusive", "the capture holds no process"
+    if not leads:
+        return "inconclusive", "the job ended during the capture"
+    who = wording.subject(leads)
+    if any(lead.motion is Motion.ADVANCING and lead.issued_collectives for lead in leads):
+        return "healthy", f"{who.is_} advancing and completing collectives"
+    if unread := [lead for lead in leads if not lead.frames or lead.motion is Motion.UNKNOWN]:
+        return "inconclusive", f"{wording.subject(unread)} could not be read"
+    ends = graph.ends()
+    actors = [end for end in ends if isinstance(end, Actor)]
+    if any(isinstance(end, Meeting) and is_transferring(end) for end in ends):
+        return "healthy", f"{who.is_} exchanging data"
+    if working := [a for a in actors if a.motion.is_work and not _is_held_by_device(a)]:
+        is_advancing = any(actor.motion is Motion.ADVANCING for actor in working)
+        doing = "advancing" if is_advancing else "computing"
+        return "healthy", f"{wording.subject(working).is_} {doing}, and nothing is stuck behind it"
+    if servers := [actor for actor in (*leads, *actors) if idle.is_serving(actor)]:
+        return "healthy", f"{wording.subject(servers[:1]).is_} a server, waiting for requests"
+    if all(map(idle.is_sleeping, leads)):
+        return "healthy", f"{who.is_} in a sleep of {who.verb('its', 'their')} own"
+    if job.unseen and any(isinstance(node, Meeting) for node in graph.nodes):
+        return "inconclusive", f"{who.waits} for {job.unseen.phrase()}, which could not be seen"
+    return "inconclusive", f"{who.is_} not advancing, and no cause was found"
+
+
+def _is_held_by_device(actor: Actor) -> bool:
+    return actor.motion is Motion.SPINNING and waits_for_device(actor)

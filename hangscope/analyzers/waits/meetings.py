@@ -1,0 +1,103 @@
+"""Waits between ranks: a rank waits in a meeting, and the meeting for the ranks that are not in it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable
+
+from hangscope.analyzers.calls import DEVICE, Call, held_call
+from hangscope.analyzers.graph import Absentee, Meeting, Node, Wait
+from hangscope.analyzers.job import Actor, Job
+
+
+def meeting_waits(job: Job) -> dict[Node, Wait]:
+    calls = {
+        actor: call
+        for process in job.ranks.values()
+        for actor in job.actors(process)
+        if (call := held_call(actor))
+    }
+    waits: dict[Node, Wait] = {}
+    for meeting in _meetings(calls):
+        for actor, call in meeting.calls.items():
+            waits[actor] = Wait([meeting], str(call))
+        missing = _missing_peers if meeting.call.is_point_to_point else _missing_members
+        ranks, is_certain = missing(meeting, job, calls)
+        is_certain &= all(call.is_group_known for call in meeting.calls.values())
+        waits[meeting] = Wait([_node(rank, job) for rank in ranks], is_certain=is_certain)
+    return waits
+
+
+def _node(rank: int, job: Job) -> Node:
+    return job.main(job.ranks[rank]) if rank in job.ranks else Absentee(rank, rank in job.exited)
+
+
+def _meetings(calls: dict[Actor, Call]) -> list[Meeting]:
+    # NCCL calls return at once and Python blocks later, so without counts, ranks on different
+    # lines or in different calls may well be held up by one and the same collective.
+    opaque = {
+        (call.group.name, call.group.ranks)
+        for call in calls.values()
+        if call.operation == DEVICE and call.number is None
+    }
+    together: dict[Hashable, dict[Actor, Call]] = defaultdict(dict)
+    for actor, call in calls.items():
+        group = call.group.name, call.group.ranks
+        key: Hashable = (group, call.operation, call.peer, call.number)
+        if call.is_point_to_point and call.peer is not None:
+            ends = (actor.rank, call.peer) if call.operation == "send" else (call.peer, actor.rank)
+            key = (group, ends, call.tag)
+        elif group in opaque and not call.is_point_to_point:
+            key = group
+        together[key][actor] = call
+    return [Meeting(members) for members in together.values()]
+
+
+def _missing_members(
+    meeting: Meeting, job: Job, calls: dict[Actor, Call]
+) -> tuple[list[int], bool]:
+    call, present = meeting.call, {actor.rank for actor in meeting.calls}
+    missing = [rank for rank in call.group.ranks if rank not in present]
+    if call.number is None:
+        return missing, True
+
+    def has_passed(rank: int) -> bool:
+        issued = job.issued(rank, call.group)
+        if issued is None or call.number is None or job.ranks[rank].state != "alive":
+            return False
+        # With the same count it is in another operation, or has done its part of this one.
+        other = calls.get(job.main(job.ranks[rank]))
+        is_elsewhere = other is not None and (
+            other.is_point_to_point or other.group.name != call.group.name
+        )
+        return issued > call.number or (issued == call.number and is_elsewhere)
+
+    # A broadcast lets its receivers go one by one. Those it let go are not what it waits for.
+    late = [rank for rank in missing if not has_passed(rank)]
+    behind = [r for r in late if (n := job.issued(r, call.group)) is None or n < call.number]
+    rivals = [r for r in late if r in job.ranks and _is_held(job.main(job.ranks[r]), calls)]
+    if blockers := sorted({*behind, *rivals}):
+        return blockers, True
+    return ([] if call.operation == DEVICE else late or missing), False
+
+
+def _is_held(actor: Actor, calls: dict[Actor, Call]) -> bool:
+    return actor in calls or not actor.is_alive
+
+
+def _missing_peers(meeting: Meeting, job: Job, calls: dict[Actor, Call]) -> tuple[list[int], bool]:
+    call = meeting.call
+    if call.peer is not None:
+        is_valid = call.peer in job.world
+        return [call.peer] if is_valid and len(meeting.calls) == 1 else [], True
+    # Any member may be the peer. The likeliest are those that wait for nothing themselves,
+    # then those in a transfer of their own, then those in a collective.
+    present = {actor.rank for actor in meeting.calls}
+    tiers: dict[int, list[int]] = defaultdict(list)
+    for rank in call.group.ranks:
+        other = calls.get(job.main(job.ranks[rank])) if rank in job.ranks else None
+        if rank not in present:
+            tiers[0 if other is None else 1 if other.is_point_to_point else 2].append(rank)
+    if not tiers or (min(tiers) == 2 and len(present) > 1):
+        return [rank for rank in call.group.ranks if rank in present], not tiers
+    return tiers[min(tiers)], len(call.group.ranks) == 2

@@ -1,0 +1,140 @@
+"""The words for who something is and what it is doing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hangscope import frames as known
+from hangscope.analyzers import idle, motion
+from hangscope.analyzers.graph import Absentee
+from hangscope.analyzers.job import Actor
+from hangscope.analyzers.motion import Motion
+from hangscope.model import Process
+from hangscope.ranks import RankSet
+
+Party = Actor | Absentee
+
+# Linux's numbers: the capture may be read on a system that has others.
+_SIGNALS = {1: "HUP", 2: "INT", 4: "ILL", 6: "ABRT", 7: "BUS", 9: "KILL", 11: "SEGV", 15: "TERM"}
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    is_plural: bool = False
+
+    def __str__(self) -> str:
+        return self.name
+
+    def verb(self, singular: str, plural: str) -> str:
+        return plural if self.is_plural else singular
+
+    @property
+    def is_(self) -> str:
+        return f"{self} {self.verb('is', 'are')}"
+
+    @property
+    def has(self) -> str:
+        return f"{self} {self.verb('has', 'have')}"
+
+    @property
+    def waits(self) -> str:
+        return f"{self} {self.verb('waits', 'wait')}"
+
+
+def ranks_of(parties: Sequence[Party]) -> RankSet:
+    return RankSet(party.rank for party in parties if party.rank is not None)
+
+
+def ranks_subject(ranks: RankSet) -> Subject:
+    return Subject(ranks.phrase(), len(ranks) > 1)
+
+
+def is_whole_rank(party: Party) -> bool:
+    return isinstance(party, Absentee) or (party.process.role == "rank" and party.is_main)
+
+
+def subject(parties: Sequence[Party], *, with_owner: bool = True) -> Subject:
+    """`ranks 0-3`, `worker 4711 of rank 2`, `thread loader of rank 0`, `pid 12`."""
+    ranks = ranks_of(parties)
+    parts = [party for party in parties if isinstance(party, Actor) and not is_whole_rank(party)]
+    if len(parts) < len(parties):
+        return ranks_subject(ranks)
+    first = parts[0]
+    kind = "thread" if not first.is_main else "worker" if first.process.role == "worker" else "pid"
+    owner = f" of {ranks.phrase()}" if ranks and with_owner else ""
+    if len(parts) > 1:
+        return Subject(f"{len(parts)} {'processes' if kind == 'pid' else kind + 's'}{owner}", True)
+    if kind == "thread":
+        owner = owner or (f" of pid {first.process.pid}" if with_owner else "")
+        return Subject(f"thread {first.thread.name.partition(' (')[0][:24]}{owner}")
+    return Subject(f"{kind if first.process.is_python else 'child'} {first.process.pid}{owner}")
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.1f} s" if seconds < 9.95 else f"{seconds:.0f} s"
+
+
+def size(count: int) -> str:
+    return f"{count / 1e6:.0f} MB" if count >= 2e6 else f"{count / 1e3:.0f} kB"
+
+
+def ending(process: Process) -> str:
+    status = process.exit_status
+    if status is None:
+        return "exited"
+    if status >= 0:
+        return f"exited with code {status}"
+    return (
+        f"killed by SIG{_SIGNALS[-status]}"
+        if -status in _SIGNALS
+        else f"killed by signal {-status}"
+    )
+
+
+def activity(party: Party) -> str:
+    """What something does that waits for nothing in the job."""
+    if isinstance(party, Absentee):
+        return "exited" if party.has_exited else "not seen"
+    process = party.process
+    if not party.is_alive:
+        halted = {"stopped": "stopped", "frozen": "frozen", "traced": "held by a debugger"}
+        return halted.get(process.state) or ending(process)
+    if party.motion is Motion.UNKNOWN or (process.is_python and party.is_main and not party.frames):
+        return "not readable"
+    if party.motion.is_work:
+        if motion.bytes_written(party.samples):
+            return "writing"
+        if motion.bytes_read(party.samples):
+            return "reading"
+        return "advancing" if party.motion is Motion.ADVANCING else "computing"
+    if party.samples[-1].state == "D":
+        return "blocked in the kernel"
+    if idle.is_serving(party):
+        return "waiting for requests"
+    if party.syscall == "sleep":
+        return "sleeping"
+    if library := known.blocking_frames(party.frames):
+        return f"blocked in {library[0].function}" if party.user_frames else "blocked"
+    return "blocked" if party.syscall in (None, "futex") else f"blocked in {party.syscall}"
+
+
+def observation(actor: Actor) -> str:
+    """What the samples showed of a thread, to stand under its source line."""
+    samples = actor.samples
+    if actor.motion is Motion.UNKNOWN:
+        return ""
+    period = duration(motion.span(samples))
+    if written := motion.bytes_written(samples):
+        return f"wrote {size(written)} in {period}"
+    if actor.motion is Motion.ADVANCING:
+        return f"moved on within {period}"
+    if actor.motion is Motion.SPINNING:
+        return f"here for {period}, using {motion.cpu_share(samples):.0%} of a core"
+    if actor.motion is Motion.POLLING:
+        return f"woke and came back here within {period}"
+    return f"unchanged in {len(samples)} samples over {period}"

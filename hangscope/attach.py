@@ -1,0 +1,56 @@
+"""Capturing a running job: the collector samples, and the analyzers say when that is enough."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable, Sequence
+
+from hangscope.analyzers import needs_more_samples, worth_pausing
+from hangscope.errors import HangscopeError
+from hangscope.model import Capture
+
+_INTERVAL = 0.5
+_FEWEST_SAMPLES = 4
+
+
+def require_linux() -> None:
+    if sys.platform != "linux":
+        raise HangscopeError(
+            "capturing a running job needs Linux",
+            "capture on the job's host, and open the bundle here with `hangscope analyze`",
+        )
+
+
+def capture_job(
+    pids: Sequence[int],
+    *,
+    duration: float | None = None,
+    keep_locals: bool = False,
+    native: bool = True,
+    progress: Callable[[str], None] = lambda _: None,
+) -> Capture:
+    """`duration` fixes how long to watch; by default that depends on what is seen."""
+    require_linux()
+    from hangscope.collectors.live.helpers import Helpers
+    from hangscope.collectors.live.session import LiveCapture
+
+    with Helpers() as helpers:
+        progress("finding the job")
+        live = LiveCapture(pids, helpers, keep_locals)
+        began, samples = time.monotonic(), 0
+        while True:
+            round_began = time.monotonic()
+            live.sample()
+            capture, samples, watched = live.snapshot(), samples + 1, round_began - began
+            progress(f"sample {samples} of {len(capture.processes)} processes")
+            if samples >= _FEWEST_SAMPLES and not (
+                needs_more_samples(capture, watched) if duration is None else watched < duration
+            ):
+                break
+            interval = max(_INTERVAL, watched / 10)  # a long watch need not make a large bundle
+            time.sleep(max(0.0, round_began + interval - time.monotonic()))
+        if native and (stuck := worth_pausing(capture)):
+            progress(f"native stacks of {len(stuck)} processes")
+            live.read_native_stacks([process.pid for process in stuck])
+        return live.snapshot()

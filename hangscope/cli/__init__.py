@@ -1,0 +1,56 @@
+"""The `hangscope` command."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from types import FrameType
+from typing import NoReturn
+
+import click
+
+from hangscope.cli.commands import hangscope
+from hangscope.errors import HangscopeError
+
+EXIT_ERROR = 2
+
+
+def _leave(number: int, _: FrameType | None) -> NoReturn:
+    """Unwind, so that helpers and demo jobs are ended; a second signal must not cut that short."""
+    for other in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(other, signal.SIG_IGN)
+    sys.exit(128 + number)
+
+
+def main() -> None:
+    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+        number = getattr(signal, name, None)
+        if number and not (name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN):
+            signal.signal(number, _leave)
+    try:
+        hangscope(prog_name="hangscope")
+    except HangscopeError as error:
+        _fail(str(error), error.remedy)
+    except OSError as error:
+        _fail(f"{error.strerror}: {error.filename}" if error.filename else str(error), None)
+    except Exception as error:
+        if os.environ.get("HANGSCOPE_DEBUG"):
+            raise
+        # Exit code 1 would read as "the job hangs".
+        _fail(
+            f"hangscope itself failed ({type(error).__name__}: {error})",
+            "please report this, with the traceback that HANGSCOPE_DEBUG=1 prints",
+        )
+
+
+def _fail(cause: str, remedy: str | None) -> NoReturn:
+    from hangscope.report.styled import plain
+
+    colour = False if os.environ.get("NO_COLOR") else None
+    for label, shade, text in (("error", "red", cause), ("help", "cyan", remedy)):
+        if text:
+            click.echo(
+                f"{click.style(label, shade, bold=True)}: {plain(text)}", err=True, color=colour
+            )
+    sys.exit(EXIT_ERROR)

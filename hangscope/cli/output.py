@@ -1,0 +1,102 @@
+"""Reports go to standard output, and progress to standard error."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from hangscope import bundle
+from hangscope.diagnosis import Diagnosis, Status
+from hangscope.model import Capture, Gap
+from hangscope.report.json_report import to_json
+from hangscope.report.styled import labelled, line
+from hangscope.report.text_report import render
+
+if TYPE_CHECKING:
+    from hangscope.collectors.live.checks import Check
+
+EXIT_CODES: dict[Status, int] = {"healthy": 0, "slow": 0, "hang": 1, "failed": 1, "inconclusive": 3}
+_WIDEST = 120
+_ASCII = str.maketrans({"└": "`", "├": "|", "│": "|", "─": "-", "…": "~"})
+
+
+def console(*, stderr: bool = False) -> Console:
+    stream = sys.stderr if stderr else sys.stdout
+    if isinstance(stream, io.TextIOWrapper):
+        stream.reconfigure(errors="backslashreplace")
+    screen = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    screen.width = max(40, min(screen.width, _WIDEST))
+    return screen
+
+
+def print_lines(screen: Console, lines: Iterable[Text]) -> None:
+    for text in lines:
+        if screen.options.ascii_only:
+            text.plain = text.plain.translate(_ASCII)
+        screen.print(text, soft_wrap=True)
+
+
+def show(diagnosis: Diagnosis, saved: Path | None, *, as_json: bool, stacks: bool = False) -> None:
+    if as_json:
+        print(to_json(diagnosis), flush=True)
+        return
+    screen = console()
+    print_lines(screen, render(diagnosis, screen.width, saved and str(saved), stacks=stacks))
+
+
+def print_list(descriptions: Mapping[str, str]) -> None:
+    table = Table.grid(Column(style="bold", no_wrap=True), Column(), padding=(0, 2))
+    for name, description in descriptions.items():
+        table.add_row(Text(name), Text(description))
+    console().print(table)
+
+
+def print_checks(checks: Iterable[Check]) -> None:
+    screen = console()
+    for check in checks:
+        colour = {"ok": "green", "warning": "yellow", "blocked": "red"}[check.result]
+        result = line((f"{check.result:8}", f"bold {colour}"), f"{check.name}: {check.detail}")
+        remedy = labelled("help", "bold cyan", check.remedy, screen.width) if check.remedy else []
+        print_lines(screen, [result, *remedy])
+
+
+@contextlib.contextmanager
+def progress() -> Iterator[Callable[[str], None]]:
+    """One line that rewrites itself on a terminal, and nothing elsewhere."""
+    screen = console(stderr=True)
+    if not screen.is_terminal or screen.is_dumb_terminal:
+        yield lambda _: None
+        return
+
+    def update(text: str) -> None:
+        sys.stderr.write(f"\r\x1b[K{text}")
+        sys.stderr.flush()
+
+    try:
+        yield lambda text: update(f"{text}…")
+    finally:
+        update("")
+
+
+def save(capture: Capture, out: Path) -> Path | None:
+    """A capture is never lost to a bad folder: it goes to a temporary one, with a gap to say so."""
+    for folder in (out, None):
+        try:
+            saved = bundle.save(capture, folder or Path(tempfile.gettempdir()))
+        except OSError as error:
+            problem = f"the bundle could not be saved in {folder or 'a temporary folder'}"
+            remedy = "free some space, or pass another folder to --out"
+            capture.gaps.append(Gap(f"{problem} ({error.strerror})", remedy))
+        else:
+            print_lines(console(stderr=True), [line((f"saved {saved}", "dim"))])
+            return saved
+    return None

@@ -1,0 +1,1 @@
+"""All contact with the world. Collectors fill a Capture and draw no conclusions."""

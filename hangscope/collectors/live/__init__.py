@@ -1,0 +1,1 @@
+"""Capturing running processes on this Linux host."""

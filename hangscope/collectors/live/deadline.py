@@ -1,0 +1,66 @@
+"""Running reads that may never return.
+
+A read of a stuck process's memory, or of a file on a dead mount, cannot be interrupted. Each runs
+on a daemon thread that is abandoned at the deadline; an executor would wait for it at exit.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from queue import Empty, SimpleQueue
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def map_within(
+    seconds: float, function: Callable[[Item], Result], items: Sequence[Item], lanes: int = 32
+) -> list[Result | None]:
+    """`function` of each item, in parallel; None for each that took over `seconds` by itself."""
+    futures: list[Future[Result]] = [Future() for _ in items]
+    waiting: SimpleQueue[int] = SimpleQueue()
+    for index in range(len(items)):
+        waiting.put(index)
+    began: dict[int, float] = {}
+
+    def work() -> None:
+        while True:
+            try:
+                index = waiting.get_nowait()
+            except Empty:
+                return
+            began[index] = time.monotonic()
+            if not futures[index].set_running_or_notify_cancel():
+                return
+            try:
+                futures[index].set_result(function(items[index]))
+            except Exception as error:
+                futures[index].set_exception(error)
+
+    def open_lane() -> None:
+        threading.Thread(target=work, daemon=True).start()
+
+    def result(index: int) -> Result | None:
+        while not futures[index].done():
+            left = began.get(index, time.monotonic()) + seconds - time.monotonic()
+            if left <= 0:
+                open_lane()  # in place of the one that is lost
+                return None
+            wait([futures[index]], left)
+        return futures[index].result()
+
+    try:
+        for _ in range(min(lanes, len(items))):
+            open_lane()
+        return [result(index) for index in range(len(items))]
+    finally:
+        for future in futures:
+            future.cancel()
+
+
+def call_within(seconds: float, function: Callable[[], Result]) -> Result | None:
+    return map_within(seconds, lambda call: call(), [function])[0]

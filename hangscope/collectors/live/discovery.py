@@ -1,0 +1,173 @@
+"""Finding a whole job from any one of its processes."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from hangscope.collectors.live import identity, procfs
+from hangscope.collectors.live.deadline import map_within
+from hangscope.collectors.live.member import Member, inspect
+from hangscope.collectors.live.sockets import read_sockets
+from hangscope.errors import HangscopeError
+from hangscope.ranks import RankSet
+
+_DEADLINE = 3.0
+
+
+class _Table:
+    """This host's processes at one moment. Each is inspected only when it is asked for."""
+
+    def __init__(self) -> None:
+        self.stats = {pid: stat for pid in procfs.numbered("/proc") if (stat := procfs.stat(pid))}
+        self._children: dict[int, list[int]] = defaultdict(list)
+        for stat in self.stats.values():
+            self._children[stat.parent].append(stat.pid)
+        self._members: dict[int, Member] = {}
+        self.own_ancestors = set(self.ancestors(os.getpid()))
+
+    def members(self, pids: Iterable[int]) -> list[Member]:
+        wanted = sorted(set(pids))
+        new = [self.stats[pid] for pid in wanted if pid not in self._members]
+        for stat, member in zip(new, map_within(_DEADLINE, inspect, new, lanes=4), strict=True):
+            self._members[stat.pid] = member or Member(stat, is_python="python" in stat.name)
+        return [self._members[pid] for pid in wanted]
+
+    def member(self, pid: int) -> Member:
+        return self.members([pid])[0]
+
+    def ancestors(self, pid: int) -> Iterator[int]:
+        for _ in self.stats:
+            if pid not in self.stats or (pid := self.stats[pid].parent) not in self.stats:
+                return
+            yield pid
+
+    def tree(self, root: int) -> set[int]:
+        found, waiting = set(), [root]
+        while waiting:
+            if (pid := waiting.pop()) != os.getpid() and pid not in found:
+                found.add(pid)
+                waiting += self._children[pid]
+        return found
+
+    def others(self, known: set[int]) -> list[int]:
+        skipped = known | {os.getpid()}
+        return [
+            p for p, stat in self.stats.items() if p not in skipped and not stat.is_kernel_thread
+        ]
+
+
+def find_job(pids: Sequence[int]) -> list[Member]:
+    table = _Table()
+    given = [_process_of(pid, table) for pid in pids]
+    found = set().union(*(table.tree(_top(pid, table)) for pid in given))
+    found = _one_job(found | _slurm_tasks(found, table), given, table)
+    found |= _peers(found, table)
+    members = table.members(found)
+    identity.assign_roles(members)
+    return members
+
+
+def _process_of(pid: int, table: _Table) -> int:
+    """The process itself, also where `top -H` gave the id of one of its threads."""
+    process = int(procfs.fields(f"/proc/{pid}/status").get("Tgid", 0))
+    if process not in table.stats or process == os.getpid():
+        raise HangscopeError(f"no process has PID {pid}; find the job's with `pgrep -af python`")
+    if table.stats[process].is_kernel_thread:
+        raise HangscopeError(f"PID {pid} is a kernel thread; find the job with `pgrep -af python`")
+    return process
+
+
+def _top(pid: int, table: _Table) -> int:
+    """The highest ancestor that is still part of the job."""
+    top = child = table.member(pid)
+    for ancestor in map(table.member, table.ancestors(pid)):
+        if top.is_launcher:
+            break
+        if ancestor.is_launcher:
+            # slurmstepd is also above everything typed into an interactive Slurm shell.
+            is_direct = child is top and ancestor.stat.name != "slurmstepd"
+            return ancestor.pid if is_direct or identity.has_launcher_rank(child) else top.pid
+        if ancestor.is_python and child is top and top.is_multiprocessing_child:
+            top = ancestor
+        elif ancestor.pid in table.own_ancestors:
+            break
+        elif ancestor.is_python and ancestor.stat.group == top.stat.group:
+            top = ancestor
+        child = ancestor
+    return top.pid
+
+
+def _slurm_tasks(found: set[int], table: _Table) -> set[int]:
+    """srun's tasks are not its children, but know the port on which it listens for them."""
+    sruns = [pid for pid in found if table.stats[pid].name == "srun"]
+    ports = {address.rpartition(":")[2] for pid in sruns for address in read_sockets(pid).listening}
+    if not ports:
+        return set()
+    steps = [pid for pid in table.others(found) if table.stats[pid].name == "slurmstepd"]
+    return {
+        pid
+        for tree in map(table.tree, steps)
+        if any(m.environment.get("SLURM_SRUN_COMM_PORT") in ports for m in table.members(tree))
+        for pid in tree
+    }
+
+
+def _one_job(found: set[int], given: Sequence[int], table: _Table) -> set[int]:
+    """Where `found` holds several jobs, the one to which the given processes belong."""
+    members = table.members(found)
+    identity.assign_roles(members)
+    jobs = identity.split_jobs(members)
+    if len(jobs) < 2:
+        return found
+    territories = [_territory(job, jobs, found, table) for job in jobs]
+    for territory in territories:
+        if territory.issuperset(given):
+            return territory
+    below = set().union(*map(table.tree, given))
+    if not any(territory & below for territory in territories):
+        return below
+    choices = " or ".join(
+        f"`hangscope attach {job[0].pid}` ({RankSet(m.rank or 0 for m in job).phrase()})"
+        for job in jobs
+    )
+    raise HangscopeError(
+        f"PID {', '.join(map(str, given))} covers {len(jobs)} separate jobs",
+        f"attach to one at a time: {choices}",
+    )
+
+
+def _territory(
+    job: list[Member], jobs: list[list[Member]], found: set[int], table: _Table
+) -> set[int]:
+    """A job's ranks, with the ancestors that it shares with no other job, and all their children."""
+    foreign = {m.pid for other in jobs if other is not job for m in other}
+    shared = {ancestor for pid in foreign for ancestor in table.ancestors(pid)}
+    roots = {pid for m in job for pid in (m.pid, *table.ancestors(m.pid))} & found - shared
+    return set().union(*map(table.tree, roots))
+
+
+def _peers(found: set[int], table: _Table) -> set[int]:
+    """The job's ranks that were started apart: by hand, or by another launcher on this host."""
+    ranks = [member for member in table.members(found) if member.role == "rank"]
+    if not ranks or len(ranks) >= (ranks[0].world_size or len(ranks) + 1):
+        return set()
+    taken = {member.rank for member in ranks}
+    peers: set[int] = set()
+    for candidate in table.members(table.others(found)):
+        if candidate.pid in peers or not candidate.is_python:
+            continue
+        if not identity.is_peer(ranks[0], candidate):
+            continue
+        for root in (_top(candidate.pid, table), candidate.pid):
+            family = table.members(table.tree(root) - found - peers)
+            identity.assign_roles(family)
+            numbers = [member.rank for member in family if member.role == "rank"]
+            if taken.isdisjoint(numbers) and len(identity.split_jobs(family)) <= 1:
+                peers.update(member.pid for member in family)
+                taken.update(numbers)
+                break
+            if any(member.is_launcher for member in family):
+                break  # a whole other job that was given the same address
+    return peers

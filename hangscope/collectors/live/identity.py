@@ -1,0 +1,275 @@
+"""Deciding which process is which rank, and which ranks make one job."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from hangscope import frames as known
+from hangscope.collectors.live.member import Member
+from hangscope.ranks import MAX_RANK, RankSet
+
+# The innermost launcher first: under `srun torchrun`, Slurm numbers the launchers.
+_RANK_VARIABLES = [
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+]
+_LOCAL_VARIABLES = [
+    ("LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+]
+# Most telling first. A job is its meeting point; launchers' ids serve where that is unknown.
+_JOB_VARIABLES = [("SLURM_JOB_ID", "SLURM_STEP_ID"), ("PMIX_NAMESPACE",), ("PMI_KVSNAME",)]
+_LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
+_FEWEST_THREADS_OF_A_RANK = 4  # its backend's threads do not come along in a fork
+
+
+@dataclass(frozen=True)
+class _Claim:
+    rank: int
+    world_size: int | None
+    source: str
+
+
+def _number(variables: Mapping[str, str], name: str) -> int | None:
+    text = variables.get(name, "")
+    return int(text) if text.isdecimal() and len(text) < 9 and int(text) < MAX_RANK else None
+
+
+def _environment_claim(variables: Mapping[str, str]) -> _Claim | None:
+    for rank_name, size_name in _RANK_VARIABLES:
+        rank, size = _number(variables, rank_name), _number(variables, size_name)
+        # A batch script and `srun --pty bash` are task 0 too, of no step or a step of one.
+        if rank is not None and (rank_name != "SLURM_PROCID" or (size or 0) > 1):
+            return _Claim(rank, size, rank_name)
+    return None
+
+
+def has_launcher_rank(member: Member) -> bool:
+    return _environment_claim(member.first_environment) is not None
+
+
+def _claim(member: Member) -> _Claim | None:
+    if member.world and member.world.rank is not None:
+        return _Claim(member.world.rank, member.world.size, "torch")
+    if joining := known.C10D.find(member.main_stack):
+        rank, size = _number(joining.locals, "rank"), _number(joining.locals, "world_size")
+        if joining.function == "init_process_group" and rank is not None:
+            return _Claim(rank, size, "torch")
+    spawned = known.SPAWNED_RANK.find(member.main_stack)
+    from_environment = _environment_claim(member.environment)
+    if spawned and from_environment == _environment_claim(member.first_environment):
+        index = _number(spawned.locals, "i")
+        if index is not None:
+            return _Claim(index, _number(member.environment, "WORLD_SIZE"), "spawn")
+    return from_environment
+
+
+def _ancestors(member: Member, by_pid: Mapping[int, Member]) -> Iterator[Member]:
+    for _ in by_pid:  # a reused pid could make the chain a loop
+        if (parent := by_pid.get(member.stat.parent)) is None:
+            return
+        yield (member := parent)
+
+
+def assign_roles(members: Sequence[Member]) -> None:
+    by_pid = {member.pid: member for member in members}
+    above = {member: list(_ancestors(member, by_pid)) for member in members}
+    claims = {
+        m: claim for m in members if m.is_python and not m.is_launcher if (claim := _claim(m))
+    }
+    own = {
+        member: claim
+        for member, claim in claims.items()
+        if not any(_inherits(member, claim, claims[a]) for a in above[member] if a in claims)
+    }
+    leftovers = {m: own.pop(m) for m in list(own) if _is_leftover(m, above[m])}
+    # A process that is only a rank by its environment, and started the real ones, launched them.
+    for member in list(own):
+        for ancestor in above[member]:
+            if ancestor in own and own[ancestor].source not in ("torch", own[member].source):
+                del own[ancestor]
+    _claim_for_wrappers(members, above, own)
+
+    launchers = {ancestor for member in own for ancestor in above[member]}
+    for member in members:
+        owners = (own.get(m) or leftovers.get(m) for m in (member, *above[member]))
+        owner = next(filter(None, owners), None)
+        member.rank, member.world_size = (owner.rank, owner.world_size) if owner else (None, None)
+        if member in own:
+            member.role = "rank"
+        elif member in launchers or member.is_launcher:
+            member.role = "launcher"
+        elif owner or own or any(a.is_python and not a.is_launcher for a in above[member]):
+            member.role = "worker"
+        else:
+            member.role = "main"
+    _name_the_one_unknown_rank(members)
+
+
+def _inherits(member: Member, claim: _Claim, ancestors: _Claim) -> bool:
+    """Whether a claim is only a copy of an ancestor's."""
+    if claim.source == "torch":
+        return claim.rank == ancestors.rank and (ancestors.source == "torch" or _is_copy(member))
+    if claim.source == "spawn":
+        return ancestors.source == "torch"
+    if ancestors.source in ("torch", "spawn"):
+        return claim.rank == ancestors.rank or member.is_multiprocessing_child
+    return claim == ancestors
+
+
+def _is_copy(member: Member) -> bool:
+    return member.stat.is_fork and (
+        member.stat.threads < _FEWEST_THREADS_OF_A_RANK
+        or known.LOADER_WORKER.find(member.main_stack) is not None
+    )
+
+
+def _is_leftover(member: Member, ancestors: Sequence[Member]) -> bool:
+    """Whether this is a child that outlived its rank, and must not be taken for it."""
+    if any(ancestor.is_python for ancestor in ancestors):
+        return False
+    if member.world:
+        return _is_copy(member)
+    return has_launcher_rank(member) and (
+        member.is_multiprocessing_child or "TORCHELASTIC_RUN_ID" in member.first_environment
+    )
+
+
+def _claim_for_wrappers(
+    members: Sequence[Member], above: Mapping[Member, list[Member]], own: dict[Member, _Claim]
+) -> None:
+    """A launcher's task that has not started Python yet still stands for its rank."""
+    wrappers = {ancestor for member in own for ancestor in above[member]}
+    for member in members:
+        is_task = any(parent.is_launcher for parent in above[member][:1])
+        if is_task and not (member.is_python or member.is_launcher or member in wrappers):
+            claim = _environment_claim(member.environment)
+            if claim and all(claim.rank != other.rank for other in own.values()):
+                own[member] = claim
+
+
+def _name_the_one_unknown_rank(members: Sequence[Member]) -> None:
+    """One rank is missing and one sibling of the others is dead or closed to us: that is it."""
+    missing, unknown = _missing_ranks(members), _unknown_siblings(members)
+    if len(missing) == len(unknown) == 1 and (unknown[0].is_denied or unknown[0].stat.is_zombie):
+        unknown[0].role, unknown[0].rank = "rank", next(iter(missing))
+
+
+def _unknown_siblings(members: Sequence[Member]) -> list[Member]:
+    launchers = {member.pid for member in members if member.role == "launcher"}
+    return [
+        member
+        for member in members
+        if member.rank is None
+        and member.role == "worker"
+        and member.stat.parent in launchers
+        and (member.is_python or member.is_denied or not member.command)
+        and not any("resource_tracker" in word for word in member.command)
+    ]
+
+
+def _missing_ranks(members: Sequence[Member]) -> RankSet:
+    by_pid = {member.pid: member for member in members}
+    started = present = RankSet()
+    for member in members:
+        if member.role == "rank" and member.rank is not None:
+            started |= _started_with(member, member.rank, by_pid.get(member.stat.parent))
+            present |= RankSet.of(member.rank)
+    return started - present
+
+
+def exited_ranks(members: Sequence[Member]) -> RankSet:
+    """Ranks that were started on this host and have no process. None where there is doubt."""
+    if any(not member.stat.is_zombie for member in _unknown_siblings(members)):
+        return RankSet()
+    return _missing_ranks(members)
+
+
+def _started_with(member: Member, rank: int, parent: Member | None) -> RankSet:
+    """The ranks that this one's launcher is known to have started on this host."""
+    variables, size = member.environment, member.world_size or 0
+    spawner = known.SPAWNER.find(parent.main_stack) if parent else None
+    if spawner and spawner.integer("nprocs") == size:
+        return RankSet.span(0, size)
+    for index_name, count_name in _LOCAL_VARIABLES:
+        index, count = _number(variables, index_name), _number(variables, count_name)
+        if count and count == size:
+            return RankSet.span(0, size)
+        # Only torchrun promises consecutive ranks on a host.
+        if count and index is not None and index <= rank and "TORCHELASTIC_RUN_ID" in variables:
+            return RankSet.span(rank - index, min(size, rank - index + count))
+    if _number(variables, "SLURM_PROCID") == rank and str(size) == variables.get("SLURM_NTASKS"):
+        try:
+            return RankSet.parse(variables.get("SLURM_GTIDS", ""))
+        except ValueError:
+            return RankSet()
+    met_on_loopback = member.world and "loopback" in next(iter(_job_keys(member).values()), "")
+    return RankSet.span(0, size) if met_on_loopback else RankSet()
+
+
+def _job_keys(member: Member) -> dict[str, str]:
+    variables = member.environment
+    method = (member.world and member.world.init_method) or "env://"
+    keys = {}
+    if method.startswith("file://"):
+        keys["file"] = method.partition("?")[0]
+    elif method.startswith("tcp://") or "MASTER_PORT" in variables:
+        address = f"{variables.get('MASTER_ADDR')}:{variables.get('MASTER_PORT')}"
+        if method.startswith("tcp://"):
+            address = method.removeprefix("tcp://").partition("?")[0]
+        host, _, port = address.rpartition(":")
+        is_local = host.strip("[]") in _LOOPBACK
+        keys["address"] = f"loopback {member.network}:{port}" if is_local else address
+    for names in _JOB_VARIABLES:
+        if all(name in variables for name in names):
+            keys[names[0]] = ".".join(variables[name] for name in names)
+    return keys
+
+
+def _keys_agree(first: Member, second: Member) -> bool | None:
+    ours, theirs = _job_keys(first), _job_keys(second)
+    return next((value == theirs[kind] for kind, value in ours.items() if kind in theirs), None)
+
+
+def is_peer(rank: Member, candidate: Member) -> bool:
+    """Whether a process outside the rank's family says that it is of the same job."""
+    claim = _claim(candidate)
+    return (
+        claim is not None
+        and claim.world_size in (None, rank.world_size)
+        and _keys_agree(rank, candidate) is True
+    )
+
+
+def split_jobs(members: Sequence[Member]) -> list[list[Member]]:
+    """The ranks among `members`, job by job."""
+    by_pid = {member.pid: member for member in members}
+    ranks = [member for member in members if member.role == "rank"]
+    numbers_repeat = len({member.rank for member in ranks}) < len(ranks)
+
+    def starter(member: Member) -> Member | None:
+        return next((a for a in _ancestors(member, by_pid) if a.is_launcher), None)
+
+    def together(first: Member, second: Member) -> bool:
+        if starter(first) and starter(first) is starter(second):
+            return True
+        if (agree := _keys_agree(first, second)) is not None:
+            return agree
+        return not numbers_repeat or first.stat.parent == second.stat.parent
+
+    jobs: list[list[Member]] = []
+    for member in ranks:
+        # Siblings first: two jobs may well have been given the same MASTER_PORT.
+        open_jobs = sorted(
+            (job for job in jobs if all(other.rank != member.rank for other in job)),
+            key=lambda job: job[0].stat.parent != member.stat.parent,
+        )
+        if job := next((job for job in open_jobs if together(job[0], member)), None):
+            job.append(member)
+        else:
+            jobs.append([member])
+    return jobs

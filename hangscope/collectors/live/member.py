@@ -1,0 +1,77 @@
+"""A process that may belong to the job, with what it says about itself."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from dataclasses import dataclass, field
+
+from hangscope.collectors.live import procfs
+from hangscope.collectors.live.c10d import TorchWorld, read_world
+from hangscope.collectors.live.memory import Memory, Unreadable
+from hangscope.collectors.live.pyobjects import Interpreter
+from hangscope.model import Frame, Role
+
+_PYTHON = re.compile(r"(lib)?python[\d.]*[a-z]?(\.so.*)?")
+_LAUNCHER = re.compile(
+    r"torchrun|torch\.distributed\.(run|launch)|accelerate(-launch)?|deepspeed(\.launcher\.launch)?"
+    r"|(mpirun|mpiexec)(\.\w+)?|orterun|orted|prterun|prted?|hydra_pmi_proxy|srun|slurmstepd"
+)
+
+
+@dataclass(eq=False)
+class Member:
+    stat: procfs.Stat
+    command: list[str] = field(default_factory=list)
+    first_environment: dict[str, str] = field(default_factory=dict)
+    environment: dict[str, str] = field(default_factory=dict)
+    network: str = ""  # its network namespace
+    is_python: bool = False
+    is_denied: bool = False
+    world: TorchWorld | None = None
+    main_stack: list[Frame] = field(default_factory=list)  # known once it has been sampled
+    # Decided by `identity.assign_roles`.
+    role: Role = "main"
+    rank: int | None = None
+    world_size: int | None = None
+
+    @property
+    def pid(self) -> int:
+        return self.stat.pid
+
+    @property
+    def is_launcher(self) -> bool:
+        words = self.command[:1]
+        if self.is_python:  # the script or module, which is the first word that is no option
+            words += [word for word in self.command[1:] if not word.startswith("-")][:1]
+        names = [self.stat.name, *(word.rpartition("/")[2] for word in words)]
+        return any(map(_LAUNCHER.fullmatch, names))
+
+    @property
+    def is_multiprocessing_child(self) -> bool:
+        return self.is_python and (
+            self.stat.is_fork or any("from multiprocessing." in word for word in self.command)
+        )
+
+
+def inspect(stat: procfs.Stat) -> Member:
+    """Can block for good on a process that is stuck in the kernel, so give it a deadline."""
+    pid = stat.pid
+    member = Member(stat, procfs.command(pid), procfs.environment(pid))
+    member.environment = member.first_environment
+    member.network = procfs.link(f"/proc/{pid}/ns/net")
+    program = procfs.link(f"/proc/{pid}/exe").removesuffix(" (deleted)")
+    paths = [program or stat.name, *member.command[:1]]
+    member.is_python = any(_PYTHON.fullmatch(path.rpartition("/")[2]) for path in paths)
+    try:
+        with Memory(pid) as memory, contextlib.suppress(Unreadable):
+            member.is_python |= any(name.startswith("libpython") for name in memory.libraries)
+            if member.is_python:
+                interpreter = Interpreter(memory)
+                member.environment = interpreter.environment() or member.environment
+                member.world = read_world(interpreter)
+    except PermissionError:
+        member.is_denied = not stat.is_zombie
+    except OSError:
+        pass
+    return member

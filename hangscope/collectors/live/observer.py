@@ -1,0 +1,171 @@
+"""Sampling one process, again and again, without pausing it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+import msgspec
+
+from hangscope.collectors.live import procfs, pyspy
+from hangscope.collectors.live.c10d import read_world
+from hangscope.collectors.live.helpers import Helpers
+from hangscope.collectors.live.member import Member
+from hangscope.collectors.live.memory import Memory, Unreadable
+from hangscope.collectors.live.pyobjects import Interpreter
+from hangscope.collectors.live.sockets import Sockets, read_sockets
+from hangscope.collectors.live.sources import Sources
+from hangscope.collectors.live.syscalls import read_syscall
+from hangscope.collectors.live.variables import StackReader
+from hangscope.collectors.redact import Redactor
+from hangscope.model import Frame, Group, ProcessState, Thread
+
+
+@dataclass
+class Shared:
+    """What the observers of one capture have in common."""
+
+    helpers: Helpers
+    keep_locals: bool
+    sources: Sources = field(default_factory=Sources)
+    redactor: Redactor = field(default_factory=Redactor)
+    began: float = field(default_factory=time.monotonic)
+
+
+class Observer:
+    def __init__(self, member: Member, shared: Shared) -> None:
+        self.member = member
+        self.threads: dict[int, Thread] = {}
+        self.state: ProcessState = "alive"
+        self.inner_pid: int | None = None
+        self.tracer: int | None = None
+        self.sockets = Sockets()
+        self.spy_error: pyspy.SpyError | None = None
+        self._shared = shared
+        self._issued: dict[str, list[tuple[float, int]]] = {}
+        self._variables: dict[int, dict[Hashable, int]] = {}
+
+    @property
+    def groups(self) -> list[Group]:
+        return [
+            msgspec.structs.replace(group, issued=list(self._issued.get(group.name, ())))
+            for group in (self.member.world.groups.values() if self.member.world else ())
+        ]
+
+    def sample(self) -> bool:
+        """Always True, so that a caller with a deadline can tell that it returned."""
+        pid = self.member.pid
+        at = round(time.monotonic() - self._shared.began, 3)
+        looks = procfs.look_at_threads(pid, at)
+        self._read_state()
+        if self.state in ("ended", "zombie"):
+            return True
+        self.threads = {
+            tid: self.threads.get(tid) or Thread(tid, look.name) for tid, look in looks.items()
+        }
+        for tid, thread in self.threads.items():
+            if not thread.stacks:
+                del thread.samples[1:-1]  # few samples say enough of a native thread
+            thread.samples.append(looks[tid].sample)
+        with contextlib.ExitStack() as stack:
+            memory = None
+            with contextlib.suppress(OSError):
+                memory = stack.enter_context(Memory(pid))
+            for tid, thread in self.threads.items():
+                thread.syscall = read_syscall(pid, tid, memory)
+            if self.member.is_python and not self.member.is_denied:
+                interpreter = self._read_torch(memory, at) if memory else None
+                host_tids = {look.inner_tid: tid for tid, look in looks.items()}
+                self._read_stacks(memory, interpreter, host_tids)
+        self.sockets = read_sockets(pid)
+        return True
+
+    def _read_state(self) -> None:
+        pid = self.member.pid
+        stat, status = procfs.stat(pid), procfs.fields(f"/proc/{pid}/status")
+        if stat is None or stat.start_ticks != self.member.stat.start_ticks:
+            self.state = "ended"
+            return
+        self.member.stat = stat
+        self.inner_pid = procfs.inner_id(status)
+        self.tracer = int(status.get("TracerPid", 0)) or None
+        # A tracer such as strace, or another hangscope, holds a process for moments only.
+        earlier = [s.state for s in self.threads[pid].samples[-3:]] if pid in self.threads else []
+        if stat.is_zombie:
+            self.state = "zombie"
+        elif stat.state == "T":
+            self.state = "stopped"
+        elif stat.state == "t" and set(earlier) <= {"t"}:
+            self.state = "traced"
+        else:
+            self.state = "frozen" if stat.state != "R" and procfs.is_frozen(pid) else "alive"
+
+    def _read_torch(self, memory: Memory, at: float) -> Interpreter | None:
+        interpreter = None
+        with contextlib.suppress(Unreadable):
+            interpreter = Interpreter(memory)
+            world = read_world(interpreter)
+            counts = world.count_collectives(memory) if world else {}
+            for name, count in counts.items():
+                self._issued.setdefault(name, []).append((at, count))
+            # A rank that has destroyed its groups is still that rank, and a member of none.
+            if world is None and self.member.world:
+                self.member.world.groups = {}
+            self.member.world = world or self.member.world
+        return interpreter
+
+    def _read_stacks(
+        self, memory: Memory | None, interpreter: Interpreter | None, host_tids: dict[int, int]
+    ) -> None:
+        member, shared = self.member, self._shared
+        if self.spy_error and self.spy_error.is_final:
+            return
+        try:
+            spied = pyspy.dump(member.pid, shared.helpers)
+        except pyspy.SpyError as error:
+            self.spy_error = error
+            return
+        reader = StackReader(
+            interpreter,
+            member.world.groups if member.world else {},
+            lambda frame: shared.sources.site(frame, member.pid, member.stat.started_at),
+            shared.redactor,
+            shared.keep_locals,
+        )
+        for raw, tid in zip(spied, pyspy.inner_tids(spied, host_tids, memory), strict=True):
+            if tid is None or not raw.frames:
+                continue
+            thread = self.threads[host_tids[tid]]
+            frames, variables = reader.read(raw.frames)
+            for frame in frames:
+                if joined := frame.integer("tid"):
+                    frame.locals["tid"] = str(host_tids.get(joined, joined))
+            thread.name = raw.thread_name or (
+                "MainThread" if thread.tid == member.pid else thread.name
+            )
+            versions = self._variables.setdefault(thread.tid, {})
+            sample = thread.samples[-1]
+            sample.variables = versions.setdefault(variables, len(versions))
+            sample.holds_gil = raw.owns_gil
+            sample.stack = _remember(thread, frames)
+            if thread.tid == member.pid:
+                member.main_stack = frames
+
+    @property
+    def exit_status(self) -> int | None:
+        is_known = self.state == "zombie" and not self.member.is_denied
+        return os.waitstatus_to_exitcode(self.member.stat.wait_status) if is_known else None
+
+
+def _remember(thread: Thread, frames: list[Frame]) -> int:
+    """The stack's index in the thread, which keeps the latest variables of each."""
+    positions = [frame.position for frame in frames]
+    for index, known in enumerate(thread.stacks):
+        if [frame.position for frame in known] == positions:
+            thread.stacks[index] = frames
+            return index
+    thread.stacks.append(frames)
+    return len(thread.stacks) - 1

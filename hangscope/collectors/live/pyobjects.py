@@ -1,0 +1,164 @@
+"""Reading Python objects in another process, without pausing it.
+
+py-spy shows a frame's locals but no globals or attributes, which is where torch keeps its process
+groups and a script its loop counters. Layouts are those of 64-bit CPython 3.9 to 3.14 with the
+GIL. Every read checks the object's type first, so an unknown layout reads as "not there".
+"""
+
+from __future__ import annotations
+
+import re
+import struct
+from collections.abc import Iterator
+
+from hangscope.collectors.live.memory import Memory, Unreadable, looks_like_pointer
+
+_MOST_ITEMS = 1 << 20
+_LONGEST_STRING = 4096
+_INLINE_VALUES, _MANAGED_DICT = 1 << 2, 1 << 4  # tp_flags
+_TP_FLAGS, _TP_DICTOFFSET = 168, 288
+# Where a heap type keeps the attribute names that its instances share (ht_cached_keys).
+_SHARED_KEYS = {11: 872, 12: 880, 13: 880, 14: 880}
+
+
+class Interpreter:
+    """Objects are passed around as their addresses. Methods raise Unreadable."""
+
+    def __init__(self, memory: Memory) -> None:
+        self.memory = memory
+        self._type_names: dict[int, str] = {}
+        self._runtime, self._minor = _find_runtime(memory)
+        self._modules = self._find_modules()
+
+    def type_name(self, address: int) -> str:
+        kind = self.memory.word(address + 8)
+        if kind not in self._type_names:
+            name = self.memory.read(self.memory.word(kind + 24), 64).partition(b"\0")[0]
+            self._type_names[kind] = name.decode(errors="replace")
+        return self._type_names[kind]
+
+    def integer(self, address: int) -> int | None:
+        if self.type_name(address) != "int":
+            return None
+        size, low, high = struct.unpack("=qII", self.memory.read(address + 16, 16))
+        if self._minor >= 12:  # the sign and the digit count share one tag
+            size = (size >> 3) * (1 - (size & 3))
+        if abs(size) > 2:
+            return None
+        magnitude: int = (0, low, low | high << 30)[abs(size)]
+        return -magnitude if size < 0 else magnitude
+
+    def string(self, address: int) -> str | None:
+        """An ASCII string, which all the names of interest are."""
+        if self.type_name(address) != "str":
+            return None
+        length, _, state = self.memory.words(address + 16, 3)
+        if state & 0x60 != 0x60 or length > _LONGEST_STRING:  # compact and ASCII
+            return None
+        data = self.memory.read(address + (40 if self._minor >= 12 else 48), length)
+        return data.decode(errors="replace")
+
+    def environment(self) -> dict[str, str]:
+        """`os.environ` as it is now, with what the program has set since it began."""
+        environ = self.module("os").get("environ")
+        data = self.attributes(environ).get("_data") if environ else None
+        return {self._bytes(k): self._bytes(v) for k, v in self.items(data)} if data else {}
+
+    def _bytes(self, address: int) -> str:
+        size = min(self.memory.word(address + 16), _LONGEST_STRING)
+        return self.memory.read(address + 32, size).decode(errors="replace")
+
+    def elements(self, address: int) -> tuple[int, ...]:
+        """Of a list or tuple."""
+        kind, size = self.type_name(address), self.memory.word(address + 16)
+        if kind not in ("list", "tuple") or size > _MOST_ITEMS:
+            return ()
+        if kind == "list":
+            return self.memory.words(self.memory.word(address + 24), size)
+        return self.memory.words(address + (32 if self._minor >= 14 else 24), size)
+
+    def items(self, address: int) -> list[tuple[int, int]]:
+        """Of a dict, in order."""
+        if self.type_name(address) != "dict":
+            return []
+        return self._entries(*self.memory.words(address + 32, 2))
+
+    def names(self, address: int) -> dict[str, int]:
+        """Of a dict keyed by strings."""
+        return self._by_name(self.items(address))
+
+    def module(self, name: str) -> dict[str, int]:
+        """The globals of a module; empty where it is not imported."""
+        return self.attributes(self._modules[name]) if name in self._modules else {}
+
+    def attributes(self, address: int) -> dict[str, int]:
+        """What `vars()` would give."""
+        word = self.memory.word
+        kind = word(address + 8)
+        flags = word(kind + _TP_FLAGS)
+        if self._minor < 11 or not flags & _MANAGED_DICT:
+            offset = word(kind + _TP_DICTOFFSET)
+            mapping = word(address + offset) if 0 < offset < 4096 else 0
+            return self.names(mapping) if mapping else {}
+        mapping = word(address - 24)
+        if self._minor == 11:
+            values = word(address - 32)
+        elif self._minor == 12:
+            mapping, values = (0, mapping + 1) if mapping & 1 else (mapping, 0)
+        else:
+            values = address + 16 if flags & _INLINE_VALUES else 0
+        if mapping:
+            return self.names(mapping)
+        if not values or self._minor not in _SHARED_KEYS:
+            return {}
+        return self._by_name(self._entries(word(kind + _SHARED_KEYS[self._minor]), values))
+
+    def _by_name(self, entries: list[tuple[int, int]]) -> dict[str, int]:
+        return {name: value for key, value in entries if (name := self.string(key))}
+
+    def _entries(self, keys: int, split_values: int) -> list[tuple[int, int]]:
+        if self._minor >= 11:
+            index_bits, kind, count = struct.unpack("=9xBB13xq", self.memory.read(keys, 32))
+            start, width = keys + 32 + (1 << index_bits), 2 if kind else 3
+        else:
+            _, size, _, _, count = self.memory.words(keys, 5)
+            start, width = keys + 40 + size * (1 if size <= 0xFF else 2 if size <= 0xFFFF else 4), 3
+        if not 0 <= count <= _MOST_ITEMS:
+            raise Unreadable
+        table = self.memory.words(start, count * width)
+        values = table[width - 1 :: width]
+        if split_values:
+            values = self.memory.words(split_values + (8 if self._minor >= 13 else 0), count)
+        return [pair for pair in zip(table[width - 2 :: width], values, strict=True) if all(pair)]
+
+    def _find_modules(self) -> dict[str, int]:
+        """`sys.modules`, known by its first keys: its offset differs in every release."""
+        for address in self._interpreter_fields():
+            try:
+                if self.type_name(address) != "dict":
+                    continue
+                entries = self.items(address)
+                if {"sys", "builtins"} <= self._by_name(entries[:4]).keys():
+                    return self._by_name(entries)
+            except Unreadable:
+                continue
+        raise Unreadable
+
+    def _interpreter_fields(self) -> Iterator[int]:
+        # `interpreters.head` and `.main` are adjacent, and the same in nearly every program.
+        runtime = self.memory.words(self._runtime, 160)
+        for head, main in zip(runtime, runtime[1:], strict=False):
+            if head == main:
+                yield from filter(looks_like_pointer, self.memory.words_or_none(main, 1200))
+
+
+def _find_runtime(memory: Memory) -> tuple[int, int]:
+    """The address of `_PyRuntime`, and the minor version."""
+    program = next(iter(memory.libraries), "")
+    for name in [*(name for name in memory.libraries if "python" in name.split(".")[0]), program]:
+        if runtime := memory.symbol(name, "_PyRuntime"):
+            if version := memory.symbol(name, "Py_Version"):  # since 3.11
+                return runtime, memory.read(version, 4)[2]
+            if not re.search(r"python(2|3\.[0-8](?!\d))", name):
+                return runtime, 10  # 3.9 and 3.10 agree in all that is read here
+    raise Unreadable

@@ -1,0 +1,125 @@
+"""Python stacks from py-spy, without pausing the process."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import struct
+import subprocess
+import sys
+from collections.abc import Collection, Sequence
+from functools import cache
+from importlib import metadata
+
+import msgspec
+
+from hangscope.collectors.live.helpers import Helpers, end
+from hangscope.collectors.live.memory import Memory, Unreadable
+
+DEADLINE = 4.0
+_TRIES = 3  # a thread that runs while it is read can make one try fail
+_PTHREAD_BYTES = 1024
+
+
+class SpyLocal(msgspec.Struct):
+    name: str
+    addr: int
+    repr: str | None = None
+
+
+class SpyFrame(msgspec.Struct):
+    name: str
+    filename: str
+    line: int
+    locals: list[SpyLocal] | None = None
+
+
+class SpyThread(msgspec.Struct):
+    thread_id: int  # its pthread_t
+    frames: list[SpyFrame]  # innermost first
+    thread_name: str | None = None
+    os_thread_id: int | None = None
+    owns_gil: bool = False
+
+
+class SpyError(Exception):
+    def __init__(self, reason: str, *, is_final: bool = False) -> None:
+        super().__init__(reason)
+        self.is_final = is_final
+
+
+@cache
+def find_py_spy() -> str | None:
+    """The one installed with hangscope, which pipx and uv do not put on PATH."""
+    if chosen := os.environ.get("HANGSCOPE_PY_SPY"):
+        return chosen
+    if beside := shutil.which("py-spy", path=os.path.dirname(sys.executable)):
+        return beside
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        for file in metadata.files("py-spy") or ():
+            if file.name == "py-spy" and os.access(str(file.locate()), os.X_OK):
+                return str(file.locate())
+    return shutil.which("py-spy")
+
+
+def dump(pid: int, helpers: Helpers) -> list[SpyThread]:
+    for _ in range(_TRIES - 1):
+        try:
+            return _dump_once(pid, helpers, "--locals")
+        except SpyError as error:
+            if error.is_final:
+                raise
+    return _dump_once(pid, helpers)  # one odd local can fail a whole dump
+
+
+def _dump_once(pid: int, helpers: Helpers, *options: str) -> list[SpyThread]:
+    if (program := find_py_spy()) is None:
+        raise SpyError("py-spy is not installed", is_final=True)
+    arguments = ["dump", "--pid", str(pid), "--json", "--full-filenames", "--nonblocking"]
+    try:
+        spy = helpers.start([program, *arguments, *options])
+    except OSError as error:
+        raise SpyError(f"py-spy did not start ({error.strerror})", is_final=True) from error
+    try:
+        output, complaint = spy.communicate(timeout=DEADLINE)
+    except subprocess.TimeoutExpired as error:
+        end(spy)
+        raise SpyError(f"py-spy gave no answer in {DEADLINE:g} s", is_final=True) from error
+    if spy.returncode < 0:
+        raise SpyError(f"py-spy crashed (signal {-spy.returncode})")
+    if spy.returncode:
+        first_line = complaint.decode(errors="replace").strip().partition("\n")[0]
+        reason = first_line.removeprefix("Error: ")[:120] or f"exit code {spy.returncode}"
+        raise SpyError(f"py-spy failed ({reason})")
+    try:
+        return msgspec.json.decode(output, type=list[SpyThread])
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise SpyError("py-spy's output could not be read") from error
+
+
+def inner_tids(
+    threads: Sequence[SpyThread], known: Collection[int], memory: Memory | None
+) -> list[int | None]:
+    """Each thread's id among `known`, the ids as the process itself sees them.
+
+    Before Python 3.11 py-spy can only get them by pausing, and after a fork the interpreter's
+    record is stale. The C library keeps the id in the thread's descriptor, at an offset that
+    depends on its version: the one at which most descriptors hold a known id.
+    """
+    reported = [thread.os_thread_id for thread in threads]
+    if memory is None or all(tid in known for tid in reported):
+        return [tid if tid in known else None for tid in reported]
+    descriptors = [_descriptor(memory, thread.thread_id) for thread in threads]
+    best = max(zip(*descriptors, strict=True), key=lambda ids: len(set(ids).intersection(known)))
+    return [tid if tid in known else None for tid in best]
+
+
+def _descriptor(memory: Memory, address: int) -> list[int]:
+    try:
+        ids = list(struct.unpack(f"={_PTHREAD_BYTES // 4}I", memory.read(address, _PTHREAD_BYTES)))
+    except Unreadable:
+        return [0] * (_PTHREAD_BYTES // 4)
+    # In a container ids are small, and pass for the flags in the header of x86-64's glibc.
+    glibc_tid = 0x2D0 // 4
+    return [ids[glibc_tid], *ids[:glibc_tid], *ids[glibc_tid + 1 :]]

@@ -1,0 +1,58 @@
+"""A process's sockets, as its own network namespace shows them.
+
+psutil lists connections of the caller's namespace only, and without retransmission counts.
+"""
+
+from __future__ import annotations
+
+import ipaddress
+import struct
+from dataclasses import dataclass, field
+
+from hangscope.collectors.live import procfs
+
+_ESTABLISHED, _LISTEN = "01", "0A"
+_UNIX_ACCEPTS = 0x10000
+_SEVERAL_RETRIES = 2  # one is an ordinary lost packet
+
+
+@dataclass
+class Sockets:
+    listening: list[str] = field(default_factory=list)
+    unanswered: list[str] = field(default_factory=list)
+
+
+def read_sockets(pid: int) -> Sockets:
+    targets = (procfs.link(f"/proc/{pid}/fd/{fd}") for fd in procfs.numbered(f"/proc/{pid}/fd"))
+    own = {target[8:-1] for target in targets if target.startswith("socket:[")}
+    sockets = Sockets()
+    if not own:
+        return sockets
+    for row in (*_table(pid, "tcp"), *_table(pid, "tcp6")):
+        if len(row) < 10 or row[9] not in own:
+            continue
+        # Retransmissions where the packet is lost; probes where it cannot even be sent.
+        retries = max(int(row[6], 16), int(row[8]))
+        if row[3] == _LISTEN:
+            sockets.listening.append(_address(row[1]))
+        elif row[3] == _ESTABLISHED and retries >= _SEVERAL_RETRIES:
+            sockets.unanswered.append(_address(row[2]))
+    for row in _table(pid, "unix"):
+        accepts = len(row) > 7 and row[6] in own and int(row[3], 16) & _UNIX_ACCEPTS
+        # multiprocessing listens too, to pass descriptors around; that serves nobody.
+        if accepts and "pymp-" not in row[7] and "listener-" not in row[7]:
+            sockets.listening.append(row[7])
+    return sockets
+
+
+def _table(pid: int, name: str) -> list[list[str]]:
+    return [line.split() for line in procfs.read(f"/proc/{pid}/net/{name}").splitlines()[1:]]
+
+
+def _address(text: str) -> str:
+    digits, _, port = text.partition(":")
+    words = [int(digits[start : start + 8], 16) for start in range(0, len(digits), 8)]
+    host = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))
+    if isinstance(host, ipaddress.IPv6Address):
+        return f"{host.ipv4_mapped or f'[{host}]'}:{int(port, 16)}"
+    return f"{host}:{int(port, 16)}"

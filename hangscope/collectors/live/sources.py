@@ -1,0 +1,63 @@
+"""The source lines on which a job's threads stand, read as the job sees its files."""
+
+from __future__ import annotations
+
+import os
+import stat
+import threading
+
+from hangscope.collectors.live.deadline import call_within
+from hangscope.collectors.outline import Outline
+from hangscope.model import Frame, Gap, Site
+
+_DEADLINE = 2.0  # the file may be on the very mount that hangs the job
+_LARGEST_FILE = 4 << 20
+_CLOCK_SLACK = 1.0
+
+
+class Sources:
+    def __init__(self) -> None:
+        self.sites: dict[str, dict[int, Site]] = {}
+        self.gaps: list[Gap] = []
+        self._files: dict[str, tuple[Outline, bool] | None] = {}
+        self._lock = threading.Lock()
+
+    def site(self, frame: Frame, pid: int, started_at: float) -> Site | None:
+        with self._lock:
+            if known := self.sites.get(frame.file, {}).get(frame.line):
+                return known
+            if frame.file not in self._files:
+                self._files[frame.file] = self._open(frame.file, pid, started_at)
+            if (opened := self._files[frame.file]) is None:
+                return None
+            outline, is_stale = opened
+            if site := outline.site(frame.line, frame.function):
+                site.stale = is_stale
+                self.sites.setdefault(frame.file, {})[frame.line] = site
+            return site
+
+    def _open(self, file: str, pid: int, started_at: float) -> tuple[Outline, bool] | None:
+        if file.startswith("<"):
+            return None
+        path = f"/proc/{pid}/root{file}" if file.startswith("/") else f"/proc/{pid}/cwd/{file}"
+        if (content := call_within(_DEADLINE, lambda: _read(path))) is None:
+            self.gaps.append(Gap(f"{file} could not be read", "look up its lines by number"))
+            return None
+        source, modified_at = content
+        is_stale = modified_at > started_at + _CLOCK_SLACK
+        if is_stale:
+            problem = f"{file} changed after the job began, so its lines may have moved"
+            self.gaps.append(Gap(problem, "look them up in the version that was started"))
+        return Outline(source), is_stale
+
+
+def _read(path: str) -> tuple[bytes, float] | None:
+    try:
+        status = os.stat(path)
+        # Reading a pipe, as `python <(…)` leaves, would take data from the job.
+        if not stat.S_ISREG(status.st_mode) or status.st_size > _LARGEST_FILE:
+            return None
+        with open(path, "rb") as file:
+            return file.read(), status.st_mtime
+    except (OSError, ValueError):
+        return None

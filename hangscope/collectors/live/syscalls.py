@@ -1,0 +1,75 @@
+"""Naming the system call in which a thread is blocked, and finding when it times out."""
+
+from __future__ import annotations
+
+import platform
+import time
+
+from hangscope.collectors.live import procfs
+from hangscope.collectors.live.memory import Memory
+from hangscope.model import Syscall
+
+# The calls that block: name, x86-64 number, AArch64 number.
+_CALLS = [
+    ("read", 0, 63), ("write", 1, 64), ("open", 2, None), ("close", 3, 57), ("stat", 4, None),
+    ("poll", 7, None), ("ioctl", 16, 29), ("pread", 17, 67), ("pwrite", 18, 68), ("readv", 19, 65),
+    ("writev", 20, 66), ("select", 23, None), ("sched_yield", 24, 124), ("pause", 34, None),
+    ("nanosleep", 35, 101), ("connect", 42, 203), ("accept", 43, 202), ("sendto", 44, 206),
+    ("recvfrom", 45, 207), ("sendmsg", 46, 211), ("recvmsg", 47, 212), ("clone", 56, 220),
+    ("vfork", 58, None), ("wait4", 61, 260), ("fcntl", 72, 25), ("flock", 73, 32),
+    ("fsync", 74, 82), ("fdatasync", 75, 83), ("sigtimedwait", 128, 137), ("sigsuspend", 130, 133),
+    ("futex", 202, 98), ("getdents", 217, 61), ("restart_syscall", 219, 128),
+    ("clock_nanosleep", 230, 115), ("epoll_wait", 232, None), ("waitid", 247, 95),
+    ("open", 257, 56), ("stat", 262, 79), ("select", 270, 72), ("poll", 271, 73),
+    ("epoll_wait", 281, 22), ("accept", 288, 242), ("stat", 332, 291), ("clone", 435, 435),
+    ("epoll_wait", 441, 441),
+]  # fmt: skip
+_NAMES = {
+    "x86_64": {number: name for name, number, _ in _CALLS},
+    "aarch64": {number: name for name, _, number in _CALLS if number is not None},
+}.get(platform.machine(), {})
+_TIMER_ABSTIME, _FUTEX_WAIT_BITSET, _FUTEX_CLOCK_REALTIME = 1, 9, 256
+_X86_SELECT = 23  # the only one here whose timeout is in microseconds
+
+
+def read_syscall(pid: int, tid: int, memory: Memory | None) -> Syscall | None:
+    """None for a thread that is running, or blocked outside any system call."""
+    values = procfs.read(f"/proc/{pid}/task/{tid}/syscall").split()
+    if len(values) < 7:
+        return None
+    number, arguments = int(values[0]), [int(value, 16) for value in values[1:7]]
+    kernel_function = procfs.read(f"/proc/{pid}/task/{tid}/wchan").strip("0") or None
+    name = _NAMES.get(number, f"syscall {number}")
+    if name == "restart_syscall":
+        name = _restarted(kernel_function or "", arguments)
+
+    def seconds(address: int, clock: int | None = None) -> float | None:
+        if not (memory and (value := memory.words_or_none(address, 2))):
+            return None
+        total = value[0] + value[1] / (1e6 if number == _X86_SELECT else 1e9)
+        return round(total if clock is None else max(0.0, total - time.clock_gettime(clock)), 3)
+
+    if name == "clock_nanosleep":
+        is_absolute = arguments[1] & _TIMER_ABSTIME and arguments[0] in (0, 1)
+        left = seconds(arguments[2], arguments[0] if is_absolute else None)
+        return Syscall("sleep", None, left, kernel_function)
+    if name == "nanosleep":
+        return Syscall("sleep", None, seconds(arguments[0]), kernel_function)
+    if name == "select" and arguments[0] == 0:  # `time.sleep` before Python 3.11
+        return Syscall("sleep", None, seconds(arguments[4]), kernel_function)
+    if name == "futex":
+        clock = (
+            time.CLOCK_REALTIME if arguments[1] & _FUTEX_CLOCK_REALTIME else time.CLOCK_MONOTONIC
+        )
+        left = seconds(arguments[3], clock if arguments[1] & 0x7F == _FUTEX_WAIT_BITSET else None)
+        return Syscall(name, arguments[0], left, kernel_function)
+    return Syscall(name, arguments[0] if name in _NAMES.values() else None, None, kernel_function)
+
+
+def _restarted(kernel_function: str, arguments: list[int]) -> str:
+    """A timed wait that was once paused resumes under another number, with its arguments kept."""
+    if "futex" in kernel_function:
+        return "futex"
+    if "nanosleep" in kernel_function:
+        return "clock_nanosleep" if arguments[0] < 16 else "nanosleep"
+    return "poll" if "poll" in kernel_function else "restart_syscall"

@@ -1,0 +1,106 @@
+"""Choosing what a capture keeps of a frame's variables: the few that rules need."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+
+from hangscope import frames as known
+from hangscope.collectors.live.memory import Unreadable
+from hangscope.collectors.live.pyobjects import Interpreter
+from hangscope.collectors.live.pyspy import SpyFrame, SpyLocal
+from hangscope.collectors.redact import Redactor, is_secret_name
+from hangscope.model import Frame, Group, Site
+from hangscope.ranks import RankSet
+
+_LIBRARY_INTEGERS = [
+    (known.C10D, {"src", "dst", "group_src", "group_dst", "tag", "rank", "world_size"}),
+    (known.SPAWNED_RANK, {"i"}),
+    (known.SPAWNER, {"nprocs"}),
+]
+# Whom a join waits for: the attribute of `self` that says so, and the name to keep it under.
+_JOINED = [
+    (known.THREAD_JOIN, "_native_id", "tid"),
+    (known.PROCESS_JOIN, "pid", "pid"),
+    (known.SUBPROCESS_WAIT, "pid", "pid"),
+]
+_STEP_NAMES = {"step", "global_step", "epoch", "iteration", "iter_num", "batch_idx"}
+_SMALL_INTEGER = re.compile(r"-?\d{1,9}")
+_NUMBER = re.compile(r"-?\d[\d.e+-]*")
+
+
+@dataclass
+class StackReader:
+    """Turns the py-spy frames of one process into the model's."""
+
+    interpreter: Interpreter | None
+    groups: Mapping[int, Group]
+    site_of: Callable[[Frame], Site | None]
+    redactor: Redactor
+    keep_all: bool
+
+    def read(self, spied: list[SpyFrame]) -> tuple[list[Frame], Hashable]:
+        """The stack, and a value that changes when the user's variables do."""
+        stack = [Frame(frame.filename, frame.line, frame.name) for frame in reversed(spied)]
+        own = {id(frame) for frame in known.user_frames(stack)}
+        fingerprint: list[Hashable] = []
+        for frame, raw in zip(stack, reversed(spied), strict=True):
+            variables = {variable.name: variable for variable in raw.locals or ()}
+            values = {name: variable.repr or "" for name, variable in variables.items()}
+            self.redactor.learn((n, v.strip('"')) for n, v in values.items() if v.startswith('"'))
+            if self.keep_all:
+                frame.locals = {n: self.redactor.local(n, value) for n, value in values.items()}
+            with contextlib.suppress(Unreadable):
+                if id(frame) not in own:
+                    self._keep_library_variables(frame, variables)
+                    continue
+                # Another thread may fill a list while this one waits, so only identity counts.
+                fingerprint += [
+                    variable.repr if _NUMBER.fullmatch(variable.repr or "") else variable.addr
+                    for variable in variables.values()
+                ]
+                fingerprint += self._keep_counters(frame, values)
+        return stack, tuple(fingerprint)
+
+    def _keep_counters(self, frame: Frame, values: dict[str, str]) -> list[Hashable]:
+        site = self.site_of(frame)
+        names = _STEP_NAMES.union(*(block.counters for block in site.blocks)) if site else set()
+        addresses: list[Hashable] = []
+        if frame.function == "<module>" and self.interpreter:
+            script = self.interpreter.module("__main__")
+            for name in sorted(names & script.keys()):
+                number = self.interpreter.integer(script[name])
+                values[name] = str(number)
+                addresses.append(script[name] if number is None else number)
+        _keep_integers(frame, values, {name for name in names if not is_secret_name(name)})
+        return addresses
+
+    def _keep_library_variables(self, frame: Frame, variables: dict[str, SpyLocal]) -> None:
+        for pattern, names in _LIBRARY_INTEGERS:
+            if pattern.matches(frame):
+                _keep_integers(frame, {n: v.repr or "" for n, v in variables.items()}, names)
+        if known.C10D.matches(frame):
+            self._keep_group(frame, variables)
+        for pattern, attribute, name in _JOINED:
+            if pattern.matches(frame) and self.interpreter and "self" in variables:
+                address = self.interpreter.attributes(variables["self"].addr).get(attribute)
+                if address and (number := self.interpreter.integer(address)):
+                    frame.locals[name] = str(number)
+
+    def _keep_group(self, frame: Frame, variables: dict[str, SpyLocal]) -> None:
+        if (group := variables.get("group")) and group.repr != "None":
+            frame.locals["group"] = (
+                self.groups[group.addr].name if group.addr in self.groups else ""
+            )
+        if (ranks := variables.get("ranks")) and self.interpreter:
+            members = map(self.interpreter.integer, self.interpreter.elements(ranks.addr))
+            with contextlib.suppress(ValueError):
+                frame.locals["ranks"] = str(RankSet(m for m in members if m is not None))
+
+
+def _keep_integers(frame: Frame, values: Mapping[str, str], names: set[str]) -> None:
+    for name in sorted(names & values.keys()):
+        if _SMALL_INTEGER.fullmatch(values[name]):
+            frame.locals[name] = values[name]

@@ -1,0 +1,95 @@
+"""Reducing a source file to what a capture keeps of it: a line, and the blocks around it."""
+
+from __future__ import annotations
+
+import ast
+import warnings
+from collections.abc import Iterator, Sequence
+from importlib.util import decode_source
+
+from hangscope.model import Block, Site
+
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
+_LOOPS = (ast.For, ast.AsyncFor, ast.While)
+_LONGEST_LINE = 300
+
+
+class Outline:
+    def __init__(self, source: bytes) -> None:
+        try:
+            text = decode_source(source)
+        except (SyntaxError, UnicodeDecodeError, LookupError):
+            text = source.decode(errors="replace")
+        self._lines = text.split("\n")
+        self._body: list[ast.stmt] = []
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                self._body = ast.parse(text).body
+        except (SyntaxError, ValueError, RecursionError):
+            pass  # the job's Python may be newer than ours; its lines can still be shown
+
+    def site(self, line: int, function: str) -> Site | None:
+        if not 1 <= line <= len(self._lines):
+            return None
+        blocks: list[Block] = []
+        _descend(self._body, line, function, blocks)
+        return Site(self._lines[line - 1].rstrip()[:_LONGEST_LINE], blocks)
+
+
+def _descend(body: Sequence[ast.AST], line: int, function: str, blocks: list[Block]) -> None:
+    for node in body:
+        if not _spans(node, line):
+            continue
+        if isinstance(node, _SCOPES):
+            if function == "<module>" and node.lineno == line:
+                return
+            blocks.clear()
+        elif isinstance(node, _LOOPS):
+            blocks.append(_loop(node, line))
+        elif isinstance(node, ast.If):
+            for branch in (node.body, node.orelse):
+                if any(_spans(statement, line) for statement in branch):
+                    lines = branch[0].lineno, branch[-1].end_lineno or line
+                    blocks.append(Block("if", *lines, node.lineno, periodic=_periodic(node.test)))
+        children = (c for c in ast.iter_child_nodes(node) if not isinstance(c, ast.expr))
+        _descend(list(children), line, function, blocks)
+        return
+
+
+def _spans(node: ast.AST, line: int) -> bool:
+    if isinstance(node, ast.match_case):  # the one statement-like node without a position
+        return any(_spans(statement, line) for statement in node.body)
+    return getattr(node, "lineno", 0) <= line <= (getattr(node, "end_lineno", None) or 0)
+
+
+def _loop(node: ast.For | ast.AsyncFor | ast.While, line: int) -> Block:
+    own = list(_walk(node.body, skipping=_SCOPES + _LOOPS))
+    block = Block("for", node.lineno, node.body[-1].end_lineno or line)
+    block.skippable = any(isinstance(n, ast.Continue) and n.lineno < line for n in own)
+    if isinstance(node, ast.While):
+        leaves = any(isinstance(n, ast.Break) for n in own) or any(
+            isinstance(n, (ast.Return, ast.Raise, ast.Yield, ast.YieldFrom))
+            for n in _walk(node.body, skipping=_SCOPES)
+        )
+        block.kind = "while"
+        block.endless = isinstance(node.test, ast.Constant) and not leaves
+    else:
+        block.counters = [name.id for name in ast.walk(node.target) if isinstance(name, ast.Name)]
+    return block
+
+
+def _walk(nodes: Sequence[ast.AST], skipping: tuple[type[ast.AST], ...]) -> Iterator[ast.AST]:
+    for node in nodes:
+        if not isinstance(node, skipping):
+            yield node
+            yield from _walk(list(ast.iter_child_nodes(node)), skipping)
+
+
+def _periodic(test: ast.expr) -> bool:
+    nodes = list(ast.walk(test))
+    return (
+        any(isinstance(node, ast.Mod) for node in nodes)
+        and not any(isinstance(node, ast.BoolOp) for node in nodes)
+        and "rank" not in ast.unparse(test).lower()
+    )

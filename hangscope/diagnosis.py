@@ -1,0 +1,80 @@
+"""Diagnosis: what a capture means. Plain data, made by analyzers and shown by reports."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct
+
+from hangscope.ranks import RankSet
+
+Status = Literal["hang", "slow", "healthy", "failed", "inconclusive"]
+Confidence = Literal["confirmed", "likely", "possible"]
+
+
+class Location(Struct, frozen=True):
+    file: str
+    line: int
+    function: str
+    text: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.file.rpartition('/')[2]}:{self.line}"
+
+
+class Culprit(Struct, frozen=True):
+    rank: int | None = None
+    host: str | None = None
+    pid: int | None = None
+    thread: str | None = None
+    location: Location | None = None
+
+
+class Link(Struct, frozen=True):
+    """One row of a wait chain. Rows of one depth wait for the rows of the next."""
+
+    depth: int
+    who: str
+    what: str
+    location: Location | None = None
+    is_culprit: bool = False
+
+
+class Finding(Struct, kw_only=True):
+    code: str
+    status: Status = "hang"  # what this finding alone would make of the job
+    confidence: Confidence
+    summary: str
+    culprits: list[Culprit] = []
+    waiting_ranks: RankSet = RankSet()
+    chain: list[Link] = []
+    location: Location | None = None  # the line to show
+    observation: str = ""  # what was seen at that line
+    evidence: list[str] = []
+    help: list[str] = []
+
+    @property
+    def ranks(self) -> RankSet:
+        return RankSet(culprit.rank for culprit in self.culprits if culprit.rank is not None)
+
+
+class StackGroup(Struct):
+    """Ranks, or processes without one, that stand at the same lines."""
+
+    who: str
+    ranks: RankSet
+    activity: str
+    frames: list[Location]  # the user's own, outermost first
+    shared: int = 0  # how many of those frames all groups have in common
+
+
+class Diagnosis(Struct, kw_only=True):
+    status: Status
+    summary: str
+    findings: list[Finding] = []
+    stack_groups: list[StackGroup] = []
+    gaps: list[str] = []
+
+    @property
+    def root_cause(self) -> Finding | None:
+        return self.findings[0] if self.findings else None

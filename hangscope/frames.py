@@ -1,0 +1,85 @@
+"""Telling frames apart: the user's from a library's, and one library function from another."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+
+from hangscope.model import Frame
+
+
+class FramePattern:
+    """Functions of one library file, matched wherever that library is installed."""
+
+    def __init__(self, file: str, *functions: str) -> None:
+        self._suffix = f"/{file}"
+        self._functions = frozenset(functions)
+
+    def matches(self, frame: Frame) -> bool:
+        return frame.file.endswith(self._suffix) and (
+            not self._functions or bare_name(frame) in self._functions
+        )
+
+    def find(self, frames: Sequence[Frame]) -> Frame | None:
+        """The outermost frame that matches."""
+        return next(filter(self.matches, frames), None)
+
+
+def bare_name(frame: Frame) -> str:
+    """`join` for `Thread.join`: py-spy gives qualified names on Python 3.11 and later only."""
+    return frame.function.rpartition(".")[2]
+
+
+# torch 1.13 to 2.14.
+C10D = FramePattern("torch/distributed/distributed_c10d.py")
+SPAWNED_RANK = FramePattern("torch/multiprocessing/spawn.py", "_wrap")
+SPAWNER = FramePattern("torch/multiprocessing/spawn.py", "start_processes")
+LOADER_WORKER = FramePattern("torch/utils/data/_utils/worker.py", "_worker_loop")
+# Python 3.9 to 3.14.
+THREAD_JOIN = FramePattern("threading.py", "join")
+PROCESS_JOIN = FramePattern("multiprocessing/popen_fork.py", "wait", "poll")
+SUBPROCESS_WAIT = FramePattern("subprocess.py", "wait", "communicate")
+
+_INSTALLED = re.compile(r"/(site|dist)-packages/")
+_STANDARD_LIBRARY = re.compile(r"/lib(64)?/python\d\.\d+t?/")
+# Also when run from a source checkout, where no site-packages gives them away.
+_FRAMEWORK = re.compile(
+    r"/torch/(_\w+|amp|autograd|cuda|distributed|multiprocessing|nn|optim|serialization|utils)[/.]"
+    r"|-packages/(torch|numpy|jax|jaxlib|tqdm|typing_extensions)[/.]"
+)
+_ENTRY_SCRIPT = re.compile(r"(^|/)bin/[^/.]+$")
+
+
+@lru_cache(maxsize=4096)
+def _ownership(file: str) -> int:
+    """2 for the user's own file, 1 for one that may be theirs, 0 for a known library's."""
+    if file.startswith("<"):
+        return 1 if file in ("<string>", "<stdin>") else 0
+    if _FRAMEWORK.search(file):
+        return 0
+    if _INSTALLED.search(file):
+        return 1
+    if _STANDARD_LIBRARY.search(file):
+        return 0
+    return 1 if _ENTRY_SCRIPT.search(file) else 2
+
+
+def user_frames(frames: Sequence[Frame]) -> list[Frame]:
+    """The frames of the user's own code, outermost first.
+
+    Where there are none the training code is itself an installed package, as in many
+    containers, so the frames of packages that are no known library stand in.
+    """
+    for ownership in (2, 1):
+        if own := [frame for frame in frames if _ownership(frame.file) == ownership]:
+            return own
+    return []
+
+
+def blocking_frames(frames: Sequence[Frame]) -> Sequence[Frame]:
+    """The library frames below the user's innermost line: the call that the thread is in."""
+    for index in range(len(frames) - 1, -1, -1):
+        if _ownership(frames[index].file) == 2:
+            return frames[index + 1 :]
+    return frames

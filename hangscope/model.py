@@ -1,0 +1,178 @@
+"""Capture: what was observed. Plain data, filled by collectors and read by analyzers.
+
+These records are the bundle format (docs/formats.md). A new field needs a default; renaming or
+removing one needs a new format version and a migration.
+"""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from hangscope.ranks import MAX_RANK, RankSet
+
+Rank = Annotated[int, Meta(ge=0, lt=MAX_RANK)]
+Role = Literal["launcher", "rank", "worker", "main"]
+# "ended" is a process that was there when the capture began and vanished before it was over.
+ProcessState = Literal["alive", "stopped", "traced", "frozen", "zombie", "ended"]
+
+
+class Record(Struct, omit_defaults=True, gc=False):
+    """Records never form reference cycles, so the garbage collector need not track them."""
+
+
+class Frame(Record):
+    file: str
+    line: int
+    function: str
+    locals: dict[str, str] = {}
+
+    @property
+    def position(self) -> tuple[str, int]:
+        return self.file, self.line
+
+    def integer(self, name: str) -> int | None:
+        try:
+            return int(self.locals[name])
+        except (KeyError, ValueError):
+            return None
+
+    def ranks(self, name: str) -> RankSet | None:
+        try:
+            return RankSet.parse(self.locals[name])
+        except (KeyError, ValueError):
+            return None
+
+
+class NativeFrame(Record, array_like=True):
+    symbol: str
+    library: str
+
+
+class Sample(Record, array_like=True):
+    """One look at one thread. The counters are totals since the thread began."""
+
+    at: float  # seconds since this host's capture began
+    state: str  # the kernel's letter: R, S, D, T, t or Z
+    cpu_ns: int
+    switches: int
+    read_bytes: int = 0
+    written_bytes: int = 0
+    stack: int | None = None  # an index into Thread.stacks
+    variables: int = 0  # equal in two samples if the user's variables were
+    holds_gil: bool = False
+
+
+class Syscall(Record):
+    """The system call in which a thread was blocked at the last sample."""
+
+    name: str
+    argument: int | None = None  # the descriptor, futex address or pid that it waits on
+    wakes_in: float | None = None  # seconds until its timeout, at most
+    kernel_function: str | None = None
+
+
+class Thread(Record):
+    tid: int
+    name: str
+    samples: list[Sample] = []
+    stacks: list[list[Frame]] = []  # each distinct stack once, outermost frame first
+    native: list[NativeFrame] = []  # outermost first
+    syscall: Syscall | None = None
+
+    @property
+    def frames(self) -> list[Frame]:
+        """The latest Python stack."""
+        for sample in reversed(self.samples):
+            if sample.stack is not None:
+                return self.stacks[sample.stack]
+        return []
+
+    def __post_init__(self) -> None:
+        for sample in self.samples:
+            if sample.stack is not None and not 0 <= sample.stack < len(self.stacks):
+                raise ValueError("a sample points to a stack that is not there")
+
+
+class Group(Record):
+    """A torch.distributed process group, as one of its members sees it."""
+
+    name: str
+    ranks: RankSet
+    backend: str = ""
+    is_default: bool = False
+    issued: list[tuple[float, int]] = []  # (sample time, collectives this rank had issued)
+    order: list[int] = []  # global ranks by group rank, where that is not ascending
+
+
+class Gap(Record):
+    """Something that could not be seen, and how to see it next time."""
+
+    problem: str
+    remedy: str
+
+
+class Process(Record):
+    host: str
+    pid: int
+    parent: int = 0
+    inner_pid: int | None = None  # as it sees itself, where it runs in a container
+    name: str = ""
+    command: list[str] = []
+    environment: dict[str, str] = {}
+    is_python: bool = True
+    role: Role = "main"
+    rank: Rank | None = None  # a worker carries the rank that owns it
+    world_size: Rank | None = None
+    state: ProcessState = "alive"
+    exit_status: int | None = None  # negative for a signal
+    tracer: int | None = None
+    threads: list[Thread] = []
+    groups: list[Group] = []
+    listening: list[str] = []  # addresses on which it accepts connections
+    unanswered: list[str] = []  # peers that have stopped acknowledging its TCP data
+    gaps: list[Gap] = []
+
+    @property
+    def main_thread(self) -> Thread | None:
+        return next((thread for thread in self.threads if thread.tid == self.pid), None)
+
+
+class Block(Record):
+    """A loop or branch that encloses a source line."""
+
+    kind: Literal["for", "while", "if"]
+    start: int  # of an `if`, the lines of the branch alone
+    end: int
+    header: int = 0  # the line of the `if` itself
+    counters: list[str] = []  # the variables that a `for` binds
+    endless: bool = False  # a `while True` with no way out
+    periodic: bool = False  # an `if` such as `step % 10 == 0`, which all ranks take alike
+    skippable: bool = False  # a `continue` before the line can jump over it
+
+    def __contains__(self, line: int) -> bool:
+        return self.start <= line <= self.end
+
+
+class Site(Record):
+    """One source line, with as much of the code's shape as rules need."""
+
+    text: str
+    blocks: list[Block] = []  # outermost first, within the enclosing function
+    stale: bool = False  # the file changed after the process began
+
+
+class Host(Record):
+    name: str
+    captured_at: str = ""
+    pids: list[int] = []
+    exited_ranks: RankSet = RankSet()  # started here by the launcher, and no longer there
+    sites: dict[str, dict[int, Site]] = {}  # by file, then line
+    gaps: list[Gap] = []
+
+
+class Capture(Record):
+    hosts: list[Host] = []
+    processes: list[Process] = []
+    gaps: list[Gap] = []

@@ -1,0 +1,110 @@
+"""Sets of ranks that stay small, in memory and in print, at any scale."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+
+# Far above any real job; it keeps a damaged file from asking for a huge bit mask.
+MAX_RANK = 1 << 22
+
+
+class RankSet:
+    """An immutable set of ranks, held as a bit mask and printed as `0-76,78-511`."""
+
+    __slots__ = ("_mask",)
+
+    def __init__(self, ranks: Iterable[int] = ()) -> None:
+        bits = bytearray()
+        for rank in ranks:
+            _check(rank)
+            if rank >> 3 >= len(bits):
+                bits.extend(bytes((rank >> 3) + 1 - len(bits)))
+            bits[rank >> 3] |= 1 << (rank & 7)
+        self._mask = int.from_bytes(bits, "little")
+
+    @classmethod
+    def _from_mask(cls, mask: int) -> RankSet:
+        ranks = cls.__new__(cls)
+        ranks._mask = mask
+        return ranks
+
+    @classmethod
+    def of(cls, *ranks: int) -> RankSet:
+        return cls(ranks)
+
+    @classmethod
+    def span(cls, start: int, stop: int) -> RankSet:
+        """The ranks of `range(start, stop)`."""
+        if stop <= start:
+            return cls()
+        _check(start)
+        _check(stop - 1)
+        return cls._from_mask((1 << stop) - (1 << start))
+
+    @classmethod
+    def parse(cls, text: str) -> RankSet:
+        """The inverse of `str`. Raises ValueError."""
+        mask = 0
+        for part in text.split(",") if text else ():
+            first, dash, last = part.partition("-")
+            start, end = int(first), int(last if dash else first)
+            if end < start:
+                raise ValueError(f"{part} is not a range of ranks")
+            mask |= cls.span(start, end + 1)._mask
+        return cls._from_mask(mask)
+
+    def _runs(self) -> Iterator[tuple[int, int]]:
+        return (run.span() for run in re.finditer("1+", f"{self._mask:b}"[::-1]))
+
+    def _parts(self) -> list[str]:
+        return [str(a) if b == a + 1 else f"{a}-{b - 1}" for a, b in self._runs()]
+
+    def phrase(self, width: int = 20) -> str:
+        """`rank 2` or `ranks 0-1,3`; a list longer than `width` is cut and counted."""
+        if len(self) == 1:
+            return f"rank {self}"
+        parts = self._parts()
+        if len(",".join(parts)) <= width:
+            return f"ranks {self}"
+        return f"{len(self)} ranks ({','.join(parts[:2])},…)"
+
+    def __str__(self) -> str:
+        return ",".join(self._parts())
+
+    def __repr__(self) -> str:
+        return f"RankSet.parse({str(self)!r})"
+
+    def __iter__(self) -> Iterator[int]:
+        for start, stop in self._runs():
+            yield from range(start, stop)
+
+    def __len__(self) -> int:
+        return self._mask.bit_count()
+
+    def __bool__(self) -> bool:
+        return self._mask != 0
+
+    def __contains__(self, rank: object) -> bool:
+        return isinstance(rank, int) and rank >= 0 and bool(self._mask >> rank & 1)
+
+    def __or__(self, other: RankSet) -> RankSet:
+        return self._from_mask(self._mask | other._mask)
+
+    def __and__(self, other: RankSet) -> RankSet:
+        return self._from_mask(self._mask & other._mask)
+
+    def __sub__(self, other: RankSet) -> RankSet:
+        return self._from_mask(self._mask & ~other._mask)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RankSet) and self._mask == other._mask
+
+    def __hash__(self) -> int:
+        # An int hashes modulo 2**61 - 1, so groups 61 ranks apart would all collide.
+        return hash((self._mask, self._mask.bit_length()))
+
+
+def _check(rank: int) -> None:
+    if not 0 <= rank < MAX_RANK:
+        raise ValueError(f"rank {rank} is outside 0-{MAX_RANK - 1}")

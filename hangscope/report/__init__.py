@@ -1,0 +1,1 @@
+"""Showing a Diagnosis, to people and to programs."""

@@ -1,0 +1,68 @@
+"""The diagnosis as JSON. Scripts depend on this shape: add keys, but never change one."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from hangscope.diagnosis import Culprit, Diagnosis, Finding, Location, StackGroup
+
+SCHEMA = 1
+
+
+def to_json(diagnosis: Diagnosis) -> str:
+    document = {
+        "schema": SCHEMA,
+        "status": diagnosis.status,
+        "summary": diagnosis.summary,
+        "findings": [_finding(finding) for finding in diagnosis.findings],
+        "stack_groups": [_stack_group(group) for group in diagnosis.stack_groups],
+        "gaps": diagnosis.gaps,
+    }
+    # ASCII only, so that no control character from the job reaches a terminal.
+    return json.dumps(document, indent=2).replace("\x7f", "\\u007f")
+
+
+def _finding(finding: Finding) -> dict[str, Any]:
+    return {
+        "code": finding.code,
+        "confidence": finding.confidence,
+        "summary": finding.summary,
+        "culprits": [_culprit(culprit) for culprit in finding.culprits],
+        "waiting_ranks": list(finding.waiting_ranks),
+        "evidence": [*_chain(finding), *finding.evidence],
+        "help": finding.help,
+    }
+
+
+def _chain(finding: Finding) -> list[str]:
+    rows = [
+        f"{link.who}: {link.what}" + (f" at {link.location}" if link.location else "")
+        for link in finding.chain
+    ]
+    return [*rows, f"{finding.location}: {finding.observation}"] if finding.observation else rows
+
+
+def _culprit(culprit: Culprit) -> dict[str, Any]:
+    return {
+        "rank": culprit.rank,
+        "host": culprit.host,
+        "pid": culprit.pid,
+        "thread": culprit.thread,
+        **_location(culprit.location),
+    }
+
+
+def _location(location: Location | None) -> dict[str, Any]:
+    if location is None:
+        return {"file": None, "line": None, "function": None}
+    return {"file": location.file, "line": location.line, "function": location.function}
+
+
+def _stack_group(group: StackGroup) -> dict[str, Any]:
+    return {
+        "ranks": list(group.ranks),
+        "activity": group.activity,
+        "frames": [_location(frame) for frame in group.frames],
+        "shared_frames": group.shared,
+    }

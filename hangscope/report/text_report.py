@@ -1,0 +1,143 @@
+"""The diagnosis for people. It reads like a compiler error: verdict, line, fix."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator, Sequence
+
+from rich.cells import cell_len
+from rich.text import Text
+
+from hangscope.diagnosis import Diagnosis, Finding, Link, Location, StackGroup, Status
+from hangscope.report.styled import labelled, line, plain
+
+_COLOURS: dict[Status, str] = {
+    "hang": "red",
+    "failed": "red",
+    "slow": "yellow",
+    "inconclusive": "magenta",
+    "healthy": "green",
+}
+_MOST_FINDINGS = 5
+_MOST_GROUPS = 6
+_LEAST_SOURCE = 12  # columns; less of a line is not worth showing
+
+
+def render(
+    diagnosis: Diagnosis, width: int = 80, bundle: str | None = None, *, stacks: bool = False
+) -> Iterator[Text]:
+    """The report's lines. `stacks` adds every group's whole stack."""
+    for index, finding in enumerate(diagnosis.findings[:_MOST_FINDINGS]):
+        yield from [Text()] * (index > 0)
+        yield from _finding(finding, width)
+    if (hidden := len(diagnosis.findings) - _MOST_FINDINGS) > 0:
+        yield from labelled("note", "bold", f"--json lists {hidden} more findings", width)
+    if not diagnosis.findings:
+        style = f"bold {_COLOURS[diagnosis.status]}"
+        yield from labelled(diagnosis.status, style, diagnosis.summary, width, "bold")
+    if stacks or not diagnosis.findings:
+        groups = diagnosis.stack_groups
+        rows = list(_stack_tree(groups, width) if stacks else _chain(_overview(groups), width))
+        yield from [Text(), *rows, Text()] if rows else []
+    for gap in diagnosis.gaps:
+        yield from labelled("gap", "bold magenta", gap, width)
+    commands = [f"hangscope explain {finding.code}" for finding in diagnosis.findings[:1]]
+    if bundle and not stacks:
+        commands.append(f"hangscope analyze --stacks {shlex.quote(bundle)}")
+    for index, command in enumerate(commands):
+        yield line(("more", "bold"), ": ", command) if index == 0 else line(f"      {command}")
+
+
+def _finding(finding: Finding, width: int) -> Iterator[Text]:
+    colour = _COLOURS[finding.status]
+    heading = f"{finding.summary} ({finding.confidence})"
+    yield from labelled(
+        f"{finding.status}[{finding.code}]", f"bold {colour}", heading, width, "bold"
+    )
+    yield Text()
+    yield from _chain(finding.chain, width, colour)
+    yield Text()
+    if finding.location:
+        yield from _source(finding.location, finding.observation, width, colour)
+        yield Text()
+    for evidence in finding.evidence:
+        yield from labelled("note", "bold", evidence, width)
+    for advice in finding.help:
+        yield from labelled("help", "bold cyan", advice, width)
+
+
+def _chain(links: Sequence[Link], width: int, colour: str = "") -> Iterator[Text]:
+    if not links:
+        return
+    branches = [_branch(links, index) for index in range(len(links))]
+    who_width = max(cell_len(b + plain(k.who)) for b, k in zip(branches, links, strict=True))
+    what_width = max(cell_len(plain(link.what)) for link in links)
+    where_width = max(cell_len(plain(str(link.location or ""))) for link in links)
+    # The place matters more than the last words of what is done there.
+    what_width = min(what_width, max(_LEAST_SOURCE, width - who_width - where_width - 4))
+    for branch, link in zip(branches, links, strict=True):
+        who = line((branch, "dim"), (link.who, f"bold {colour}" if link.is_culprit else "bold"))
+        what, where = line(link.what), line((str(link.location or ""), "blue"))
+        for cell, size in ((who, who_width), (what, what_width), (where, where_width)):
+            cell.truncate(size, overflow="ellipsis", pad=True)
+        row = Text("  ").join([who, what, where])
+        if link.location and link.location.text and width - row.cell_len - 2 >= _LEAST_SOURCE:
+            row += line("  ", (link.location.text.strip(), "dim"))
+        row.rstrip()
+        row.truncate(width, overflow="ellipsis")
+        yield row
+
+
+def _branch(links: Sequence[Link], index: int) -> str:
+    depth = links[index].depth
+    if depth == 0:
+        return "  "
+    is_last = index + 1 == len(links) or links[index + 1].depth != depth
+    return f"{' ' * (3 * depth)}{'└' if is_last else '├'}─ "
+
+
+def _source(location: Location, observation: str, width: int, colour: str) -> Iterator[Text]:
+    gutter = " " * (len(str(location.line)) + 1)
+    place = f":{location.line} in {location.function}"
+    room, file = width - len(gutter) - 4 - len(place), plain(location.file)
+    while len(file) > room and "/" in file.removeprefix("…/"):
+        file = "…/" + file.removeprefix("…/").partition("/")[2]
+    yield line((f"{gutter}--> ", "blue"), file, place)
+    if location.text is None:
+        return
+    code = line(location.text.expandtabs().strip())
+    room = width - len(gutter) - 3
+    code.truncate(room, overflow="ellipsis")
+    yield line((f"{gutter} |", "blue"))
+    yield line((f" {location.line} | ", "blue")) + code
+    carets = "^" * max(1, min(code.cell_len, room - len(observation) - 1))
+    yield line((f"{gutter} | ", "blue"), (f"{carets} {observation}".rstrip(), f"bold {colour}"))
+
+
+def _overview(groups: Sequence[StackGroup]) -> list[Link]:
+    links = [Link(0, g.who, g.activity, g.frames[-1] if g.frames else None) for g in groups]
+    if len(links) > _MOST_GROUPS:
+        return [*links[: _MOST_GROUPS - 1], Link(0, "…", f"{len(links) - _MOST_GROUPS + 1} more")]
+    return links
+
+
+def _stack_tree(groups: Sequence[StackGroup], width: int) -> Iterator[Text]:
+    """The frames that all groups share, once, and then each group's own."""
+
+    def frames(locations: Sequence[Location], indent: str) -> Iterator[Text]:
+        for at in locations:
+            code = (at.text or "").strip()
+            row = line((indent, "dim"), (str(at), "blue"), f" in {at.function}  ", (code, "dim"))
+            row.rstrip()
+            row.truncate(width, overflow="ellipsis")
+            yield row
+
+    if trunk := max((group.frames[: group.shared] for group in groups), key=len, default=[]):
+        yield line(("  all", "bold"))
+        yield from frames(trunk, "  │  ")
+    for index, group in enumerate(groups):
+        is_last = index + 1 == len(groups)
+        yield line(
+            ("  └─ " if is_last else "  ├─ ", "dim"), (group.who, "bold"), f"  {group.activity}"
+        )
+        yield from frames(group.frames[group.shared :], "       " if is_last else "  │    ")

@@ -1,0 +1,54 @@
+import subprocess
+
+import pytest
+from harness import JOBS, JOINED, PYTHON, READY, TORCH, Job, meeting_point
+from hypothesis import settings
+
+settings.register_profile("quick", derandomize=True, max_examples=150, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture
+def new_job(tmp_path):
+    jobs = []
+
+    def make():
+        jobs.append(Job(tmp_path / f"job{len(jobs)}"))
+        return jobs[-1]
+
+    yield make
+    for job in jobs:
+        job.end()
+
+
+@pytest.fixture
+def ranks(new_job):
+    """Runs a program on gloo ranks, which have `rank`, `dist` and a tensor `x`, and call `ready()`."""
+
+    def start(program, count=3, *, prelude=JOINED, prefix=(), env=(), ready=None):
+        job = new_job().write(program, READY + TORCH + prelude)
+        command = [*prefix, PYTHON, JOBS / "fork_ranks.py", job.script, count]
+        return job.start(command, {**meeting_point(), **dict(env)}).wait_ready(ready or count)
+
+    return start
+
+
+@pytest.fixture
+def script(new_job):
+    """Runs a plain Python program, which calls `ready()`."""
+
+    def start(program, *arguments, ready=1, python=PYTHON, prefix=(), **options):
+        job = new_job().write(program)
+        return job.start([*prefix, python, "train.py", *arguments], **options).wait_ready(ready)
+
+    return start
+
+
+@pytest.fixture
+def c_library(tmp_path):
+    def build(source, name="libstandin.so"):
+        command = ["cc", "-shared", "-fPIC", "-O0", "-x", "c", "-", "-o", tmp_path / name]
+        subprocess.run(command, input=source, text=True, check=True)
+        return tmp_path / name
+
+    return build

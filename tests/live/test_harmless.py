@@ -1,0 +1,244 @@
+"""Whatever goes wrong, the job is unharmed and the user gets what could be seen."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from harness import HANGSCOPE, Verdict, hangscope, needs, needs_root, wait_until
+
+from hangscope.collectors.live import native, pyspy
+from hangscope.collectors.live.helpers import Helpers
+from hangscope.collectors.live.session import LiveCapture
+
+ABSENT = """
+    ready()
+    if rank == 1:
+        time.sleep(1000)  # culprit
+    dist.barrier()
+"""
+# Enough threads for a pause to last while the test interrupts it.
+MANY_THREADS = """
+    import signal, threading
+    signal.signal(signal.SIGCONT, lambda *_: print("got SIGCONT", flush=True))
+    for _ in range(300):
+        threading.Thread(target=time.sleep, args=(1000,), daemon=True).start()
+    ready()
+    threading.Event().wait()
+"""
+
+
+def tracer_of(pid):
+    return int(Path(f"/proc/{pid}/status").read_text().split("TracerPid:")[1].split()[0])
+
+
+def thread_states(pid):
+    stats = Path(f"/proc/{pid}/task").glob("*/stat")
+    return {stat.read_text().rpartition(")")[2].split()[0] for stat in stats}
+
+
+def test_fifty_captures_change_no_result(ranks):
+    job = ranks(
+        """
+        def train(pause):
+            torch.manual_seed(rank)
+            model = DDP(torch.nn.Linear(4, 4))
+            for step in range(400):
+                model(torch.randn(4)).square().sum().backward()
+                time.sleep(pause)
+            return model.module.weight.grad
+        expected, done = train(0), torch.zeros(1)
+        ready()
+        while not done:
+            assert torch.equal(train(0.001), expected)
+            done += os.path.exists("stop")
+            dist.all_reduce(done)
+        print("same results", flush=True)
+        """,
+        2,
+    )
+    pids = [process.pid for process in job.processes()]
+    for _ in range(50):
+        # Harsher than `attach`, which would not pause a job that advances.
+        with Helpers() as helpers:
+            live = LiveCapture([job.pid], helpers)
+            live.sample()
+            live.read_native_stacks(pids[1:])
+    assert all(p.main_thread.native for p in live.snapshot().processes if p.role == "rank")
+    (job.folder / "stop").touch()
+    wait_until(lambda: job.output.count("same results") == 2, "the job's end")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_during_the_pause_leaves_nothing_behind(script, number):
+    job = script(MANY_THREADS)
+    command = [*HANGSCOPE, "attach", str(job.pid), "--out", str(job.out)]
+    attach = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True)
+    helper = psutil.Process(wait_until(lambda: tracer_of(job.pid), "the pause"))
+    os.killpg(attach.pid, number)
+    assert attach.communicate(timeout=20)[1] == ""
+    assert attach.returncode == (-number if number == signal.SIGKILL else 128 + number)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        wait_until(lambda: helper.status() == "zombie", "the helper's end", 5)
+    wait_until(lambda: thread_states(job.pid) == {"S"}, "the job to go on", 5)
+    assert "SIGCONT" not in job.output
+
+
+def test_a_crash_of_pystack_is_a_gap(script):
+    job = script(MANY_THREADS)
+    command = [*HANGSCOPE, "attach", str(job.pid), "--out", str(job.out), "--json"]
+    attach = subprocess.Popen(command, stdout=subprocess.PIPE)
+    os.kill(wait_until(lambda: tracer_of(job.pid), "the pause"), signal.SIGSEGV)
+    assert "pystack crashed" in json.loads(attach.communicate(timeout=60)[0])["gaps"][0]
+    wait_until(lambda: thread_states(job.pid) == {"S"}, "the job to go on", 5)
+
+
+def test_a_pause_has_a_deadline(script, monkeypatch):
+    job = script(MANY_THREADS)
+    monkeypatch.setattr(native, "DEADLINE", 0.01)
+    with Helpers() as helpers:
+        assert "no answer" in native.read_native_stacks([job.pid], helpers)[job.pid].error
+    wait_until(lambda: thread_states(job.pid) == {"S"}, "the job to go on", 5)
+
+
+def test_no_signal_is_lost_to_a_pause(script):
+    job = script("""
+        import signal
+        reader, writer = os.pipe()
+        os.set_blocking(writer, False)
+        signal.set_wakeup_fd(writer)
+        signal.signal(signal.SIGRTMIN, lambda *_: None)
+        ready()
+        while True:
+            os.write(1, b"!" * len(os.read(reader, 1000)))
+    """)
+    send = f"for i in $(seq 600); do kill -{signal.SIGRTMIN} {job.pid}; sleep 0.002; done"
+    sender = subprocess.Popen(["sh", "-c", send])
+    with Helpers() as helpers:
+        while sender.poll() is None:
+            native.read_native_stacks([job.pid] * 5, helpers)
+    wait_until(lambda: job.output.count("!") == 600, "every signal", 10)
+
+
+@pytest.mark.parametrize(
+    ("program", "gap"),
+    [
+        ("kill -SEGV $$", "py-spy crashed (signal 11)"),
+        ("echo nonsense", "py-spy's output could not be read"),
+        ("exec sleep 1000", f"py-spy gave no answer in {pyspy.DEADLINE:g} s"),
+    ],
+)
+def test_a_broken_py_spy_is_a_gap(script, tmp_path, program, gap):
+    job = script("ready(); time.sleep(1000)")
+    (tmp_path / "py-spy").write_text(f"#!/bin/sh\n{program}\n")
+    (tmp_path / "py-spy").chmod(0o755)
+    verdict = job.diagnose(env={"HANGSCOPE_PY_SPY": str(tmp_path / "py-spy")})
+    assert (verdict.status, verdict.exit_code) == ("inconclusive", 3)
+    assert f"{gap}; run `hangscope doctor`" in verdict.gaps
+    doctor = hangscope("doctor", env={"HANGSCOPE_PY_SPY": str(tmp_path / "py-spy")})
+    assert (doctor.returncode, f"blocked Python stacks: {gap}" in doctor.stdout) == (2, True)
+
+
+@needs_root
+@needs("setpriv")
+def test_a_rank_that_may_not_be_read_is_a_suspect_and_not_dead(ranks):
+    powerless = ["setpriv", "--bounding-set=-sys_ptrace"]
+    undumpable = "    import ctypes; rank == 1 and ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)"
+    job = ranks(undumpable + ABSENT, prefix=powerless)
+    verdict = job.diagnose(prefix=powerless)
+    assert (verdict.status, verdict.blames) == ("inconclusive", ("rank-absent", {1: None}))
+    assert verdict.cause["confidence"] == "possible"
+    assert "rank 1: permission denied" in verdict.gaps
+    assert "SYS_PTRACE" in verdict.gaps
+
+
+@needs("cc")
+def test_a_rank_in_d_state_is_named_and_not_paused(ranks, c_library):
+    # The parent of a vfork sleeps uninterruptibly until its child is done.
+    library = c_library("#include <unistd.h>\nvoid block(void) { if (!vfork()) pause(); }")
+    block = f"__import__('ctypes').CDLL('{library}').block()"
+    job = ranks(ABSENT.replace("time.sleep(1000)", block))
+    verdict = job.diagnose()
+    assert verdict.blames[1] == {1: job.line()}
+    assert "rank 1: no native stacks: it is in uninterruptible sleep" in verdict.gaps
+
+
+def test_a_process_that_ends_in_mid_capture_is_a_gap(script):
+    job = script("""
+        import subprocess
+        child = subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE)
+        ready()
+        while not os.path.exists("end"):
+            time.sleep(0.01)
+        child.communicate(b"\\n")
+        ready()
+        time.sleep(1000)
+    """)
+    with Helpers() as helpers:
+        live = LiveCapture([job.pid], helpers)
+        live.sample()
+        (job.folder / "end").touch()
+        job.wait_ready(2)
+        live.sample()
+    parent, child = live.snapshot().processes
+    assert (parent.state, child.state) == ("alive", "ended")
+    assert child.gaps[0].problem == "it ended during the capture"
+
+
+def test_a_child_that_is_not_python_is_followed_and_is_a_gap(ranks):
+    job = ranks(ABSENT.replace("time.sleep(1000)", "os.system('sleep 1000')"))
+    verdict = job.diagnose()
+    assert verdict.blames == ("rank-absent", {1: job.line()})
+    assert "(sleep): not a Python process" in verdict.gaps
+
+
+@needs_root
+@needs("unshare")
+def test_a_full_disk_loses_neither_diagnosis_nor_bundle(script, tmp_path):
+    job = script("ready(); time.sleep(1000)")
+    job.out.mkdir()
+    fill = f'mount -t tmpfs -o size=4k none {job.out} && echo full >{job.out}/f && exec "$@"'
+    prefix = ["unshare", "--mount", "sh", "-c", fill, "sh"]
+    verdict = job.diagnose(prefix=prefix, env={"TMPDIR": str(tmp_path)})
+    assert verdict.status == "healthy"
+    assert "No space left on device); free some space" in verdict.gaps
+    (rescued,) = tmp_path.glob("hangscope-*")
+    assert Verdict(hangscope("analyze", rescued, "--json")).status == "healthy"
+
+
+def test_a_source_file_that_changed_is_not_quoted(script):
+    job = script("ready(); time.sleep(1000)")
+    job.script.write_text("something else\n" * 5)
+    os.utime(job.script, (time.time() + 5,) * 2)
+    report = job.attach().stdout
+    assert "something else" not in report
+    assert "changed after the job began" in " ".join(report.split())
+
+
+SECRETS = ["env-secret-1", "arg-secret-2", "plain-word-3", "local-secret-4", "url-secret-5"]
+
+
+@pytest.mark.parametrize("options", [[], ["--locals"]])
+def test_no_secret_reaches_the_bundle_or_the_report(script, options):
+    job = script(
+        """
+        import threading
+        def fetch(password, note):
+            threading.current_thread().name = f"\\x1b[31m[bold]{os.environ['HF_TOKEN']}"
+            ready(); threading.Event().wait() or print("local-secret-4", "\x1b]0;title\x07")
+        fetch("local-secret-4", "harmless")
+        """,
+        *["--api-key", "arg-secret-2", "plain-word-3", "--data=s3://me:url-secret-5@bucket"],
+        env={"HF_TOKEN": "env-secret-1", "NCCL_DEBUG": "INFO"},
+    )
+    result = job.attach("--stacks", *options, env={"COLUMNS": "120"})
+    saved = "".join(path.read_text() for path in job.out.rglob("*.json"))
+    assert [secret for secret in SECRETS if secret in saved + result.stdout + result.stderr] == []
+    assert ("NCCL_DEBUG" in saved, "harmless" in saved) == (True, bool(options))
+    assert "\x1b" not in result.stdout
+    assert {path.stat().st_mode & 0o077 for path in [job.out, *job.out.rglob("*")]} == {0}

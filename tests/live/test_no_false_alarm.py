@@ -1,0 +1,101 @@
+"""Real jobs that look much like hung ones, and are not."""
+
+import pytest
+from harness import JOINED, PYTHON, READY
+
+ADVANCING = {
+    "always in one collective": "while True: dist.all_reduce(x)",
+    "always in one transfer": "while True: dist.send(x, 1) if rank == 0 else dist.recv(x, 0)",
+    "a straggler": "while True: time.sleep(0.4 * rank); dist.barrier()",
+    "a listener thread": """
+        import threading
+        side = dist.new_group([0, 1])
+        threading.Thread(target=dist.recv, args=(x.clone(), 1 - rank, side)).start()
+        while True:
+            dist.all_reduce(x)
+            time.sleep(0.05)
+    """,
+    "an idle model server": """
+        import http.server
+        if rank == 0:
+            http.server.HTTPServer(("127.0.0.1", 0), None).serve_forever()
+        dist.broadcast_object_list([None], src=0)
+    """,
+}
+SLOW = {
+    "computing": "while True: torch.ones(200, 200) @ torch.ones(200, 200)",
+    "a short sleep": "time.sleep(25)",
+    "a thread": "from threading import Thread; t = Thread(target=work); t.start(); t.join()",
+    "a future": "import concurrent.futures as f; f.ThreadPoolExecutor().submit(work).result()",
+    "a subprocess": "import subprocess; subprocess.run('cat /dev/zero >/dev/null; :', shell=True)",
+}
+
+
+@pytest.mark.parametrize("name", ADVANCING)
+def test_is_healthy(ranks, name):
+    job = ranks(ADVANCING[name], 2, prelude=JOINED + "ready()\n")
+    verdict = job.diagnose()
+    assert (verdict.status, verdict.findings, verdict.exit_code) == ("healthy", [], 0), verdict
+
+
+@pytest.mark.parametrize("name", SLOW)
+def test_a_rank_at_work_is_slow(ranks, name):
+    job = ranks(
+        f"""
+        def work():
+            for shard in range(10**9):
+                with open("checkpoint", "wb") as file:
+                    file.write(bytes(1 << 16))
+                time.sleep(0.01)
+        ready()
+        if rank == 0:
+            {SLOW[name]}
+        dist.barrier()
+        """,
+        2,
+    )
+    verdict = job.diagnose()
+    assert (verdict.status, verdict.exit_code) == ("slow", 0), verdict
+    assert (verdict.blames[0], list(verdict.blames[1])) == ("slow-rank", [0])
+
+
+def test_a_rank_that_polls_for_a_slow_ranks_file_is_not_blamed(ranks):
+    job = ranks("""
+        ready()
+        if rank == 0:
+            sum(i * i for i in range(10**12))
+        while rank == 1 and not os.path.exists("prepared"):
+            time.sleep(0.1)
+        dist.barrier()
+    """)
+    verdict = job.diagnose()
+    assert (verdict.status, list(verdict.blames[1])) == ("slow", [0])
+
+
+SERVERS = {
+    "socket": "import socket; socket.create_server(('127.0.0.1', 0)).accept()",
+    "asyncio": """
+        import asyncio
+        async def serve():
+            await (await asyncio.start_server(print, "127.0.0.1")).serve_forever()
+        asyncio.run(serve())
+    """,
+    "behind a queue": """
+        import http.server, queue, threading
+        threading.Thread(target=http.server.HTTPServer(("127.0.0.1", 0), None).serve_forever).start()
+        queue.Queue().get()
+    """,
+}
+
+
+@pytest.mark.parametrize("name", SERVERS)
+def test_an_idle_server_is_healthy_and_is_not_paused(new_job, name):
+    job = new_job().write(SERVERS[name], READY + "ready()\n").start([PYTHON, "train.py"])
+    verdict = job.wait_ready(1).diagnose()
+    assert (verdict.status, verdict.findings) == ("healthy", []), verdict
+    assert not any("native" in t for p in job.saved_processes() for t in p["threads"])
+
+
+def test_a_wait_that_no_rule_knows_is_not_called_healthy(script):
+    verdict = script("import threading; ready(); threading.Event().wait()").diagnose()
+    assert (verdict.status, verdict.exit_code) == ("inconclusive", 3)

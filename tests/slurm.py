@@ -1,0 +1,62 @@
+"""A private Slurm cluster of two nodes, in a network namespace of its own."""
+
+import os
+import subprocess
+
+from harness import wait_until
+
+NODES = ("a", "b")
+
+
+def start_cluster(job):
+    """Starts the daemons as part of `job`. Returns the words and variables that reach them."""
+    home = job.folder
+    settings = {
+        "ClusterName": "hangscope",
+        "SlurmctldHost": "localhost(127.0.0.1)",
+        "SlurmUser": "root",
+        "AuthInfo": f"socket={home}/munge",
+        "StateSaveLocation": home,
+        "SlurmdSpoolDir": f"{home}/spool-%n",
+        "SlurmctldPidFile": f"{home}/controller.pid",
+        "SlurmdPidFile": f"{home}/%n.pid",
+        "ProctrackType": "proctrack/linuxproc",
+        "SlurmdParameters": "config_overrides",
+        "MpiDefault": "none",
+        "MailProg": "/bin/true",
+    }
+    lines = [f"{name}={value}" for name, value in settings.items()]
+    for port, node in enumerate(NODES, 7100):
+        lines.append(
+            f"NodeName={node} NodeHostname=localhost NodeAddr=127.0.0.1 Port={port} CPUs=4"
+        )
+    lines.append(f"PartitionName=main Nodes={','.join(NODES)} Default=YES OverSubscribe=YES")
+    (home / "slurm.conf").write_text("\n".join(lines) + "\n")
+    (home / "key").write_bytes(os.urandom(64))
+    (home / "key").chmod(0o600)
+
+    # Slurm resolves no name at all on a host whose only address is loopback.
+    set_up = (
+        "hostname localhost && ip link set lo up && ip addr add 192.0.2.7/32 dev lo && "
+        "echo up && exec sleep infinity"
+    )
+    job.start(["unshare", "--net", "--uts", "sh", "-c", set_up])
+    wait_until(lambda: "up" in job.output, "the namespace")
+    inside = ["nsenter", "--net", "--uts", "--target", str(job.pid)]
+    variables = {"SLURM_CONF": str(home / "slurm.conf")}
+    files = [f"--{kind}-file={home}/munge.{kind}" for kind in ("pid", "log", "seed")]
+    job.start(
+        [*inside, "munged", "-Ff", f"--socket={home}/munge", f"--key-file={home}/key", *files]
+    )
+    wait_until((home / "munge").exists, "munged")
+    job.start([*inside, "slurmctld", "-D"], variables)
+    for node in NODES:
+        job.start([*inside, "slurmd", "-D", "-N", node], variables)
+
+    def is_idle():
+        query = [*inside, "sinfo", "--noheader", "--states=idle", "--format=%D"]
+        answer = subprocess.run(query, env={**os.environ, **variables}, capture_output=True)
+        return answer.stdout.strip() == b"2"
+
+    wait_until(is_idle, "idle nodes", 60)
+    return inside, variables
