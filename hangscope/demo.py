@@ -19,7 +19,6 @@ from pathlib import Path
 from hangscope.errors import HangscopeError
 
 DEFAULT_SCENARIO = "mismatch"
-_RANKS = 3
 _START_SECONDS = 180
 _PR_SET_PDEATHSIG = 1
 # Where ptrace is limited to ancestors, py-spy is no ancestor of the job; so the job admits
@@ -45,7 +44,7 @@ def scenarios() -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def running(scenario: str) -> Iterator[int]:
+def running(scenario: str, ranks: int = 3) -> Iterator[int]:
     """The launcher's pid, once every rank has said that it is ready."""
     if scenario not in scenarios():
         raise HangscopeError(f"no scenario is called {scenario}", f"try {', '.join(scenarios())}")
@@ -59,17 +58,17 @@ def running(scenario: str) -> Iterator[int]:
         # A copy, so that it counts as the user's code and not as an installed package's.
         (folder / "train.py").write_text(scenario_source(scenario))
         (folder / "sitecustomize.py").write_text(_ADMIT.format(pid=os.getpid()))
-        launcher = _start(folder)
+        launcher = _start(folder, ranks)
         try:
-            _await_ready(launcher, folder / "log")
+            _await_ready(launcher, folder / "log", ranks)
             yield launcher.pid
         finally:
             _end(launcher)
 
 
-def _start(folder: Path) -> subprocess.Popen[bytes]:
+def _start(folder: Path, ranks: int) -> subprocess.Popen[bytes]:
     search_path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
-    options = [f"--nproc-per-node={_RANKS}", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    options = [f"--nproc-per-node={ranks}", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     prctl = ctypes.CDLL(None).prctl
     with open(folder / "log", "wb") as log:
         return subprocess.Popen(
@@ -97,9 +96,9 @@ def _start(folder: Path) -> subprocess.Popen[bytes]:
         )
 
 
-def _await_ready(launcher: subprocess.Popen[bytes], log: Path) -> None:
+def _await_ready(launcher: subprocess.Popen[bytes], log: Path, ranks: int) -> None:
     deadline = time.monotonic() + _START_SECONDS
-    while (output := log.read_text(errors="replace")).count("is ready") < _RANKS:
+    while (output := log.read_text(errors="replace")).count("is ready") < ranks:
         if launcher.poll() is not None or time.monotonic() > deadline:
             errors = [row for row in output.splitlines() if "Error" in row] or ["no error logged"]
             raise HangscopeError(

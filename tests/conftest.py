@@ -23,7 +23,7 @@ def new_job(tmp_path):
 
 @pytest.fixture
 def ranks(new_job):
-    """Runs a program on gloo ranks, which have `rank`, `dist` and a tensor `x`, and call `ready()`."""
+    """Runs a program on gloo ranks. Each has `rank` and a tensor `x`, and calls `ready()`."""
 
     def start(program, count=3, *, prelude=JOINED, prefix=(), env=(), ready=None):
         job = new_job().write(program, READY + TORCH + prelude)

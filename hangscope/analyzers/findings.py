@@ -59,7 +59,8 @@ def _finding(causes: Sequence[Cause], graph: WaitGraph) -> Finding:
         wording.ranks_subject(waiting) if waiting else wording.subject(victims or culprits),
     )
     actors = [party for party in culprits if isinstance(party, Actor)]
-    shown = next((actor for actor in actors or victims if actor.location), None)
+    stand_ins = {actor: _stand_in(actor, graph) for actor in actors}
+    shown = next((actor for actor in (*stand_ins.values(), *victims) if actor.location), None)
     evidence = list(first.evidence)
     if len(causes) > 1 and len(first.culprits) != 1:
         evidence.append(f"the same holds in {len(causes) - 1} more groups")
@@ -71,21 +72,33 @@ def _finding(causes: Sequence[Cause], graph: WaitGraph) -> Finding:
         status=first.status,
         confidence=first.confidence,
         summary=summary,
-        culprits=[_culprit(party) for party in culprits],
+        culprits=[_culprit(party, stand_ins) for party in culprits],
         waiting_ranks=waiting,
         chain=_chain([*reversed(layers), culprits] if culprits else layers[::-1], culprits, graph),
         location=shown.location if shown else None,
-        observation=_observation(shown, culprits),
+        observation=_observation(shown, culprits, stand_ins),
         evidence=evidence,
         help=_merged_help(causes),
     )
 
 
-def _observation(shown: Actor | None, culprits: Sequence[Party]) -> str:
+def _stand_in(actor: Actor, graph: WaitGraph) -> Actor:
+    """For a culprit that runs none of the user's code, the line to see is its waiter's."""
+    if actor.user_frames or wording.is_whole_rank(actor):
+        return actor
+    waiting = (node for layer in graph.behind([actor]) for node in layer if isinstance(node, Actor))
+    return next(
+        (other for other in waiting if other.user_frames and other.rank == actor.rank), actor
+    )
+
+
+def _observation(
+    shown: Actor | None, culprits: Sequence[Party], stand_ins: dict[Actor, Actor]
+) -> str:
     if shown is None:
         return ""
     # A culprit that has exited has no line, and a victim's must not pass for it.
-    is_victim = bool(culprits) and shown not in culprits
+    is_victim = bool(culprits) and shown not in stand_ins.values()
     return "where the others wait" if is_victim else wording.observation(shown)
 
 
@@ -102,12 +115,12 @@ def _merged_help(causes: Sequence[Cause]) -> list[str]:
     return lines[:shown] + ["likewise for the others, which --json lists"] * (len(lines) > shown)
 
 
-def _culprit(party: Party) -> Culprit:
+def _culprit(party: Party, stand_ins: dict[Actor, Actor]) -> Culprit:
     if isinstance(party, Absentee):
         return Culprit(party.rank)
     process = party.process
     thread = party.thread.name if party.frames else None
-    return Culprit(party.rank, process.host, process.pid, thread, party.location)
+    return Culprit(party.rank, process.host, process.pid, thread, stand_ins[party].location)
 
 
 def _chain(

@@ -70,8 +70,9 @@ def classify(samples: Sequence[Sample], *, in_while_loop: bool, communicates: bo
     if span(samples) <= 0:
         return Motion.UNKNOWN
     # A dump taken without a pause can be wrong, but a thread that never ran cannot have moved.
+    # Only the last dump comes after the last look at the counters.
     if not has_run(samples):
-        return Motion.BLOCKED
+        return Motion.ADVANCING if has_moved(samples[-2:]) else Motion.BLOCKED
     if communicates or bytes_written(samples) or bytes_read(samples):
         return Motion.ADVANCING
     if is_busy(samples):

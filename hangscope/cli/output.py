@@ -50,7 +50,7 @@ def show(diagnosis: Diagnosis, saved: Path | None, *, as_json: bool, stacks: boo
         print(to_json(diagnosis), flush=True)
         return
     screen = console()
-    print_lines(screen, render(diagnosis, screen.width, saved and str(saved), stacks=stacks))
+    print_lines(screen, render(diagnosis, screen.width, str(saved or ""), stacks=stacks))
 
 
 def print_list(descriptions: Mapping[str, str]) -> None:

@@ -73,10 +73,11 @@ class Redactor:
         return _ASSIGNMENT.sub(rf"\1{MASK}", _SECRET_SHAPE.sub(MASK, self.path(text)))
 
     def source(self, line: str) -> str:
-        """A line that mentions a secret loses all its string literals."""
+        """A line that mentions a secret loses its strings, long numbers and comment."""
         if is_secret_name(line):
-            line = _STRING.sub(rf"\1{MASK}\1", line)
-        return self.text(line)
+            line = _STRING.sub(rf"\1{MASK}\1", line).partition("#")[0].rstrip()
+            line = re.sub(r"\b\d{4,}\b", MASK, line)
+        return _SECRET_SHAPE.sub(MASK, self.path(line))
 
     def local(self, name: str, value: str) -> str:
         return MASK if is_secret_name(name) else self.source(value)

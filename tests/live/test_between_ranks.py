@@ -126,12 +126,13 @@ def test_follows_a_pipeline_and_a_subgroup_to_the_stuck_rank(ranks):
         """
         import threading
         pair = dist.new_group([2, 3])
+        model = DDP(torch.nn.Linear(4, 1), process_group=pair) if rank >= 2 else None
         ready()
         if rank < 2:
             dist.recv(x, src=rank + 1)
         if rank == 3:
             threading.Event().wait()  # culprit
-        DDP(torch.nn.Linear(4, 1), process_group=pair)
+        model(x).sum().backward()
         """,
         4,
     )

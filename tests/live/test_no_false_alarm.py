@@ -82,7 +82,8 @@ SERVERS = {
     """,
     "behind a queue": """
         import http.server, queue, threading
-        threading.Thread(target=http.server.HTTPServer(("127.0.0.1", 0), None).serve_forever).start()
+        server = http.server.HTTPServer(("127.0.0.1", 0), None)
+        threading.Thread(target=server.serve_forever).start()
         queue.Queue().get()
     """,
 }

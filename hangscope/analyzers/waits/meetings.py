@@ -1,4 +1,4 @@
-"""Waits between ranks: a rank waits in a meeting, and the meeting for the ranks that are not in it."""
+"""Waits between ranks: a rank waits in a meeting, and the meeting for those not in it."""
 
 from __future__ import annotations
 

@@ -141,7 +141,7 @@ def _one_job(found: set[int], given: Sequence[int], table: _Table) -> set[int]:
 def _territory(
     job: list[Member], jobs: list[list[Member]], found: set[int], table: _Table
 ) -> set[int]:
-    """A job's ranks, with the ancestors that it shares with no other job, and all their children."""
+    """A job's ranks, the ancestors that it shares with no other job, and all their children."""
     foreign = {m.pid for other in jobs if other is not job for m in other}
     shared = {ancestor for pid in foreign for ancestor in table.ancestors(pid)}
     roots = {pid for m in job for pid in (m.pid, *table.ancestors(m.pid))} & found - shared

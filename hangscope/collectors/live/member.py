@@ -59,7 +59,7 @@ def inspect(stat: procfs.Stat) -> Member:
     pid = stat.pid
     member = Member(stat, procfs.command(pid), procfs.environment(pid))
     member.environment = member.first_environment
-    member.network = procfs.link(f"/proc/{pid}/ns/net")
+    member.network = procfs.link(f"/proc/{pid}/ns/net") or procfs.link("/proc/self/ns/net")
     program = procfs.link(f"/proc/{pid}/exe").removesuffix(" (deleted)")
     paths = [program or stat.name, *member.command[:1]]
     member.is_python = any(_PYTHON.fullmatch(path.rpartition("/")[2]) for path in paths)

@@ -20,10 +20,13 @@ import resource
 import signal
 import sys
 from collections.abc import Iterator
+from typing import NoReturn
+
+from pystack.engine import NativeReportingMode, get_process_threads
 
 _PTRACE_DETACH, _PTRACE_SEIZE, _PTRACE_INTERRUPT = 17, 0x4206, 0x4207
 _ALL_THREADS = 0x40000000  # __WALL
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_DUMPABLE = 1, 4
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -57,12 +60,65 @@ def _paused(pid: int) -> Iterator[None]:
                 _ptrace(_PTRACE_DETACH, tid, pending)
 
 
-def _native_stacks(pid: int) -> dict[int, list[tuple[str, str]]]:
-    from pystack.engine import NativeReportingMode, get_process_threads
+def _answer(pid: int, outer_tids: dict[int, int]) -> bool:
+    """Print a process's stacks, or why not. False in that case."""
+    try:
+        with _paused(pid):
+            mode = NativeReportingMode.ALL
+            threads = get_process_threads(pid, stop_process=False, native_mode=mode)
+    except Exception as error:
+        print(json.dumps({"error": str(error) or type(error).__name__}), flush=True)
+        return False
+    stacks = {
+        outer_tids.get(thread.tid, thread.tid): [
+            (f.symbol, f.library) for f in thread.native_frames
+        ]
+        for thread in threads
+    }
+    print(json.dumps({"threads": stacks}), flush=True)
+    return True
 
-    with _paused(pid):
-        threads = get_process_threads(pid, stop_process=False, native_mode=NativeReportingMode.ALL)
-    return {t.tid: [(frame.symbol, frame.library) for frame in t.native_frames] for t in threads}
+
+def _foreign_namespaces(pid: int) -> list[str]:
+    kinds = ["pid", "mnt"] if os.geteuid() == 0 else ["user", "pid", "mnt"]
+    with contextlib.suppress(OSError):
+        return [
+            k for k in kinds if not os.path.samefile(f"/proc/{pid}/ns/{k}", f"/proc/self/ns/{k}")
+        ]
+    return []
+
+
+def _fork() -> bool | None:
+    """None in the child, which dies with its parent; in the parent, whether the child succeeded."""
+    if child := os.fork():
+        return os.waitpid(child, 0)[1] == 0
+    _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    return None
+
+
+def _answer_from_inside(pid: int, namespaces: list[str], deadline: float) -> NoReturn:
+    """pystack opens libraries by path and takes thread ids from the interpreter, so a process in
+    a container can only be read from within it."""
+    try:
+        outer_tids = {}
+        for tid in os.listdir(f"/proc/{pid}/task"):
+            with open(f"/proc/{pid}/task/{tid}/status", "rb") as status:
+                ids = status.read().partition(b"\nNSpid:")[2].partition(b"\n")[0].split()
+            outer_tids[int(ids[-1] if ids else tid)] = int(tid)
+        root = os.open(f"/proc/{pid}/root", os.O_RDONLY)
+        for namespace in [os.open(f"/proc/{pid}/ns/{kind}", os.O_RDONLY) for kind in namespaces]:
+            if _libc.setns(namespace, 0) == -1:
+                raise PermissionError
+        os.fchdir(root)
+        os.chroot(".")
+    except OSError:
+        os._exit(not _answer(pid, {}))  # the same files may be at the same paths
+    _libc.prctl(_PR_SET_DUMPABLE, 0)  # nothing in the container may look into this process
+    if (succeeded := _fork()) is None:  # only a child is in the new pid namespace
+        signal.setitimer(signal.ITIMER_REAL, deadline)
+        inner_pid = next(inner for inner, outer in outer_tids.items() if outer == pid)
+        succeeded = _answer(inner_pid, outer_tids)
+    os._exit(not succeeded)
 
 
 def main(parent: int, deadline: float) -> None:
@@ -76,10 +132,10 @@ def main(parent: int, deadline: float) -> None:
     for line in sys.stdin:
         # The alarm kills this program, and so ends the pause, even if hangscope is suspended.
         signal.setitimer(signal.ITIMER_REAL, deadline)
-        try:
-            print(json.dumps({"threads": _native_stacks(int(line))}), flush=True)
-        except Exception as error:
-            print(json.dumps({"error": str(error) or type(error).__name__}), flush=True)
+        namespaces = _foreign_namespaces(int(line))
+        if (succeeded := _fork() if namespaces else _answer(int(line), {})) is None:
+            _answer_from_inside(int(line), namespaces, deadline)
+        if not succeeded:
             return  # exiting is what surely releases every thread
         signal.setitimer(signal.ITIMER_REAL, 0)
 

@@ -1,0 +1,67 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from built import capture, one_odd_rank
+from harness import Verdict, hangscope
+
+from hangscope import archive, bundle
+from hangscope.analyzers import diagnose
+from hangscope.errors import HangscopeError
+
+FIXTURES = Path(__file__).parent.parent / "bundles"
+
+
+@pytest.fixture
+def original():
+    return capture(one_odd_rank(12, odd=9), "\n" * 5)
+
+
+@pytest.fixture
+def saved(original, tmp_path):
+    return bundle.save(original, tmp_path / "out")
+
+
+def test_opens_as_it_was_saved(original, saved):
+    assert bundle.load(saved) == original
+
+
+@pytest.mark.parametrize("kind", ["gztar", "zip"])
+def test_opens_from_an_archive(original, saved, tmp_path, kind):
+    packed = shutil.make_archive(tmp_path / "any-name", kind, saved.parent)
+    assert bundle.load(Path(packed)) == original
+
+
+def test_a_second_capture_keeps_the_first_and_is_the_one_opened(original, saved):
+    later = capture(one_odd_rank(2, odd=0))
+    bundle.save(later, saved.parent)
+    assert (bundle.load(saved), bundle.load(saved.parent)) == (original, later)
+
+
+@pytest.mark.parametrize("damage", [b"", b'{"host": "n0", "pid": "x"}', b"\xff\xfe", None])
+def test_a_damaged_or_missing_file_is_a_gap_and_not_a_dead_rank(saved, damage):
+    victim = saved / "host-n0" / "103.json"
+    victim.unlink() if damage is None else victim.write_bytes(damage)
+    diagnosis = diagnose(bundle.load(saved))
+    assert [(f.code, str(f.ranks)) for f in diagnosis.findings] == [("collective-mismatch", "9")]
+    assert "103" in diagnosis.gaps[-1]
+
+
+def test_an_archive_that_unpacks_too_large_is_refused(saved, tmp_path, monkeypatch):
+    monkeypatch.setattr(archive, "LARGEST_ARCHIVE", 1000)
+    with pytest.raises(HangscopeError, match="unpacks to more"):
+        bundle.load(Path(shutil.make_archive(tmp_path / "big", "zip", saved)))
+
+
+def test_a_later_format_asks_for_an_upgrade(saved):
+    (saved / "manifest.json").write_text(json.dumps({"hangscope_bundle": 99, "written_by": "7.0"}))
+    with pytest.raises(HangscopeError, match="format 99") as refusal:
+        bundle.load(saved)
+    assert refusal.value.remedy == "upgrade hangscope to 7.0"
+
+
+@pytest.mark.parametrize("version", range(1, bundle.FORMAT + 1))
+def test_every_format_still_opens_whole(version):
+    verdict = Verdict(hangscope("analyze", FIXTURES / f"format-{version}", "--json"))
+    assert (verdict.blames, verdict.gaps) == (("collective-mismatch", {0: 10}), "")
