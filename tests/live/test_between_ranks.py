@@ -64,9 +64,9 @@ def test_differing_roots_are_a_mismatch(ranks):
 def test_a_skipped_step_is_a_mismatch_and_not_uneven_work(ranks):
     job = ranks("""
         model = DDP(torch.nn.Linear(4, 1))
-        ready()
         for step in range(5):
             loss = model(x).sum()
+            step or ready()
             if rank == 1 and step == 3:
                 continue
             loss.backward()
@@ -82,6 +82,7 @@ def test_blames_the_rank_with_an_extra_batch_behind_several_buckets(ranks):
         def train(batches):
             for batch in batches:
                 model(batch).sum().backward()  # culprit
+        train(torch.ones(1, 400))
         ready()
         train(torch.ones(5 + (rank == 0), 400))
         dist.barrier()

@@ -28,6 +28,7 @@ class Member:
     network: str = ""  # its network namespace
     is_python: bool = False
     is_denied: bool = False
+    interpreter: Interpreter | None = None
     world: TorchWorld | None = None
     main_stack: list[Frame] = field(default_factory=list)  # known once it has been sampled
     # Decided by `identity.assign_roles`.
@@ -67,7 +68,7 @@ def inspect(stat: procfs.Stat) -> Member:
         with Memory(pid) as memory, contextlib.suppress(Unreadable):
             member.is_python |= any(name.startswith("libpython") for name in memory.libraries)
             if member.is_python:
-                interpreter = Interpreter(memory)
+                member.interpreter = interpreter = Interpreter(memory)
                 member.environment = interpreter.environment() or member.environment
                 member.world = read_world(interpreter)
     except PermissionError:

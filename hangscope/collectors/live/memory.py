@@ -19,20 +19,24 @@ class Unreadable(Exception):
 
 
 class Memory:
+    """Open only inside a `with` block, and again for each: a job may have thousands of processes."""
+
     def __init__(self, pid: int) -> None:
-        """Raises PermissionError where ptrace is denied, and OSError where the process is gone."""
         self.pid = pid
-        self._file = open(f"/proc/{pid}/mem", "rb", buffering=0)  # noqa: SIM115
+        self._descriptor = -1
 
     def __enter__(self) -> Memory:
+        """Raises PermissionError where ptrace is denied, and OSError where the process is gone."""
+        self._descriptor = os.open(f"/proc/{self.pid}/mem", os.O_RDONLY)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._file.close()
+        os.close(self._descriptor)
+        self._descriptor = -1
 
     def read(self, address: int, size: int) -> bytes:
         try:
-            data = os.pread(self._file.fileno(), size, address)
+            data = os.pread(self._descriptor, size, address)
         except (OSError, OverflowError, ValueError) as error:
             raise Unreadable from error
         if len(data) < size:
@@ -55,6 +59,9 @@ class Memory:
     @cached_property
     def libraries(self) -> dict[str, procfs.Library]:
         return procfs.libraries(self.pid)
+
+    def forget_libraries(self) -> None:
+        self.__dict__.pop("libraries", None)
 
     def symbol(self, library: str, name: str) -> int | None:
         """The address of an exported symbol."""

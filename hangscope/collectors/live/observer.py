@@ -45,6 +45,7 @@ class Observer:
         self.sockets = Sockets()
         self.spy_error: pyspy.SpyError | None = None
         self._shared = shared
+        self._memory = member.interpreter.memory if member.interpreter else Memory(member.pid)
         self._issued: dict[str, list[tuple[float, int]]] = {}
         self._variables: dict[int, dict[Hashable, int]] = {}
 
@@ -73,7 +74,7 @@ class Observer:
         with contextlib.ExitStack() as stack:
             memory = None
             with contextlib.suppress(OSError):
-                memory = stack.enter_context(Memory(pid))
+                memory = stack.enter_context(self._memory)
             for tid, thread in self.threads.items():
                 thread.syscall = read_syscall(pid, tid, memory)
             if self.member.is_python and not self.member.is_denied:
@@ -104,9 +105,10 @@ class Observer:
             self.state = "frozen" if stat.state != "R" and procfs.is_frozen(pid) else "alive"
 
     def _read_torch(self, memory: Memory, at: float) -> Interpreter | None:
-        interpreter = None
         with contextlib.suppress(Unreadable):
-            interpreter = Interpreter(memory)
+            if self.member.world is None:
+                memory.forget_libraries()  # it may be importing torch just now
+            interpreter = self.member.interpreter = self.member.interpreter or Interpreter(memory)
             world = read_world(interpreter)
             counts = world.count_collectives(memory) if world else {}
             for name, count in counts.items():
@@ -115,7 +117,7 @@ class Observer:
             if world is None and self.member.world:
                 self.member.world.groups = {}
             self.member.world = world or self.member.world
-        return interpreter
+        return self.member.interpreter
 
     def _read_stacks(
         self, memory: Memory | None, interpreter: Interpreter | None, host_tids: dict[int, int]

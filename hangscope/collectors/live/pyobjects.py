@@ -27,11 +27,14 @@ class Interpreter:
     def __init__(self, memory: Memory) -> None:
         self.memory = memory
         self._type_names: dict[int, str] = {}
+        self._names: dict[int, str | None] = {}  # keys of modules and attributes, which live long
         self._runtime, self._minor = _find_runtime(memory)
         self._modules = self._find_modules()
 
     def type_name(self, address: int) -> str:
-        kind = self.memory.word(address + 8)
+        return self._name_of_type(self.memory.word(address + 8))
+
+    def _name_of_type(self, kind: int) -> str:
         if kind not in self._type_names:
             name = self.memory.read(self.memory.word(kind + 24), 64).partition(b"\0")[0]
             self._type_names[kind] = name.decode(errors="replace")
@@ -50,9 +53,9 @@ class Interpreter:
 
     def string(self, address: int) -> str | None:
         """An ASCII string, which all the names of interest are."""
-        if self.type_name(address) != "str":
+        kind, length, _, state = self.memory.words(address + 8, 4)
+        if self._name_of_type(kind) != "str":
             return None
-        length, _, state = self.memory.words(address + 16, 3)
         if state & 0x60 != 0x60 or length > _LONGEST_STRING:  # compact and ASCII
             return None
         data = self.memory.read(address + (40 if self._minor >= 12 else 48), length)
@@ -89,7 +92,9 @@ class Interpreter:
 
     def module(self, name: str) -> dict[str, int]:
         """The globals of a module; empty where it is not imported."""
-        return self.attributes(self._modules[name]) if name in self._modules else {}
+        # The few that every program has come first, and there may be thousands more.
+        modules = (module for key, module in self.items(self._modules) if self._name(key) == name)
+        return self.attributes(module) if (module := next(modules, None)) else {}
 
     def attributes(self, address: int) -> dict[str, int]:
         """What `vars()` would give."""
@@ -114,7 +119,12 @@ class Interpreter:
         return self._by_name(self._entries(word(kind + _SHARED_KEYS[self._minor]), values))
 
     def _by_name(self, entries: list[tuple[int, int]]) -> dict[str, int]:
-        return {name: value for key, value in entries if (name := self.string(key))}
+        return {name: value for key, value in entries if (name := self._name(key))}
+
+    def _name(self, key: int) -> str | None:
+        if key not in self._names:
+            self._names[key] = self.string(key)
+        return self._names[key]
 
     def _entries(self, keys: int, split_values: int) -> list[tuple[int, int]]:
         if self._minor >= 11:
@@ -131,15 +141,14 @@ class Interpreter:
             values = self.memory.words(split_values + (8 if self._minor >= 13 else 0), count)
         return [pair for pair in zip(table[width - 2 :: width], values, strict=True) if all(pair)]
 
-    def _find_modules(self) -> dict[str, int]:
+    def _find_modules(self) -> int:
         """`sys.modules`, known by its first keys: its offset differs in every release."""
         for address in self._interpreter_fields():
             try:
                 if self.type_name(address) != "dict":
                     continue
-                entries = self.items(address)
-                if {"sys", "builtins"} <= self._by_name(entries[:4]).keys():
-                    return self._by_name(entries)
+                if {"sys", "builtins"} <= self._by_name(self.items(address)[:4]).keys():
+                    return address
             except Unreadable:
                 continue
         raise Unreadable

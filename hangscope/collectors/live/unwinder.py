@@ -13,12 +13,14 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
+import functools
 import json
 import logging
 import os
 import resource
 import signal
 import sys
+import time
 from collections.abc import Iterator
 from typing import NoReturn
 
@@ -88,6 +90,22 @@ def _foreign_namespaces(pid: int) -> list[str]:
     return []
 
 
+@functools.cache
+def _load_optional_libraries() -> None:
+    """libdw loads libdebuginfod on first use. Inside a container, that would be the container's
+    code, run with our rights; so use it once out here, on a process of our own."""
+    if (sleeper := os.fork()) == 0:
+        _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        time.sleep(60)
+        os._exit(0)
+    try:
+        with _paused(sleeper):
+            get_process_threads(sleeper, stop_process=False, native_mode=NativeReportingMode.ALL)
+    finally:
+        os.kill(sleeper, signal.SIGKILL)
+        os.waitpid(sleeper, 0)
+
+
 def _fork() -> bool | None:
     """None in the child, which dies with its parent; in the parent, whether the child succeeded."""
     if child := os.fork():
@@ -132,7 +150,8 @@ def main(parent: int, deadline: float) -> None:
     for line in sys.stdin:
         # The alarm kills this program, and so ends the pause, even if hangscope is suspended.
         signal.setitimer(signal.ITIMER_REAL, deadline)
-        namespaces = _foreign_namespaces(int(line))
+        if namespaces := _foreign_namespaces(int(line)):
+            _load_optional_libraries()
         if (succeeded := _fork() if namespaces else _answer(int(line), {})) is None:
             _answer_from_inside(int(line), namespaces, deadline)
         if not succeeded:
