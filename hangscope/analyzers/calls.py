@@ -156,6 +156,15 @@ def _implicit_operation(actor: Actor) -> tuple[str, str | None] | None:
     return None
 
 
+def may_wait_on_handle(actor: Actor) -> bool:
+    """Whether a thread may be in `work.wait()`, which is C++: only its native stack could say."""
+    if actor.thread.native or not actor.process.groups or actor.syscall != "futex":
+        return False
+    if library := known.blocking_frames(actor.frames):
+        return "/torch/" in library[-1].file
+    return actor.location is not None and ".wait(" in (actor.location.text or ".wait(")
+
+
 def waits_for_device(actor: Actor) -> bool:
     threads = [actor.thread]
     if actor.frames and any(pattern.matches(actor.frames[-1]) for pattern in torch.BACKWARD):

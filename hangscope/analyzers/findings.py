@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
 from hangscope.analyzers import alignment, wording
@@ -60,7 +60,10 @@ def _finding(causes: Sequence[Cause], graph: WaitGraph) -> Finding:
     )
     actors = [party for party in culprits if isinstance(party, Actor)]
     stand_ins = {actor: _stand_in(actor, graph) for actor in actors}
-    shown = next((actor for actor in (*stand_ins.values(), *victims) if actor.location), None)
+    # Of several culprits, the one at the rarest line says the most.
+    crowds = Counter(actor.location for actor in (*victims, *stand_ins.values()))
+    candidates = [actor for actor in stand_ins.values() if actor.location] or victims[:1]
+    shown = min(candidates, key=lambda actor: crowds[actor.location], default=None)
     evidence = list(first.evidence)
     if len(causes) > 1 and len(first.culprits) != 1:
         evidence.append(f"the same holds in {len(causes) - 1} more groups")

@@ -120,6 +120,11 @@ def test_a_gpu_job_whose_count_grows_is_healthy_at_one_line():
     assert worth_pausing(capture(processes)) == []
 
 
+def test_a_handle_that_no_native_stack_explains_is_not_taken_for_an_absent_rank():
+    processes = [rank(0, 3, at(2), call("barrier")), rank(1, 3, at(1)), asleep(2, 3, line=3)]
+    assert blames(processes, "work.wait()\ndist.barrier()\ntime.sleep(n)") == [("rank-absent", "2")]
+
+
 def test_doubt_is_watched_for_longer_than_proof():
     assert needs_more_samples(capture([on_gpu(r, 2, line=3) for r in range(2)]), watched=10)
     assert not needs_more_samples(capture(one_odd_rank(3, odd=1)), watched=1.5)

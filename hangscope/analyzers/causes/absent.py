@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from hangscope.analyzers import control_flow, idle, motion, wording
+from hangscope.analyzers.calls import may_wait_on_handle
 from hangscope.analyzers.causes.cause import Cause
 from hangscope.analyzers.causes.mismatch import uneven_work
 from hangscope.analyzers.graph import Meeting, Node, WaitGraph
@@ -43,7 +44,7 @@ def _waiting_meeting(party: Party, graph: WaitGraph) -> tuple[Meeting | None, bo
 
 
 def _is_unreadable(actor: Actor) -> bool:
-    if actor.motion is Motion.UNKNOWN:
+    if actor.motion is Motion.UNKNOWN or may_wait_on_handle(actor):
         return True
     # Without a stack it may be one more victim, even if it uses CPU: NCCL's victims spin.
     is_rank = wording.is_whole_rank(actor) and actor.process.is_python
