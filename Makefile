@@ -17,6 +17,7 @@ lint: .venv/installed
 
 benchmark: .venv/installed
 	$(BIN)/python benchmarks/attach.py
+	$(BIN)/python benchmarks/watchdog.py
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -1,5 +1,6 @@
 """Names the rank and line that hang a distributed Python job."""
 
-__version__ = "0.1.0"
+from hangscope.api import allow, heartbeat, watch
+from hangscope.version import __version__
 
-__all__ = ["__version__"]
+__all__ = ["__version__", "allow", "heartbeat", "watch"]

@@ -32,12 +32,13 @@ def capture_job(
 ) -> Capture:
     """`duration` fixes how long to watch; by default that depends on what is seen."""
     require_linux()
+    from hangscope.collectors.live.discovery import find_job
     from hangscope.collectors.live.helpers import Helpers
     from hangscope.collectors.live.session import LiveCapture
 
     with Helpers() as helpers:
         progress("finding the job")
-        live = LiveCapture(pids, helpers, keep_locals)
+        live = LiveCapture(find_job(pids), helpers, pids[0], keep_locals=keep_locals)
         began, samples = time.monotonic(), 0
         while True:
             round_began = time.monotonic()

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import os
 import re
+import tempfile
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
@@ -13,11 +14,11 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from hangscope import __version__
 from hangscope.archive import files_in
 from hangscope.errors import HangscopeError
 from hangscope.model import Capture, Gap, Host, Process
 from hangscope.ranks import RankSet
+from hangscope.version import __version__
 
 FORMAT = 1
 _MANIFEST, _HOST = "manifest.json", "host.json"
@@ -45,9 +46,22 @@ def _from_json(kind: type, value: Any) -> RankSet:
     raise TypeError("expected ranks such as 0-3,7")
 
 
-def save(capture: Capture, parent: Path) -> Path:
+def save_somewhere(capture: Capture, parent: Path, prefix: str = "hangscope") -> Path | None:
+    """A capture is not lost to a bad folder: it goes to a temporary one, with a gap to say so."""
+    for folder in (parent, None):
+        try:
+            spare = f"hangscope-{os.getpid()}"
+            return save(capture, folder or Path(tempfile.gettempdir(), spare), prefix)
+        except OSError as error:
+            problem = f"the bundle could not be saved in {folder or 'a temporary folder'}"
+            remedy = "free some space, or pass another folder to --out"
+            capture.gaps.append(Gap(f"{problem} ({error.strerror})", remedy))
+    return None
+
+
+def save(capture: Capture, parent: Path, prefix: str = "hangscope") -> Path:
     """Write a new bundle under `parent`, and return its folder. Raises OSError."""
-    folder = _new_folder(parent)
+    folder = _new_folder(parent, prefix)
     try:
         _write(folder / _MANIFEST, _Manifest(FORMAT, __version__, time.time()))
     except OSError:
@@ -63,9 +77,9 @@ def save(capture: Capture, parent: Path) -> Path:
     return folder
 
 
-def _new_folder(parent: Path) -> Path:
+def _new_folder(parent: Path, prefix: str) -> Path:
     parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    name = time.strftime("hangscope-%Y%m%d-%H%M%S")
+    name = f"{prefix}-{time.strftime('%Y%m%d-%H%M%S')}"
     for attempt in itertools.count(1):
         folder = parent / (name if attempt == 1 else f"{name}-{attempt}")
         with contextlib.suppress(FileExistsError):

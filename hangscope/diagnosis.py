@@ -78,3 +78,7 @@ class Diagnosis(Struct, kw_only=True):
     @property
     def root_cause(self) -> Finding | None:
         return self.findings[0] if self.findings else None
+
+    @property
+    def is_proven(self) -> bool:
+        return self.status == "hang" and self.findings[0].confidence == "confirmed"

@@ -46,6 +46,7 @@ _STANDARD_LIBRARY = re.compile(r"/lib(64)?/python\d\.\d+t?/")
 # Also when run from a source checkout, where no site-packages gives them away.
 _FRAMEWORK = re.compile(
     r"/torch/(_\w+|amp|autograd|cuda|distributed|multiprocessing|nn|optim|serialization|utils)[/.]"
+    r"|/_hangscope_agent\.py$|/hangscope/(api|watchdog)[/.]"
     r"|-packages/(torch|numpy|jax|jaxlib|tqdm|typing_extensions)[/.]"
 )
 _ENTRY_SCRIPT = re.compile(r"(^|/)bin/[^/.]+$")

@@ -14,6 +14,7 @@ from hangscope.ranks import MAX_RANK, RankSet
 
 Rank = Annotated[int, Meta(ge=0, lt=MAX_RANK)]
 Role = Literal["launcher", "rank", "worker", "main"]
+Trigger = Literal["stall", "request", "signal", "crash"]
 # "ended" is a process that was there when the capture began and vanished before it was over.
 ProcessState = Literal["alive", "stopped", "traced", "frozen", "zombie", "ended"]
 
@@ -60,8 +61,10 @@ class Sample(Record, array_like=True):
     read_bytes: int = 0
     written_bytes: int = 0
     stack: int | None = None  # an index into Thread.stacks
-    variables: int = 0  # equal in two samples if the user's variables were
+    variables: int = 0  # goes up when the user's variables have changed
     holds_gil: bool = False
+    writes: int = 0
+    socket_bytes: int = 0  # through the TCP connections on which it waits
 
 
 class Syscall(Record):
@@ -95,6 +98,17 @@ class Thread(Record):
                 raise ValueError("a sample points to a stack that is not there")
 
 
+class Operation(Record):
+    """One entry of a rank's Flight Recorder."""
+
+    number: int  # its place among the group's collectives; a transfer has the one before it
+    name: str
+    sizes: list[list[int]] = []
+    dtypes: list[str] = []
+    is_done: bool = False
+    peer: int | None = None  # of a send or recv, as a rank within the group
+
+
 class Group(Record):
     """A torch.distributed process group, as one of its members sees it."""
 
@@ -104,6 +118,35 @@ class Group(Record):
     is_default: bool = False
     issued: list[tuple[float, int]] = []  # (sample time, collectives this rank had issued)
     order: list[int] = []  # global ranks by group rank, where that is not ascending
+    operations: list[Operation] = []  # the latest, oldest first
+
+    @property
+    def key(self) -> tuple[str, RankSet]:
+        """The same for all its members."""
+        return self.name, self.ranks
+
+    @property
+    def collectives(self) -> list[Operation]:
+        return [op for op in self.operations if op.name not in ("send", "recv", "transfer")]
+
+    @property
+    def count(self) -> int | None:
+        """How many collectives this rank has issued on it, where that is known."""
+        if self.issued:
+            return self.issued[-1][1]
+        return max((operation.number for operation in self.operations), default=None)
+
+    def global_rank(self, group_rank: int) -> int | None:
+        order = self.order or list(self.ranks)
+        return order[group_rank] if 0 <= group_rank < len(order) else None
+
+
+class Crash(Record):
+    """How a rank failed: by an exception, or, with no `kind`, by ending before a failing job."""
+
+    kind: str = ""
+    message: str = ""
+    frames: list[Frame] = []
 
 
 class Gap(Record):
@@ -127,6 +170,7 @@ class Process(Record):
     world_size: Rank | None = None
     state: ProcessState = "alive"
     exit_status: int | None = None  # negative for a signal
+    crash: Crash | None = None
     tracer: int | None = None
     threads: list[Thread] = []
     groups: list[Group] = []
@@ -163,9 +207,24 @@ class Site(Record):
     stale: bool = False  # the file changed after the process began
 
 
+class Incident(Record):
+    """Why the watchdog made a capture."""
+
+    trigger: Trigger
+    timeout: float
+    silence: float  # seconds without progress
+    measure: Literal["heartbeat", "collective", "activity"]  # what counted as progress
+    step: int | None = None  # of the last heartbeat
+
+    @property
+    def is_overdue(self) -> bool:
+        return self.silence >= self.timeout
+
+
 class Host(Record):
     name: str
     captured_at: str = ""
+    incident: Incident | None = None
     pids: list[int] = []
     exited_ranks: RankSet = RankSet()  # started here by the launcher, and no longer there
     sites: dict[str, dict[int, Site]] = {}  # by file, then line

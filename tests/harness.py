@@ -96,7 +96,12 @@ class Job:
         return self
 
     def start(self, command, env=(), **options):
-        environment = {"TEST_JOB": self._mark, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        environment = {
+            "TEST_JOB": self._mark,
+            "HANGSCOPE_DEBUG": "1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "OMP_NUM_THREADS": "1",
+        }
         with open(self.log, "ab") as log:
             process = subprocess.Popen(
                 list(map(str, command)),
@@ -144,6 +149,26 @@ class Job:
     def diagnose(self, *options, **keywords):
         return Verdict(self.attach("--json", *options, **keywords))
 
+    def wait_for(self, text, seconds=60):
+        try:
+            wait_until(lambda: text in " ".join(self.output.split()), text, seconds)
+        except AssertionError as error:
+            raise AssertionError(f"{error}:\n{self.output}") from None
+        return self
+
+    def exit_code(self, seconds=90):
+        try:
+            return self.started[0].wait(seconds)
+        except subprocess.TimeoutExpired:
+            raise AssertionError(f"the job did not end:\n{self.output}") from None
+
+    @property
+    def incidents(self):
+        return sorted(self.out.glob("incident-*"))
+
+    def latest_incident(self):
+        return Verdict(hangscope("analyze", self.out, "--json"))
+
     def saved_processes(self):
         """Those of the latest bundle."""
         latest = max(self.out.iterdir(), key=lambda folder: folder.stat().st_mtime_ns)
@@ -171,6 +196,11 @@ def torchrun(ranks, *options):
     rendezvous = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     launcher = [PYTHON, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     return [*launcher, *(options or rendezvous), "train.py"]
+
+
+def watchdog(*options):
+    """The words that put a command under `hangscope run`."""
+    return [*HANGSCOPE, "run", "--out", "out", *options, "--"]
 
 
 def meeting_point():

@@ -1,6 +1,11 @@
 """Pure functions from a Capture to a Diagnosis."""
 
-from hangscope.analyzers.sampling import needs_more_samples, worth_pausing
+from hangscope.analyzers.sampling import (
+    has_advanced,
+    is_coming_to_a_halt,
+    needs_more_samples,
+    worth_pausing,
+)
 from hangscope.analyzers.verdict import diagnose
 
-__all__ = ["diagnose", "needs_more_samples", "worth_pausing"]
+__all__ = ["diagnose", "has_advanced", "is_coming_to_a_halt", "needs_more_samples", "worth_pausing"]

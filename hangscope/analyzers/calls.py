@@ -24,6 +24,7 @@ class Call:
     peer: int | None = None  # the other end of a send or recv, or a collective's root
     tag: int = 0
     number: int | None = None  # how many collectives the rank has issued on the group
+    inputs: str = ""  # its tensors' types and sizes, where a Flight Recorder logged them
 
     @property
     def is_point_to_point(self) -> bool:
@@ -76,9 +77,39 @@ def current_call(actor: Actor) -> Call | None:
     if actor.process.role != "rank" or len(actor.job.world) < 2 or not actor.frames:
         return None
     call = _explicit_call(actor) or _implicit_call(actor)
+    is_vague = may_wait_on_handle(actor) if call is None else not _is_explicit(call, actor)
+    if is_vague and (logged := _logged_call(actor, call)):
+        return logged
     if call is None or call.is_point_to_point or call.is_rendezvous:
         return call
-    return replace(call, number=call.group.issued[-1][1] if call.group.issued else None)
+    return replace(call, number=call.group.count)
+
+
+def _is_explicit(call: Call, actor: Actor) -> bool:
+    """Whether the stack says all: NCCL blocks in a later call than the one that is stuck."""
+    if call.is_rendezvous or (call.is_point_to_point and "nccl" not in call.group.backend):
+        return True
+    is_named = call.label in torch.OPERATIONS and known.C10D.find(actor.frames) is not None
+    return is_named and call.is_group_known and "nccl" not in call.group.backend
+
+
+def _logged_call(actor: Actor, seen: Call | None) -> Call | None:
+    """The earliest operation that the rank's Flight Recorder shows as unfinished."""
+    pending = [
+        (group, operation)
+        for group in actor.process.groups
+        if (operation := next((op for op in group.operations if not op.is_done), None))
+    ]
+    if not pending:
+        return None
+    group, logged = min(pending, key=lambda pair: len(pair[0].ranks))
+    is_same = seen is not None and seen.operation == logged.name
+    call = Call(
+        seen.label if seen and is_same else logged.name, logged.name, group, len(pending) == 1
+    )
+    if call.is_point_to_point:
+        return replace(call, peer=None if logged.peer is None else group.global_rank(logged.peer))
+    return replace(call, number=logged.number)
 
 
 def _explicit_call(actor: Actor) -> Call | None:
@@ -111,8 +142,7 @@ def _peer(frames: list[Frame], operation: str, group: Group | None) -> int | Non
         if (rank := frame.integer(name)) is not None:
             return rank
         if group and (index := frame.integer(f"group_{name}")) is not None:
-            order = group.order or list(group.ranks)
-            return order[index] if 0 <= index < len(order) else None
+            return group.global_rank(index)
     return None
 
 
@@ -158,7 +188,9 @@ def _implicit_operation(actor: Actor) -> tuple[str, str | None] | None:
 
 def may_wait_on_handle(actor: Actor) -> bool:
     """Whether a thread may be in `work.wait()`, which is C++: only its native stack could say."""
-    if actor.thread.native or not actor.process.groups or actor.syscall != "futex":
+    if actor.thread.native or not actor.process.groups or actor.syscall not in ("futex", None):
+        return False
+    if actor.motion.is_work:
         return False
     if library := known.blocking_frames(actor.frames):
         return "/torch/" in library[-1].file
@@ -200,7 +232,7 @@ def _operation_in_flight(actor: Actor) -> str | None:
 
 def _may_be_pending(actor: Actor, group: Group) -> bool:
     """Whether the group's members disagree on what has been issued on it."""
-    job, key = actor.job, (group.name, group.ranks)
+    job, key = actor.job, group.key
     if key not in job.lowest_counts:
         counts = {rank: n for rank in group.ranks if (n := job.issued(rank, group)) is not None}
         # A member that is still inside its last collective has not completed that one.
@@ -211,4 +243,4 @@ def _may_be_pending(actor: Actor, group: Group) -> bool:
             )
         job.lowest_counts[key] = min(counts.values(), default=None)
     lowest = job.lowest_counts[key]
-    return bool(group.issued) and lowest is not None and lowest < group.issued[-1][1]
+    return group.count is not None and lowest is not None and lowest < group.count

@@ -9,6 +9,7 @@ from functools import cached_property
 from hangscope import frames as known
 from hangscope.analyzers import motion
 from hangscope.analyzers.motion import Motion
+from hangscope.analyzers.torch_facts import COMMUNICATION_ERROR
 from hangscope.diagnosis import Location
 from hangscope.model import Block, Capture, Frame, Group, Process, Sample, Site, Thread
 from hangscope.ranks import RankSet
@@ -25,6 +26,14 @@ class Actor:
         self.process = process
         self.thread = thread
         self.frames = thread.frames if process.state not in GONE else []
+        if process.crash and self.is_main:
+            self.frames = process.crash.frames
+
+    @property
+    def failed_in_communication(self) -> bool:
+        """Whether it gave up on another rank. It then counts as still waiting where it raised."""
+        crash = self.process.crash
+        return bool(crash and self.is_main and COMMUNICATION_ERROR.search(crash.message))
 
     @property
     def rank(self) -> int | None:
@@ -36,11 +45,11 @@ class Actor:
 
     @property
     def is_alive(self) -> bool:
-        return self.process.state == "alive"
+        return self.process.state == "alive" or self.failed_in_communication
 
     @property
     def syscall(self) -> str | None:
-        return self.thread.syscall.name if self.thread.syscall else None
+        return self.thread.syscall.name if self.thread.syscall and not self.process.crash else None
 
     @cached_property
     def samples(self) -> list[Sample]:
@@ -83,6 +92,8 @@ class Actor:
 
     @cached_property
     def motion(self) -> Motion:
+        if self.process.crash and self.is_main:
+            return Motion.BLOCKED if self.failed_in_communication else Motion.UNKNOWN
         if self.process.state in GONE:
             return Motion.UNKNOWN
         if self.process.state in HALTED:
@@ -120,6 +131,7 @@ class Job:
         """`period` limits judgement to the capture's last seconds."""
         self.capture = capture
         self.period = period
+        self.incident = next((host.incident for host in capture.hosts if host.incident), None)
         self._sites = {host.name: host.sites for host in capture.hosts}
         self._actors: dict[int, list[Actor]] = {}
         self._children: dict[tuple[str, int], list[Process]] = defaultdict(list)
@@ -127,9 +139,8 @@ class Job:
             self._children[process.host, process.parent].append(process)
         # A cache for `calls`: the fewest collectives that any member of a group has completed.
         self.lowest_counts: dict[tuple[str, RankSet], int | None] = {}
-        self.ranks = {
-            p.rank: p for p in capture.processes if p.role == "rank" and p.rank is not None
-        }
+        ranks = sorted(capture.processes, key=lambda process: process.state not in GONE)
+        self.ranks = {p.rank: p for p in ranks if p.role == "rank" and p.rank is not None}
         sizes = [process.world_size or rank + 1 for rank, process in self.ranks.items()]
         self.world = RankSet.span(0, max(sizes, default=0)) | RankSet(self.ranks)
         self.exited = RankSet(r for host in capture.hosts for r in host.exited_ranks)
@@ -174,9 +185,19 @@ class Job:
         found = next((group for group in process.groups if group.is_default), None)
         return found or Group("0", self.world, is_default=True)
 
+    @property
+    def is_overdue(self) -> bool:
+        """Whether a watchdog's timeout has passed, and the samples cover much of that time."""
+        if not (self.incident and self.incident.is_overdue and self.leads):
+            return False
+        watched = max(motion.span(lead.samples) for lead in self.leads)
+        return watched >= min(self.incident.timeout / 3, 60)
+
+    def group_of(self, rank: int, group: Group) -> Group | None:
+        """A group as another of its members sees it."""
+        groups = self.ranks[rank].groups if rank in self.ranks else ()
+        return next((own for own in groups if own.key == group.key), None)
+
     def issued(self, rank: int, group: Group) -> int | None:
-        """How many collectives a rank has issued on a group, where that is known."""
-        for own in self.ranks[rank].groups if rank in self.ranks else ():
-            if own.name == group.name and own.issued and own.ranks == group.ranks:
-                return own.issued[-1][1]
-        return None
+        own = self.group_of(rank, group)
+        return own.count if own else None

@@ -8,9 +8,9 @@ from enum import Enum
 from hangscope.model import Sample
 
 _BUSY_SHARE = 0.1  # of one core
-# More than a loop that prints "waiting…" or rereads a flag file moves in a second.
-_WRITING_BYTES_PER_SECOND = 4096
-_READING_BYTES_PER_SECOND = 1 << 18
+# Printed lines are small writes, and a polled flag file makes small reads. Data is neither.
+_LEAST_WRITTEN, _LEAST_WRITE = 4096, 1024
+_READING_BYTES_PER_SECOND = 1 << 15
 
 
 class Motion(Enum):
@@ -57,7 +57,12 @@ def is_busy(samples: Sequence[Sample]) -> bool:
 def bytes_written(samples: Sequence[Sample]) -> int:
     """Zero where it is no more than chatter."""
     written = samples[-1].written_bytes - samples[0].written_bytes
-    return written if written > _WRITING_BYTES_PER_SECOND * span(samples) else 0
+    writes = samples[-1].writes - samples[0].writes
+    return written if written >= max(_LEAST_WRITTEN, _LEAST_WRITE * writes) else 0
+
+
+def uses_network(samples: Sequence[Sample]) -> bool:
+    return len({sample.socket_bytes for sample in samples if sample.socket_bytes}) > 1
 
 
 def bytes_read(samples: Sequence[Sample]) -> int:
@@ -73,7 +78,7 @@ def classify(samples: Sequence[Sample], *, in_while_loop: bool, communicates: bo
     # Only the last dump comes after the last look at the counters.
     if not has_run(samples):
         return Motion.ADVANCING if has_moved(samples[-2:]) else Motion.BLOCKED
-    if communicates or bytes_written(samples) or bytes_read(samples):
+    if communicates or bytes_written(samples) or bytes_read(samples) or uses_network(samples):
         return Motion.ADVANCING
     if is_busy(samples):
         return Motion.ADVANCING if has_moved(samples) else Motion.SPINNING

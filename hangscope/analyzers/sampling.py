@@ -6,7 +6,8 @@ from hangscope.analyzers import motion
 from hangscope.analyzers.calls import DEVICE, held_call
 from hangscope.analyzers.job import Actor, Job
 from hangscope.analyzers.motion import Motion
-from hangscope.analyzers.verdict import STILL_SECONDS, diagnose
+from hangscope.analyzers.verdict import STILL_SECONDS, diagnose, judge
+from hangscope.analyzers.waits import build_graph
 from hangscope.model import Capture, Process
 
 _SETTLING_SECONDS = 3.5
@@ -63,3 +64,15 @@ def worth_pausing(capture: Capture) -> list[Process]:
         and job.main(process).motion not in (Motion.ADVANCING, Motion.UNKNOWN)
     ]
     return sorted(stuck, key=lambda process: process.role != "rank")
+
+
+def has_advanced(capture: Capture) -> bool:
+    """Whether the job, or anything that it waits for, showed a new stack or moved data."""
+    ends = build_graph(Job(capture)).ends()
+    return any(isinstance(end, Actor) and end.motion is Motion.ADVANCING for end in ends)
+
+
+def is_coming_to_a_halt(capture: Capture) -> bool:
+    """Whether only the early part of the samples keeps this from being a hang."""
+    period = max((motion.span(lead.samples) for lead in Job(capture).leads), default=0.0)
+    return judge(Job(capture, max(period / 3, STILL_SECONDS))).status == "hang"

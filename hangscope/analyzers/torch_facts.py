@@ -36,6 +36,14 @@ RENDEZVOUS = {"init_process_group", "new_group"}
 # No rank leaves one of these before all have entered. From a rooted one, some can.
 SYNCHRONISING = {"all_reduce", "all_gather", "reduce_scatter", "barrier", "monitored_barrier"}
 ROOTED = {"broadcast": "src", "scatter": "src", "reduce": "dst", "gather": "dst"}
+# Every rank must pass these as many elements, of one type.
+EQUAL_INPUTS = {"all_reduce", "broadcast", "reduce", "all_gather"}
+# What a rank raises when another fails it.
+COMMUNICATION_ERROR = re.compile(
+    r"Timed out waiting|Connection (closed|reset) by peer|wait timeout after|Socket Timeout"
+    r"|failed to pass monitoredBarrier|collective operation timeout"
+    r"|gloo.*Broken pipe|NCCL communicator was aborted|ncclRemoteError"
+)
 
 BACKWARD = [
     FramePattern("torch/autograd/graph.py", "_engine_run_backward"),

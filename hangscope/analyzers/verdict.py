@@ -22,25 +22,39 @@ _CONFIDENCES = ["confirmed", "likely", "possible"]
 
 
 def diagnose(capture: Capture) -> Diagnosis:
-    whole = _judge(job := Job(capture))
+    whole = judge(job := Job(capture))
     period = max((motion.span(lead.samples) for lead in job.leads), default=0.0)
-    if whole.status == "hang" or period <= STILL_SECONDS or not _has_moved(job):
+    if (
+        whole.is_proven
+        or whole.status == "failed"
+        or period <= STILL_SECONDS
+        or not _has_moved(job)
+    ):
         return whole
     # The job may have come to a halt while it was watched. Having just seen it move, we need
-    # more than a possibility to call that a hang.
-    lately = _judge(Job(capture, STILL_SECONDS))
-    is_sure = lately.root_cause is not None and lately.root_cause.confidence != "possible"
-    return lately if lately.status == "hang" and is_sure else whole
+    # more than a possibility to call that a hang; and a watchdog, which can wait, needs proof.
+    lately = judge(Job(capture, STILL_SECONDS))
+    is_likely = lately.status == "hang" and lately.findings[0].confidence == "likely"
+    can_wait = job.incident is not None and job.incident.trigger == "stall"
+    is_better = lately.is_proven or (is_likely and whole.status != "hang" and not can_wait)
+    return lately if is_better else whole
 
 
 def _has_moved(job: Job) -> bool:
     return any(lead.motion is not Motion.BLOCKED for lead in job.leads)
 
 
-def _judge(job: Job) -> Diagnosis:
+def judge(job: Job) -> Diagnosis:
     graph = build_graph(job)
-    findings = _root_causes(build_findings(find_causes(graph), graph))
+    findings = _root_causes(build_findings(find_causes(job, graph), graph))
     status, summary = (findings[0].status, findings[0].summary) if findings else _state(job, graph)
+    if crashed := [lead for lead in job.leads if lead.process.crash]:
+        status = "failed"
+        summary = summary if findings else f"{wording.subject(crashed)} failed to communicate"
+    elif status == "hang" and not _is_long_enough(job, findings[0]):
+        status = "inconclusive"
+    for finding in findings[:1]:
+        finding.status = status
     return Diagnosis(
         status=status,
         summary=summary,
@@ -50,12 +64,21 @@ def _judge(job: Job) -> Diagnosis:
     )
 
 
+def _is_long_enough(job: Job, finding: Finding) -> bool:
+    """A capture made in haste, before a job is ended, cannot turn a possibility into a hang."""
+    watched = max(motion.span(lead.samples) for lead in job.leads)
+    return finding.confidence != "possible" or job.incident is None or watched >= STILL_SECONDS
+
+
 def _root_causes(findings: list[Finding]) -> list[Finding]:
     # While one rank works, another that seems stuck may be waiting for its result, in a file say.
     if any(finding.status == "slow" for finding in findings):
         findings = [f for f in findings if f.status == "slow" or f.confidence != "possible"]
+    # The others had no time to reach their waits, so only the failure is known to be a cause.
+    if failures := [finding for finding in findings if finding.status == "failed"]:
+        return failures
     if any(finding.status == "hang" for finding in findings):
-        findings = [finding for finding in findings if finding.status in ("hang", "failed")]
+        findings = [finding for finding in findings if finding.status == "hang"]
     return sorted(
         findings,
         key=lambda f: (
@@ -82,18 +105,21 @@ def _state(job: Job, graph: WaitGraph) -> tuple[Status, str]:
     actors = [end for end in ends if isinstance(end, Actor)]
     if any(isinstance(end, Meeting) and is_transferring(end) for end in ends):
         return "healthy", f"{who.is_} exchanging data"
-    if working := [a for a in actors if a.motion.is_work and not _is_held_by_device(a)]:
+    # Past a watchdog's timeout, using a core at one line no longer passes for progress.
+    spins_count = not job.is_overdue
+    if working := [a for a in actors if _is_working(a, spins_count)]:
         is_advancing = any(actor.motion is Motion.ADVANCING for actor in working)
         doing = "advancing" if is_advancing else "computing"
         return "healthy", f"{wording.subject(working).is_} {doing}, and nothing is stuck behind it"
     if servers := [actor for actor in (*leads, *actors) if idle.is_serving(actor)]:
         return "healthy", f"{wording.subject(servers[:1]).is_} a server, waiting for requests"
-    if all(map(idle.is_sleeping, leads)):
+    if all(map(idle.is_sleeping, leads)) and not job.is_overdue:
         return "healthy", f"{who.is_} in a sleep of {who.verb('its', 'their')} own"
     if job.unseen and any(isinstance(node, Meeting) for node in graph.nodes):
         return "inconclusive", f"{who.waits} for {job.unseen.phrase()}, which could not be seen"
     return "inconclusive", f"{who.is_} not advancing, and no cause was found"
 
 
-def _is_held_by_device(actor: Actor) -> bool:
-    return actor.motion is Motion.SPINNING and waits_for_device(actor)
+def _is_working(actor: Actor, spins_count: bool) -> bool:
+    is_computing = spins_count and actor.motion is Motion.SPINNING and not waits_for_device(actor)
+    return is_computing or actor.motion is Motion.ADVANCING

@@ -101,6 +101,8 @@ def activity(party: Party) -> str:
     if isinstance(party, Absentee):
         return "exited" if party.has_exited else "not seen"
     process = party.process
+    if process.crash and process.crash.kind and party.is_main:
+        return f"raised {process.crash.kind}"
     if not party.is_alive:
         halted = {"stopped": "stopped", "frozen": "frozen", "traced": "held by a debugger"}
         return halted.get(process.state) or ending(process)
@@ -109,7 +111,7 @@ def activity(party: Party) -> str:
     if party.motion.is_work:
         if motion.bytes_written(party.samples):
             return "writing"
-        if motion.bytes_read(party.samples):
+        if motion.bytes_read(party.samples) or motion.uses_network(party.samples):
             return "reading"
         return "advancing" if party.motion is Motion.ADVANCING else "computing"
     if party.samples[-1].state == "D":
@@ -126,6 +128,8 @@ def activity(party: Party) -> str:
 def observation(actor: Actor) -> str:
     """What the samples showed of a thread, to stand under its source line."""
     samples = actor.samples
+    if actor.process.crash and actor.is_main:
+        return f"raised {actor.process.crash.kind}" if actor.process.crash.kind else ""
     if actor.motion is Motion.UNKNOWN:
         return ""
     period = duration(motion.span(samples))

@@ -26,7 +26,8 @@ def _leave(number: int, _: FrameType | None) -> NoReturn:
 def main() -> None:
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):
         number = getattr(signal, name, None)
-        if number and not (name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN):
+        # One that is ignored, as under nohup, stays so: a job started by `run` inherits that.
+        if number and signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _leave)
     try:
         hangscope(prog_name="hangscope")

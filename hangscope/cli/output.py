@@ -3,46 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import sys
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
 from hangscope import bundle
 from hangscope.diagnosis import Diagnosis, Status
-from hangscope.model import Capture, Gap
+from hangscope.model import Capture
 from hangscope.report.json_report import to_json
 from hangscope.report.styled import labelled, line
+from hangscope.report.terminal import console, print_lines
 from hangscope.report.text_report import render
 
 if TYPE_CHECKING:
     from hangscope.collectors.live.checks import Check
 
 EXIT_CODES: dict[Status, int] = {"healthy": 0, "slow": 0, "hang": 1, "failed": 1, "inconclusive": 3}
-_WIDEST = 120
-_ASCII = str.maketrans({"└": "`", "├": "|", "│": "|", "─": "-", "…": "~"})
-
-
-def console(*, stderr: bool = False) -> Console:
-    stream = sys.stderr if stderr else sys.stdout
-    if isinstance(stream, io.TextIOWrapper):
-        stream.reconfigure(errors="backslashreplace")
-    screen = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
-    screen.width = max(40, min(screen.width, _WIDEST))
-    return screen
-
-
-def print_lines(screen: Console, lines: Iterable[Text]) -> None:
-    for text in lines:
-        if screen.options.ascii_only:
-            text.plain = text.plain.translate(_ASCII)
-        screen.print(text, soft_wrap=True)
 
 
 def show(diagnosis: Diagnosis, saved: Path | None, *, as_json: bool, stacks: bool = False) -> None:
@@ -88,15 +68,6 @@ def progress() -> Iterator[Callable[[str], None]]:
 
 
 def save(capture: Capture, out: Path) -> Path | None:
-    """A capture is never lost to a bad folder: it goes to a temporary one, with a gap to say so."""
-    for folder in (out, None):
-        try:
-            saved = bundle.save(capture, folder or Path(tempfile.gettempdir()))
-        except OSError as error:
-            problem = f"the bundle could not be saved in {folder or 'a temporary folder'}"
-            remedy = "free some space, or pass another folder to --out"
-            capture.gaps.append(Gap(f"{problem} ({error.strerror})", remedy))
-        else:
-            print_lines(console(stderr=True), [line((f"saved {saved}", "dim"))])
-            return saved
-    return None
+    if saved := bundle.save_somewhere(capture, out):
+        print_lines(console(stderr=True), [line((f"saved {saved}", "dim"))])
+    return saved

@@ -13,6 +13,7 @@ import pytest
 from harness import HANGSCOPE, Verdict, hangscope, needs, needs_root, wait_until
 
 from hangscope.collectors.live import native, pyspy
+from hangscope.collectors.live.discovery import find_job
 from hangscope.collectors.live.helpers import Helpers
 from hangscope.collectors.live.session import LiveCapture
 
@@ -66,7 +67,7 @@ def test_fifty_captures_change_no_result(ranks):
     for _ in range(50):
         # Harsher than `attach`, which would not pause a job that advances.
         with Helpers() as helpers:
-            live = LiveCapture([job.pid], helpers)
+            live = LiveCapture(find_job([job.pid]), helpers, job.pid)
             live.sample()
             live.read_native_stacks(pids[1:])
     assert all(p.main_thread.native for p in live.snapshot().processes if p.role == "rank")
@@ -180,7 +181,7 @@ def test_a_process_that_ends_in_mid_capture_is_a_gap(script):
         time.sleep(1000)
     """)
     with Helpers() as helpers:
-        live = LiveCapture([job.pid], helpers)
+        live = LiveCapture(find_job([job.pid]), helpers, job.pid)
         live.sample()
         (job.folder / "end").touch()
         job.wait_ready(2)

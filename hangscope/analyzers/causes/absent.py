@@ -12,7 +12,7 @@ from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.wording import Party
 from hangscope.diagnosis import Confidence
 
-_SHORT_SLEEP = 30.0
+SHORT_SLEEP = 30.0
 
 
 def explain_absence(party: Party, graph: WaitGraph) -> Cause | None:
@@ -80,7 +80,7 @@ def _wakes_in(actor: Actor) -> float | None:
 
 def _wakes_soon(actor: Actor, waiter: Actor) -> bool:
     left = _wakes_in(actor)
-    is_short = left is not None and left <= _SHORT_SLEEP
+    is_short = left is not None and left <= SHORT_SLEEP
     return is_short and idle.is_sleeping(actor) and not _is_polling(actor, waiter)
 
 
@@ -118,7 +118,7 @@ def _absent(actor: Actor, meeting: Meeting, is_certain: bool) -> Cause:
     is_endless = bool(loop and loop.endless and _is_polling(actor, next(iter(meeting.calls))))
     if loop and is_endless:
         evidence.append(f"the `while True` at line {loop.start} has no way out")
-    elif left is not None and left > _SHORT_SLEEP:
+    elif left is not None and left > SHORT_SLEEP:
         evidence.append(f"its wait has up to {wording.duration(left)} to go")
     if actor.samples[-1].state == "D" and actor.thread.syscall:
         evidence.append(f"it is in D state, in the kernel's {actor.thread.syscall.kernel_function}")
@@ -127,7 +127,7 @@ def _absent(actor: Actor, meeting: Meeting, is_certain: bool) -> Cause:
     others_stir = any(
         motion.has_run(other.samples) for other in actor.siblings if other.frames and other.samples
     )
-    is_stuck = is_endless or (left or 0) > _SHORT_SLEEP or (waits_untimed and not others_stir)
+    is_stuck = is_endless or (left or 0) > SHORT_SLEEP or (waits_untimed and not others_stir)
     confidence: Confidence = "likely" if is_certain and is_stuck else "possible"
     target = "the next collective" if call.label == "GPU sync" else call.label
     return Cause(

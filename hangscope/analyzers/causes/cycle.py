@@ -22,7 +22,7 @@ def explain_cycle(cycle: Sequence[Node], graph: WaitGraph) -> Cause | None:
     inside = set(cycle)
     calls = {a: call for meeting in meetings for a, call in meeting.calls.items() if a in inside}
     kinds = [meeting.call for meeting in meetings]
-    groups = {(call.group.name, call.group.ranks) for call in kinds if not call.is_rendezvous}
+    groups = {call.group.key for call in kinds if not call.is_rendezvous}
     is_one_group = len(groups) <= 1 and not any(call.is_point_to_point for call in kinds)
     conflicts = is_one_group and _conflict(kinds)
     exits = graph.exits(cycle)
@@ -36,7 +36,7 @@ def explain_cycle(cycle: Sequence[Node], graph: WaitGraph) -> Cause | None:
     is_certain = all(graph.waits[node].is_certain for node in cycle)
     is_visible = all(call.operation not in (DEVICE, None) for call in kinds)
     confidence: Confidence = "confirmed" if is_certain and is_visible and not exits else "likely"
-    if not all(call.is_group_known or call.group.issued for call in calls.values()):
+    if not all(call.is_group_known or call.group.count for call in calls.values()):
         confidence = "possible"
     if is_one_group and len(meetings) > 1:
         return explain_mismatch([meeting.calls for meeting in meetings], confidence)

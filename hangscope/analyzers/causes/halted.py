@@ -35,7 +35,11 @@ def explain_exit(party: Party, graph: WaitGraph) -> Cause | None:
             return None
         how = "it was started on this host, and has no process now"
     elif party.process.state in GONE and party.process.role == "rank":
-        how = f"pid {party.process.pid}: {wording.ending(party.process)}"
+        how = f"pid {party.process.pid} has {wording.ending(party.process)}".replace(
+            "has killed", "was killed"
+        )
+        if last := party.job.default_group(party.process).collectives[-1:]:
+            how += f"; its last collective was {last[0].name} #{last[0].number} (default group)"
     else:
         return None
     return Cause(

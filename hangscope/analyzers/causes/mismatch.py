@@ -65,6 +65,8 @@ def _weights(sides: Sequence[Side]) -> list[int]:
 
 def _contrast(odd: Actor, odd_call: Call, usual: Actor, usual_call: Call) -> tuple[str, str]:
     """The shortest names that tell two calls apart."""
+    if odd_call.operation == usual_call.operation and odd_call.inputs != usual_call.inputs:
+        return f"{odd_call.label} of {odd_call.inputs}", f"one of {usual_call.inputs}"
     if odd_call.label != usual_call.label:
         return odd_call.label, usual_call.label
     if odd_call.name != usual_call.name:
@@ -80,6 +82,8 @@ def _contrast(odd: Actor, odd_call: Call, usual: Actor, usual_call: Call) -> tup
 
 
 def _advice(odd: Actor, odd_call: Call, usual: Actor, usual_call: Call) -> str:
+    if odd_call.inputs != usual_call.inputs and alignment.path(odd) == alignment.path(usual):
+        return "pass tensors of one size and dtype on every rank; pad them if they can differ"
     if odd_call.operation == usual_call.operation and odd_call.peer != usual_call.peer:
         root = torch.ROOTED.get(odd_call.operation or "", "root")
         return f"pass the same `{root}` on every rank; it is a global rank, not a local one"

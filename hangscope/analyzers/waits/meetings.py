@@ -36,13 +36,13 @@ def _meetings(calls: dict[Actor, Call]) -> list[Meeting]:
     # NCCL calls return at once and Python blocks later, so without counts, ranks on different
     # lines or in different calls may well be held up by one and the same collective.
     opaque = {
-        (call.group.name, call.group.ranks)
+        call.group.key
         for call in calls.values()
         if call.operation == DEVICE and call.number is None
     }
     together: dict[Hashable, dict[Actor, Call]] = defaultdict(dict)
     for actor, call in calls.items():
-        group = call.group.name, call.group.ranks
+        group = call.group.key
         key: Hashable = (group, call.operation, call.peer, call.number)
         if call.is_point_to_point and call.peer is not None:
             ends = (actor.rank, call.peer) if call.operation == "send" else (call.peer, actor.rank)
@@ -70,6 +70,8 @@ def _missing_members(
         is_elsewhere = other is not None and (
             other.is_point_to_point or other.group.name != call.group.name
         )
+        if other and not is_elsewhere and other.number is not None:
+            issued = other.number  # it may have issued more behind the one that it is stuck in
         return issued > call.number or (issued == call.number and is_elsewhere)
 
     # A broadcast lets its receivers go one by one. Those it let go are not what it waits for.

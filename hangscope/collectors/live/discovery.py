@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 from hangscope.collectors.live import identity, procfs
 from hangscope.collectors.live.deadline import map_within
@@ -14,17 +14,24 @@ from hangscope.errors import HangscopeError
 from hangscope.ranks import RankSet
 
 _DEADLINE = 3.0
+# Children that are not the job's. Asked after the processes are listed, so that none is missed.
+Spared = Callable[[], Collection[int | None]]
 
 
 class _Table:
     """This host's processes at one moment. Each is inspected only when it is asked for."""
 
-    def __init__(self) -> None:
+    def __init__(self, known: Mapping[int, Member] | None = None) -> None:
         self.stats = {pid: stat for pid in procfs.numbered("/proc") if (stat := procfs.stat(pid))}
         self._children: dict[int, list[int]] = defaultdict(list)
         for stat in self.stats.values():
             self._children[stat.parent].append(stat.pid)
-        self._members: dict[int, Member] = {}
+        self._members = {
+            pid: member
+            for pid, member in (known or {}).items()
+            if (stat := self.stats.get(pid))
+            and (stat.start_ticks, stat.name) == (member.stat.start_ticks, member.first_name)
+        }
         self.own_ancestors = set(self.ancestors(os.getpid()))
 
     def members(self, pids: Iterable[int]) -> list[Member]:
@@ -51,6 +58,9 @@ class _Table:
                 waiting += self._children[pid]
         return found
 
+    def below(self, parent: int, spared: Collection[int | None]) -> set[int]:
+        return set().union(*(self.tree(pid) for pid in self._children[parent] if pid not in spared))
+
     def others(self, known: set[int]) -> list[int]:
         skipped = known | {os.getpid()}
         return [
@@ -58,14 +68,39 @@ class _Table:
         ]
 
 
-def find_job(pids: Sequence[int]) -> list[Member]:
-    table = _Table()
+def find_job(pids: Sequence[int], known: Mapping[int, Member] | None = None) -> list[Member]:
+    """`known` are members from an earlier search, which need not be inspected again."""
+    table = _Table(known)
     given = [_process_of(pid, table) for pid in pids]
     found = set().union(*(table.tree(_top(pid, table)) for pid in given))
     found = _one_job(found | _slurm_tasks(found, table), given, table)
     found |= _peers(found, table)
     members = table.members(found)
     identity.assign_roles(members)
+    return members
+
+
+def find_trees(roots: Sequence[int], known: Mapping[int, Member]) -> list[Member]:
+    table = _Table(known)
+    return _first_job(set().union(*map(table.tree, set(roots) & table.stats.keys())), table)
+
+
+def find_below(parent: int, spared: Spared, known: Mapping[int, Member]) -> list[Member]:
+    table = _Table(known)
+    return _first_job(table.below(parent, spared()), table)
+
+
+def alive_below(parent: int, spared: Spared) -> set[int]:
+    table = _Table()
+    return {pid for pid in table.below(parent, spared()) if not table.stats[pid].is_zombie}
+
+
+def _first_job(found: set[int], table: _Table) -> list[Member]:
+    """A capture is of one job; where a script runs several at once, of the oldest."""
+    members = table.members(found)
+    identity.assign_roles(members)
+    if len(jobs := identity.split_jobs(members)) > 1:
+        members = table.members(_territory(jobs[0], jobs, found, table))
     return members
 
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import subprocess
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 _REAP_SECONDS = 2.0
 
@@ -19,9 +20,21 @@ class Helpers:
         self._started: list[subprocess.Popen[bytes]] = []
         self._closed = False
 
-    def start(self, command: Sequence[str]) -> subprocess.Popen[bytes]:
+    @property
+    def pids(self) -> list[int]:
+        with self._lock:
+            return [helper.pid for helper in self._started if helper.returncode is None]
+
+    def start(
+        self, command: Sequence[str], variables: Mapping[str, str] | None = None
+    ) -> subprocess.Popen[bytes]:
         # A debuginfod server would be asked for symbols while the job stands paused.
-        environment = {**os.environ, "DEBUGINFOD_URLS": "", "RUST_BACKTRACE": "0"}
+        environment = {
+            **os.environ,
+            "DEBUGINFOD_URLS": "",
+            "RUST_BACKTRACE": "0",
+            **(variables or {}),
+        }
         with self._lock:
             if self._closed:
                 raise OSError("the capture is over")
@@ -33,6 +46,7 @@ class Helpers:
                 stderr=subprocess.PIPE,
                 env=environment,
                 start_new_session=True,
+                preexec_fn=_unblock_signals if variables else None,
             )
             self._started = [*(h for h in self._started if h.returncode is None), helper]
         return helper
@@ -47,6 +61,11 @@ class Helpers:
             helper.kill()
         for helper in self._started:
             end(helper)
+
+
+def _unblock_signals() -> None:
+    """The supervisor blocks those that it relays, which the user's command must not inherit."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
 
 def end(helper: subprocess.Popen[bytes]) -> None:

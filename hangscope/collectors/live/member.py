@@ -36,6 +36,9 @@ class Member:
     rank: int | None = None
     world_size: int | None = None
 
+    def __post_init__(self) -> None:
+        self.first_name = self.stat.name  # another one means that it has run exec since
+
     @property
     def pid(self) -> int:
         return self.stat.pid

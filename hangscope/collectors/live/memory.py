@@ -19,7 +19,7 @@ class Unreadable(Exception):
 
 
 class Memory:
-    """Open only inside a `with` block, and again for each: a job may have thousands of processes."""
+    """Open only inside a `with` block, and again for each: a job may have many processes."""
 
     def __init__(self, pid: int) -> None:
         self.pid = pid

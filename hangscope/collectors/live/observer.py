@@ -18,10 +18,12 @@ from hangscope.collectors.live.memory import Memory, Unreadable
 from hangscope.collectors.live.pyobjects import Interpreter
 from hangscope.collectors.live.sockets import Sockets, read_sockets
 from hangscope.collectors.live.sources import Sources
-from hangscope.collectors.live.syscalls import read_syscall
+from hangscope.collectors.live.syscalls import awaited_descriptors, read_syscall
+from hangscope.collectors.live.tcp import Traffic
 from hangscope.collectors.live.variables import StackReader
+from hangscope.collectors.live.witness import AGENT_FILE, Witness
 from hangscope.collectors.redact import Redactor
-from hangscope.model import Frame, Group, ProcessState, Thread
+from hangscope.model import Frame, Gap, Group, ProcessState, Thread
 
 
 @dataclass
@@ -30,6 +32,8 @@ class Shared:
 
     helpers: Helpers
     keep_locals: bool
+    witness: Witness | None = None
+    traffic: dict[int, Traffic] = field(default_factory=dict)  # as of this round of samples
     sources: Sources = field(default_factory=Sources)
     redactor: Redactor = field(default_factory=Redactor)
     began: float = field(default_factory=time.monotonic)
@@ -44,17 +48,39 @@ class Observer:
         self.tracer: int | None = None
         self.sockets = Sockets()
         self.spy_error: pyspy.SpyError | None = None
+        self.used_fallback = False
+        self.gaps: list[Gap] = []
+        self.is_unresponsive = False
         self._shared = shared
         self._memory = member.interpreter.memory if member.interpreter else Memory(member.pid)
         self._issued: dict[str, list[tuple[float, int]]] = {}
-        self._variables: dict[int, dict[Hashable, int]] = {}
+        self._variables: dict[int, tuple[Hashable, int]] = {}
+        self._agent_tid: int | None = None
 
     @property
     def groups(self) -> list[Group]:
+        witness = self._shared.witness
+        recorded = witness.operations(self.member.pid) if witness else {}
         return [
-            msgspec.structs.replace(group, issued=list(self._issued.get(group.name, ())))
+            msgspec.structs.replace(
+                group,
+                issued=list(self._issued.get(group.name, ())),
+                operations=recorded.get(group.name, []),
+            )
             for group in (self.member.world.groups.values() if self.member.world else ())
         ]
+
+    def trim(self, since: float) -> None:
+        """Forget what is not needed to cover the time from `since` on."""
+        for thread in self.threads.values():
+            old = sum(sample.at <= since for sample in thread.samples)
+            del thread.samples[: max(0, old - 1)]
+            used = sorted({sample.stack for sample in thread.samples if sample.stack is not None})
+            thread.stacks = [thread.stacks[index] for index in used]
+            for sample in thread.samples:
+                sample.stack = None if sample.stack is None else used.index(sample.stack)
+        for counts in self._issued.values():
+            del counts[: max(0, sum(at <= since for at, _ in counts) - 1)]
 
     def sample(self) -> bool:
         """Always True, so that a caller with a deadline can tell that it returned."""
@@ -65,7 +91,9 @@ class Observer:
         if self.state in ("ended", "zombie"):
             return True
         self.threads = {
-            tid: self.threads.get(tid) or Thread(tid, look.name) for tid, look in looks.items()
+            tid: self.threads.get(tid) or Thread(tid, look.name)
+            for tid, look in looks.items()
+            if tid != self._agent_tid
         }
         for tid, thread in self.threads.items():
             if not thread.stacks:
@@ -77,12 +105,40 @@ class Observer:
                 memory = stack.enter_context(self._memory)
             for tid, thread in self.threads.items():
                 thread.syscall = read_syscall(pid, tid, memory)
-            if self.member.is_python and not self.member.is_denied:
-                interpreter = self._read_torch(memory, at) if memory else None
-                host_tids = {look.inner_tid: tid for tid, look in looks.items()}
-                self._read_stacks(memory, interpreter, host_tids)
+            if self.member.is_python:
+                self._read_python(memory, looks, at)
+            for tid, thread in self.threads.items():
+                if thread.stacks and thread.samples[-1].state == "S":
+                    descriptors = awaited_descriptors(pid, tid, thread.syscall, memory)
+                    thread.samples[-1].socket_bytes = self._count_traffic(descriptors)
         self.sockets = read_sockets(pid)
         return True
+
+    def _count_traffic(self, descriptors: list[int]) -> int:
+        targets = (procfs.link(f"/proc/{self.member.pid}/fd/{fd}") for fd in descriptors)
+        inodes = (int(target[8:-1]) for target in targets if target.startswith("socket:["))
+        return sum(self._shared.traffic[i].bytes for i in inodes if i in self._shared.traffic)
+
+    def _read_python(
+        self, memory: Memory | None, looks: dict[int, procfs.ThreadLook], at: float
+    ) -> None:
+        member, witness = self.member, self._shared.witness
+        member.is_denied = memory is None
+        interpreter = self._read_torch(memory, at) if memory else None
+        spied = None
+        if memory and not (self.spy_error and self.spy_error.is_final):
+            try:
+                spied = pyspy.dump(member.pid, self._shared.helpers)
+            except pyspy.SpyError as error:
+                self.spy_error = error
+        if witness and interpreter is None:
+            member.world = witness.world(member.pid)
+        # Not for a dump that merely failed once: the fallback is the less harmless way.
+        if witness and not spied and not (memory and member.main_stack and not self.used_fallback):
+            spied = witness.stacks(member.pid, looks)
+            self.used_fallback |= bool(spied)
+        host_tids = {look.inner_tid: tid for tid, look in looks.items()}
+        self._keep_stacks(spied or [], memory, interpreter, host_tids)
 
     def _read_state(self) -> None:
         pid = self.member.pid
@@ -119,17 +175,14 @@ class Observer:
             self.member.world = world or self.member.world
         return self.member.interpreter
 
-    def _read_stacks(
-        self, memory: Memory | None, interpreter: Interpreter | None, host_tids: dict[int, int]
+    def _keep_stacks(
+        self,
+        spied: list[pyspy.SpyThread],
+        memory: Memory | None,
+        interpreter: Interpreter | None,
+        host_tids: dict[int, int],
     ) -> None:
         member, shared = self.member, self._shared
-        if self.spy_error and self.spy_error.is_final:
-            return
-        try:
-            spied = pyspy.dump(member.pid, shared.helpers)
-        except pyspy.SpyError as error:
-            self.spy_error = error
-            return
         reader = StackReader(
             interpreter,
             member.world.groups if member.world else {},
@@ -138,7 +191,11 @@ class Observer:
             shared.keep_locals,
         )
         for raw, tid in zip(spied, pyspy.inner_tids(spied, host_tids, memory), strict=True):
-            if tid is None or not raw.frames:
+            if tid is None or not raw.frames or host_tids[tid] not in self.threads:
+                continue
+            if raw.frames[-1].filename.endswith(AGENT_FILE) and host_tids[tid] != member.pid:
+                self._agent_tid = host_tids[tid]  # no part of the job, and it wakes every second
+                del self.threads[self._agent_tid]
                 continue
             thread = self.threads[host_tids[tid]]
             frames, variables = reader.read(raw.frames)
@@ -148,9 +205,10 @@ class Observer:
             thread.name = raw.thread_name or (
                 "MainThread" if thread.tid == member.pid else thread.name
             )
-            versions = self._variables.setdefault(thread.tid, {})
             sample = thread.samples[-1]
-            sample.variables = versions.setdefault(variables, len(versions))
+            previous, version = self._variables.get(thread.tid, (variables, 0))
+            sample.variables = version + (variables != previous)
+            self._variables[thread.tid] = variables, sample.variables
             sample.holds_gil = raw.owns_gil
             sample.stack = _remember(thread, frames)
             if thread.tid == member.pid:

@@ -134,6 +134,7 @@ def look_at_threads(pid: int, at: float) -> dict[int, ThreadLook]:
             switches=int(status.get("voluntary_ctxt_switches", 0)),
             read_bytes=int(transferred.get("rchar", 0)),
             written_bytes=int(transferred.get("wchar", 0)),
+            writes=int(transferred.get("syscw", 0)),
         )
         looks[tid] = ThreadLook(thread.name, inner_id(status) or tid, sample)
     return looks

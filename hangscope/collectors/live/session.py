@@ -5,16 +5,19 @@ from __future__ import annotations
 import datetime
 import os
 import socket
+import time
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from hangscope.collectors.live import access, identity, native, pyspy
+from hangscope.collectors.live import access, identity, native, pyspy, tcp
 from hangscope.collectors.live.deadline import map_within
-from hangscope.collectors.live.discovery import find_job
 from hangscope.collectors.live.helpers import Helpers
+from hangscope.collectors.live.member import Member
 from hangscope.collectors.live.observer import Observer, Shared
-from hangscope.model import Capture, Gap, Host, Process, Thread
+from hangscope.collectors.live.witness import Witness
+from hangscope.frames import user_frames
+from hangscope.model import Capture, Crash, Gap, Host, Process, Site, Thread
 
 _SAMPLE_DEADLINE = pyspy.DEADLINE + 3
 _MOST_LANES = 32
@@ -23,33 +26,81 @@ _MOST_LANES = 32
 class LiveCapture:
     """The caller decides how often to sample, and whose native stacks are worth a pause."""
 
-    def __init__(self, pids: Sequence[int], helpers: Helpers, keep_locals: bool = False) -> None:
-        self._given_pid = pids[0]
+    def __init__(
+        self,
+        members: list[Member],
+        helpers: Helpers,
+        given_pid: int,
+        *,
+        keep_locals: bool = False,
+        witness: Witness | None = None,
+    ) -> None:
+        """`given_pid` is the one to name where a remedy is to attach again."""
+        self._given_pid = given_pid
         self._captured_at = datetime.datetime.now(datetime.timezone.utc).isoformat("T", "seconds")
-        self._members = find_job(pids)
-        self._shared = Shared(helpers, keep_locals)
-        self._observers = {member.pid: Observer(member, self._shared) for member in self._members}
-        self._gaps: dict[int, list[Gap]] = {member.pid: [] for member in self._members}
-        self._unresponsive: set[int] = set()
-        for member in self._members:
+        self._shared = Shared(helpers, keep_locals, witness)
+        self._observers: dict[int, Observer] = {}
+        self.follow(members)
+
+    @property
+    def members(self) -> dict[int, Member]:
+        return {pid: observer.member for pid, observer in self._observers.items()}
+
+    def follow(self, members: list[Member]) -> None:
+        """Observe these from now on, keeping the samples of those that were observed already."""
+        earlier, self._members, self._observers = self._observers, members, {}
+        for member in members:
+            if member.pid in earlier and earlier[member.pid].member is member:
+                self._observers[member.pid] = earlier[member.pid]
+                continue
+            self._observers[member.pid] = Observer(member, self._shared)
             self._shared.redactor.learn(member.first_environment.items())
             self._shared.redactor.learn(member.environment.items())
             self._shared.redactor.learn_command(member.command)
 
     def sample(self) -> None:
-        observers = [o for pid, o in self._observers.items() if pid not in self._unresponsive]
+        self._shared.traffic = tcp.read_traffic()
+        observers = [o for o in self._observers.values() if not o.is_unresponsive]
         lanes = min(4 * len(os.sched_getaffinity(0)), _MOST_LANES)
         results = map_within(_SAMPLE_DEADLINE, Observer.sample, observers, lanes)
         for observer, returned in zip(observers, results, strict=True):
-            if not returned:
-                self._unresponsive.add(observer.member.pid)
+            observer.is_unresponsive = not returned
+
+    def trim(self, seconds: float) -> None:
+        """Keep only the samples that cover the last `seconds`."""
+        for observer in self._observers.values():
+            observer.trim(time.monotonic() - self._shared.began - seconds)
+
+    def describe_crash(self, pid: int, crash: Crash) -> Crash:
+        """With its source lines looked up, and secrets masked."""
+        redactor, observer = self._shared.redactor, self._observers.get(pid)
+        for frame in user_frames(crash.frames) if observer else ():
+            self._shared.sources.site(
+                frame, pid, observer.member.stat.started_at if observer else 0
+            )
+        message = redactor.text(redactor.source(crash.message.strip().partition("\n")[0]))[:300]
+        return Crash(
+            crash.kind, message, [replace(f, file=redactor.path(f.file)) for f in crash.frames]
+        )
+
+    def sites(self) -> dict[str, dict[int, Site]]:
+        redactor = self._shared.redactor
+        return {
+            redactor.path(file): {
+                line: replace(site, text=redactor.source(site.text))
+                for line, site in list(sites.items())
+            }
+            for file, sites in list(self._shared.sources.sites.items())
+        }
 
     def read_native_stacks(self, pids: Sequence[int]) -> None:
         """Do this last: a pause wakes threads, which a later sample would take for progress."""
         pausable = []
         for pid in pids:
+            if self._observers[pid].member.is_denied:
+                continue
             if obstacle := self._obstacle_to_pausing(self._observers[pid]):
-                self._gaps[pid].append(obstacle)
+                self._observers[pid].gaps.append(obstacle)
             else:
                 pausable.append(pid)
         for pid, stacks in native.read_native_stacks(pausable, self._shared.helpers).items():
@@ -57,7 +108,7 @@ class LiveCapture:
                 thread.native = stacks.threads.get(tid, [])
             if stacks.error:
                 remedy = "attach again, or try `gdb -p PID`"
-                self._gaps[pid].append(Gap(f"no native stacks: {stacks.error}", remedy))
+                self._observers[pid].gaps.append(Gap(f"no native stacks: {stacks.error}", remedy))
 
     def _obstacle_to_pausing(self, observer: Observer) -> Gap | None:
         if observer.tracer:
@@ -78,13 +129,7 @@ class LiveCapture:
             captured_at=self._captured_at,
             pids=list(self._observers),
             exited_ranks=identity.exited_ranks(self._members),
-            sites={
-                redactor.path(file): {
-                    line: replace(site, text=redactor.source(site.text))
-                    for line, site in list(sites.items())
-                }
-                for file, sites in list(sources.sites.items())
-            },
+            sites=self.sites(),
             gaps=[Gap(redactor.path(gap.problem), gap.remedy) for gap in sources.gaps],
         )
         return Capture([host], [self._process(o, host.name) for o in self._observers.values()])
@@ -110,7 +155,7 @@ class LiveCapture:
             groups=observer.groups,
             listening=[redactor.text(address) for address in observer.sockets.listening],
             unanswered=observer.sockets.unanswered,
-            gaps=[*self._sampling_gaps(observer), *self._gaps[member.pid]],
+            gaps=[*self._sampling_gaps(observer), *observer.gaps],
         )
 
     def _thread(self, thread: Thread) -> Thread:
@@ -135,7 +180,7 @@ class LiveCapture:
             return [Gap("it ended during the capture", "see the job's log for why")]
         if observer.state == "zombie":
             return []
-        if member.pid in self._unresponsive:
+        if observer.is_unresponsive:
             problem = f"reading it got no answer in {_SAMPLE_DEADLINE:g} s"
             return [Gap(problem, f"see why with `sudo cat /proc/{member.pid}/stack`")]
         if not member.is_python:
@@ -143,6 +188,11 @@ class LiveCapture:
                 return []
             problem = "not a Python process, so only its kernel state was read"
             return [Gap(problem, f"see its stacks with `gdb -p {member.pid}`")]
+        if observer.used_fallback:
+            gap = access.denial(member.pid, self._given_pid) if member.is_denied else None
+            reason = gap.problem if gap else self._shared.redactor.text(str(observer.spy_error))
+            problem = f"only faulthandler's stacks, without variables or native frames ({reason})"
+            return [Gap(problem, gap.remedy if gap else "run `hangscope doctor`")]
         if member.is_denied:
             return [access.denial(member.pid, self._given_pid)]
         if observer.spy_error and (observer.spy_error.is_final or not member.main_stack):

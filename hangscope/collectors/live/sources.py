@@ -6,6 +6,7 @@ import os
 import stat
 import threading
 
+from hangscope.collectors.live import procfs
 from hangscope.collectors.live.deadline import call_within
 from hangscope.collectors.outline import Outline
 from hangscope.model import Frame, Gap, Site
@@ -40,6 +41,8 @@ class Sources:
         if file.startswith("<"):
             return None
         path = f"/proc/{pid}/root{file}" if file.startswith("/") else f"/proc/{pid}/cwd/{file}"
+        if file.startswith("/") and not procfs.link(f"/proc/{pid}/root"):
+            path = file  # its view of the files is closed to us, and most often is ours
         if (content := call_within(_DEADLINE, lambda: _read(path))) is None:
             self.gaps.append(Gap(f"{file} could not be read", "look up its lines by number"))
             return None

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import platform
+import re
+import struct
 import time
 
 from hangscope.collectors.live import procfs
-from hangscope.collectors.live.memory import Memory
+from hangscope.collectors.live.memory import Memory, Unreadable
 from hangscope.model import Syscall
 
 # The calls that block: name, x86-64 number, AArch64 number.
@@ -29,6 +32,21 @@ _NAMES = {
     "aarch64": {number: name for name, _, number in _CALLS if number is not None},
 }.get(platform.machine(), {})
 _TIMER_ABSTIME, _FUTEX_WAIT_BITSET, _FUTEX_CLOCK_REALTIME = 1, 9, 256
+_ON_ONE_DESCRIPTOR = {
+    *("read", "write", "pread", "pwrite", "readv", "writev", "ioctl", "fsync", "fdatasync"),
+    *(
+        "connect",
+        "accept",
+        "sendto",
+        "recvfrom",
+        "sendmsg",
+        "recvmsg",
+        "flock",
+        "fcntl",
+        "getdents",
+    ),
+}
+_MOST_DESCRIPTORS = 64
 _X86_SELECT = 23  # the only one here whose timeout is in microseconds
 
 
@@ -73,3 +91,29 @@ def _restarted(kernel_function: str, arguments: list[int]) -> str:
     if "nanosleep" in kernel_function:
         return "clock_nanosleep" if arguments[0] < 16 else "nanosleep"
     return "poll" if "poll" in kernel_function else "restart_syscall"
+
+
+def awaited_descriptors(
+    pid: int, tid: int, syscall: Syscall | None, memory: Memory | None
+) -> list[int]:
+    """The descriptors on which a blocked thread waits."""
+    if syscall is None or syscall.argument is None:
+        return []
+    if syscall.name in _ON_ONE_DESCRIPTOR:
+        return [syscall.argument]
+    if syscall.name == "epoll_wait":
+        watched = procfs.read(f"/proc/{pid}/fdinfo/{syscall.argument}")
+        return [int(fd) for fd in re.findall(r"^tfd: +(\d+)", watched, re.MULTILINE)][
+            :_MOST_DESCRIPTORS
+        ]
+    values = procfs.read(f"/proc/{pid}/task/{tid}/syscall").split()
+    if memory is None or len(values) < 7 or syscall.name not in ("poll", "select"):
+        return []
+    first, second = int(values[1], 16), int(values[2], 16)
+    with contextlib.suppress(Unreadable):
+        if syscall.name == "poll":  # an array of (descriptor, events, returned events)
+            polled = memory.read(first, 8 * min(second, _MOST_DESCRIPTORS))
+            return [fd for fd, _ in struct.iter_unpack("=iI", polled) if fd >= 0]
+        readable = int.from_bytes(memory.read(second, (min(first, 1024) + 7) // 8), "little")
+        return [fd for fd in range(readable.bit_length()) if readable >> fd & 1][:_MOST_DESCRIPTORS]
+    return []

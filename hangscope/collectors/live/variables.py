@@ -70,10 +70,14 @@ class StackReader:
         addresses: list[Hashable] = []
         if frame.function == "<module>" and self.interpreter:
             script = self.interpreter.module("__main__")
-            for name in sorted(names & script.keys()):
-                number = self.interpreter.integer(script[name])
-                values[name] = str(number)
-                addresses.append(script[name] if number is None else number)
+            for name, address in script.items():
+                if (number := self.interpreter.integer(address)) is not None:
+                    values[name] = str(number)
+                    addresses.append(number)
+                elif name in names:
+                    addresses.append(address)
+                elif is_secret_name(name):
+                    self.redactor.learn([(name, self.interpreter.string(address) or "")])
         _keep_integers(frame, values, {name for name in names if not is_secret_name(name)})
         return addresses
 
@@ -82,6 +86,8 @@ class StackReader:
             if pattern.matches(frame):
                 _keep_integers(frame, {n: v.repr or "" for n, v in variables.items()}, names)
         if known.C10D.matches(frame):
+            if not variables and len(self.groups) > 1:
+                frame.locals["group"] = ""  # read without locals, so it may be any
             self._keep_group(frame, variables)
         for pattern, attribute, name in _JOINED:
             if pattern.matches(frame) and self.interpreter and "self" in variables:

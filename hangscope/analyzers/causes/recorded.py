@@ -1,0 +1,60 @@
+"""Ranks whose Flight Recorder logs disagree on the collective in which a group is stuck."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+
+from hangscope.analyzers.calls import Call
+from hangscope.analyzers.causes.cause import Cause
+from hangscope.analyzers.causes.mismatch import Side, explain_mismatch
+from hangscope.analyzers.graph import Meeting, WaitGraph
+from hangscope.analyzers.job import Actor
+from hangscope.analyzers.torch_facts import EQUAL_INPUTS
+from hangscope.model import Operation
+
+GroupKey = Hashable
+
+
+def recorded_mismatches(graph: WaitGraph) -> Iterator[tuple[GroupKey, Cause]]:
+    """At most one for each group. It sees ranks that have gone on, or ended, too."""
+    stuck: dict[GroupKey, list[Meeting]] = defaultdict(list)
+    for node in graph.nodes:
+        if isinstance(node, Meeting) and node.call.number and node.call.group.operations:
+            stuck[node.call.group.key].append(node)
+    for key, meetings in stuck.items():
+        earliest = min(meetings, key=lambda meeting: meeting.call.number or 0)
+        held = {actor.rank: (actor, call) for m in meetings for actor, call in m.calls.items()}
+        if len(sides := _sides(earliest, held)) > 1:
+            yield key, explain_mismatch(sides, "confirmed")
+
+
+def _sides(meeting: Meeting, held: dict[int | None, tuple[Actor, Call]]) -> list[Side]:
+    job, group, number = next(iter(meeting.calls)).job, meeting.call.group, meeting.call.number
+    sides: dict[Hashable, Side] = defaultdict(dict)
+    for rank in group.ranks:
+        if (own := job.group_of(rank, group)) is None:
+            continue
+        if logged := next((op for op in own.collectives if op.number == number), None):
+            actor, call = held.get(rank) or (job.main(job.ranks[rank]), None)
+            if call is None or call.number != number:
+                call = Call(logged.name, logged.name, own, number=number)
+            sides[_signature(logged)][actor] = replace(call, inputs=_inputs(logged))
+    return list(sides.values())
+
+
+def _signature(operation: Operation) -> Hashable:
+    if operation.name not in EQUAL_INPUTS:
+        return operation.name
+    # Backends see a flat buffer, so [2, 3] and [6] are one size.
+    return operation.name, sum(map(math.prod, operation.sizes)), frozenset(operation.dtypes)
+
+
+def _inputs(operation: Operation) -> str:
+    """`Float[2, 3]`"""
+    shown = [
+        f"{dtype}{size}" for dtype, size in zip(operation.dtypes, operation.sizes, strict=False)
+    ]
+    return ", ".join(shown[:2]) + ", …" * (len(shown) > 2)

@@ -1,0 +1,135 @@
+"""The watchdog from inside a job. Importing this loads next to nothing."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from hangscope.watchdog.agent import agent
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from typing import Literal
+
+_watches: list[Watch] = []
+_allowances: list[Allowance] = []
+_has_looked_for_supervisor = False
+
+
+class Watch:
+    """What `watch` returns. It lasts until `stop`, the end of its `with` block, or the exit."""
+
+    def __init__(self, timeout: float, *, owns_agent: bool) -> None:
+        self.timeout = timeout
+        self._owns_agent = owns_agent
+
+    def stop(self) -> None:
+        if self not in _watches:
+            return
+        _watches.remove(self)
+        agent.note(kind="timeout", seconds=_watches[-1].timeout if _watches else 0)
+        if self._owns_agent and _watches:
+            _watches[0]._owns_agent = True
+        elif self._owns_agent:
+            agent.note(kind="unwatch")
+            agent.uninstall()
+            os.environ.pop(agent.CHANNEL_VARIABLE, None)
+
+    def __enter__(self) -> Watch:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, Exception) and self._owns_agent and self in _watches:
+            agent.say_goodbye(error)
+        self.stop()
+
+
+def watch(
+    timeout: float = 120.0,
+    *,
+    on_stall: Literal["report", "kill"] = "report",
+    out: str | os.PathLike[str] = "hangscope-incidents",
+    notify: str | Sequence[str] | None = None,
+) -> Watch:
+    """Watch this process and its job, as `hangscope run` would. Also a context manager.
+
+    Ranks of one job on one host share a supervisor, which has the first caller's settings. Under
+    `hangscope run`, only `timeout` takes effect. If no supervisor can be started, this warns and
+    the job goes on unwatched.
+    """
+    _check_seconds("timeout", timeout)
+    if on_stall not in ("report", "kill"):
+        raise ValueError(f"on_stall must be 'report' or 'kill', not {on_stall!r}")
+    is_supervised = _connect()
+    _watches.append(started := Watch(timeout, owns_agent=not is_supervised))
+    if is_supervised:
+        agent.note(kind="timeout", seconds=timeout)
+        return started
+    command = ["/bin/sh", "-c", notify] if isinstance(notify, str) else list(notify or ())
+    settings: dict[str, object] = {
+        "timeout": timeout,
+        "on_stall": on_stall,
+        "out": os.path.abspath(out),
+        "notify": command,
+    }
+    try:
+        if sys.platform != "linux":
+            raise OSError("that needs Linux")
+        from hangscope.watchdog.joining import join
+
+        join(settings)
+    except OSError as error:
+        import warnings
+
+        warnings.warn(f"hangscope cannot watch this job: {error}", RuntimeWarning, stacklevel=2)
+    return started
+
+
+def heartbeat(step: int | None = None) -> None:
+    """Say that the job has made progress. From the first call on, nothing else counts as that.
+
+    It is cheap enough for every step, and does nothing where the job is not watched.
+    """
+    if not _has_looked_for_supervisor:
+        _connect()
+    agent.heartbeat(step)
+
+
+class Allowance:
+    """What `allow` returns."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+
+    def __enter__(self) -> None:
+        _connect()
+        _allowances.append(self)
+        _announce_allowance()
+
+    def __exit__(self, *_: object) -> None:
+        _allowances.remove(self)
+        _announce_allowance()
+
+
+def allow(seconds: float) -> Allowance:
+    """`with hangscope.allow(3600):` gives a known long phase that much time without progress."""
+    _check_seconds("seconds", seconds)
+    return Allowance(seconds)
+
+
+def _announce_allowance() -> None:
+    longest = max((allowance.seconds for allowance in _allowances), default=0)
+    agent.note(kind="allow", seconds=min(longest, 1e9))
+
+
+def _check_seconds(name: str, value: float) -> None:
+    if not isinstance(value, (int, float)) or not value > 0:
+        raise ValueError(f"{name} must be a number of seconds above 0, not {value!r}")
+
+
+def _connect() -> bool:
+    """A process that was spawned by a watched one has the address, but no agent yet."""
+    global _has_looked_for_supervisor
+    _has_looked_for_supervisor = True
+    return agent.CHANNEL_VARIABLE in os.environ and agent.install()

@@ -1,0 +1,1 @@
+"""Watching a job from outside, with a small agent inside each of its Python processes."""

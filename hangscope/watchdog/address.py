@@ -1,0 +1,43 @@
+"""Where the supervisor listens: a Unix socket in a folder that only its owner can enter."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import stat
+from collections.abc import Iterator
+
+_LONGEST_PATH = 100  # of a Unix socket
+_BACKLOG = 4096
+
+
+def private_folders(name: str) -> Iterator[str]:
+    """Candidates, made as they are asked for. Memory comes first, since a disk can be full."""
+    for parent in ("/dev/shm", "/tmp", os.environ.get("TMPDIR", "/var/tmp")):
+        folder = os.path.join(parent, f"hangscope-{os.geteuid()}-{name}")
+        with contextlib.suppress(OSError):
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(folder, 0o700)
+            status = os.lstat(folder)
+            is_ours = stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid()
+            if is_ours and not status.st_mode & 0o077 and len(socket_path(folder)) < _LONGEST_PATH:
+                yield folder
+
+
+def socket_path(folder: str) -> str:
+    return os.path.join(folder, "socket")
+
+
+def listen(folder: str) -> socket.socket:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(socket_path(folder))
+    listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+    try:
+        listener.bind(socket_path(folder))
+        os.chmod(socket_path(folder), 0o600)
+        listener.listen(_BACKLOG)
+    except OSError:
+        listener.close()
+        raise
+    return listener

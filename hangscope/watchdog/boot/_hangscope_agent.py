@@ -1,0 +1,265 @@
+"""The part of the watchdog that runs inside the job: Python 3.9 or later, standard library only.
+
+Every process opens one connection to the supervisor, for heartbeats and for faulthandler's output.
+A process that uses torch.distributed also gets a thread, which sleeps on a second connection until
+it is asked something. Others get none: a thread makes `fork` unsafe, and Python 3.12 warn of it.
+
+Nothing here may raise into the job or wait for the supervisor without a deadline.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import _socket
+import _thread
+import atexit
+import faulthandler
+import os
+import sys
+import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+CHANNEL_VARIABLE = "HANGSCOPE_CHANNEL"  # "supervisor's pid:socket's path"
+# Sent only to a process that has connected, and so has registered it.
+STACK_SIGNAL = getattr(_signal, "SIGRTMIN", 0) + 13
+MESSAGE = b"\x1e"  # starts a line of JSON; other lines are faulthandler's
+ASK_PROGRESS, ASK_RECORD, ASK_STACKS = b"p", b"r", b"s"
+
+_PR_SET_PTRACER = 0x59616D61
+_C10D = "torch.distributed.distributed_c10d"
+_HEARTBEAT_SECONDS = 0.2
+_SEND_SECONDS = 2.0
+_EXIT_SECONDS = 3.0
+_HIGH_DESCRIPTOR = 600  # out of the way of programs that close and reuse low ones
+
+_notes: _socket.socket | None = None
+_service: _socket.socket | None = None
+_retired: list[int] = []  # a descriptor that faulthandler still holds
+_next_heartbeat = 0.0
+_is_hooked = False
+_was_rank = False
+
+
+def install() -> bool:
+    """Connect to the supervisor named in the environment, if there is one."""
+    global _notes, _is_hooked
+    if _notes is None and (_notes := _connect()):
+        faulthandler.register(STACK_SIGNAL, _notes.fileno(), all_threads=True)
+        while _retired:
+            os.close(_retired.pop())
+        _admit_supervisor()
+        if not _is_hooked:
+            _is_hooked = True
+            os.register_at_fork(after_in_child=_after_fork)
+            atexit.register(say_goodbye)
+            if _C10D not in sys.modules:
+                sys.meta_path.insert(0, _TorchWatcher)
+        if _C10D in sys.modules and not _was_rank:
+            _start_service()
+    return _notes is not None
+
+
+def uninstall(*, is_forked: bool = False) -> None:
+    global _notes, _service
+    notes, service, _notes, _service = _notes, _service, None, None
+    if notes:
+        # The handler stays, writing to nowhere: without one, a signal on its way would kill us.
+        nowhere = os.open(os.devnull, os.O_WRONLY)
+        os.dup2(nowhere, notes.fileno(), inheritable=False)
+        os.close(nowhere)
+        _retired.append(notes.detach())
+    if service and is_forked:
+        service.close()
+    elif service:
+        _end_service(service)
+
+
+def _end_service(connection: _socket.socket) -> None:
+    try:
+        connection.shutdown(_socket.SHUT_RDWR)  # wakes the thread, which closes it
+    except OSError:
+        pass
+
+
+def note(**message: object) -> None:
+    """Tell the supervisor something, without ever blocking."""
+    if _notes:
+        try:
+            _notes.send(_encode(message), _socket.MSG_DONTWAIT | _socket.MSG_NOSIGNAL)
+        except OSError:
+            pass
+
+
+def heartbeat(step: object) -> None:
+    global _next_heartbeat
+    if (now := time.monotonic()) >= _next_heartbeat:
+        _next_heartbeat = now + _HEARTBEAT_SECONDS
+        note(kind="heartbeat", step=step if isinstance(step, int) else None)
+
+
+def _encode(message: dict[str, object]) -> bytes:
+    import json
+
+    return MESSAGE + json.dumps(message, default=str).encode() + b"\n"
+
+
+def _connect() -> _socket.socket | None:
+    import fcntl
+
+    if not (path := os.environ.get(CHANNEL_VARIABLE, "").partition(":")[2]):
+        return None
+    connection = None
+    try:
+        connection = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
+        connection.settimeout(0)
+        connection.connect(path)
+        high = fcntl.fcntl(connection, fcntl.F_DUPFD_CLOEXEC, _HIGH_DESCRIPTOR)
+        moved = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, high)
+        moved.settimeout(None)
+        return moved
+    except OSError:
+        return None
+    finally:
+        if connection:
+            connection.close()
+
+
+def _admit_supervisor() -> None:
+    """Where Yama restricts ptrace, let the supervisor and its helpers, and no one else, read us."""
+    try:
+        import ctypes
+
+        supervisor = int(os.environ[CHANNEL_VARIABLE].partition(":")[0])
+        ctypes.CDLL(None).prctl(_PR_SET_PTRACER, *map(ctypes.c_ulong, (supervisor, 0, 0, 0)))
+    except (ImportError, OSError, ValueError):
+        pass
+
+
+def _after_fork() -> None:
+    global _was_rank
+    try:
+        _was_rank = bool(_groups())  # if so, this child is a worker with a copy of its groups
+        if _notes:
+            uninstall(is_forked=True)
+            install()
+    except Exception:
+        pass
+
+
+class _TorchWatcher:
+    """An import hook that finds nothing, and only notices torch.distributed being imported."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> None:
+        if name == _C10D:
+            # A new list, since the import system is going through the old one just now.
+            sys.meta_path = [finder for finder in sys.meta_path if finder is not _TorchWatcher]
+            _start_service()
+
+    @staticmethod
+    def invalidate_caches() -> None:
+        pass
+
+
+def _start_service() -> None:
+    global _service
+    if _notes and _service is None and (_service := _connect()):
+        try:
+            _thread.start_new_thread(_serve, (_service,))
+        except RuntimeError:
+            pass
+
+
+def _serve(connection: _socket.socket) -> None:
+    answers = {ASK_PROGRESS: _progress, ASK_RECORD: _record, ASK_STACKS: _stacks}
+    try:
+        # The job's signals must keep going to its own threads.
+        _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
+        connection.sendall(_encode({"kind": "service"}), _socket.MSG_NOSIGNAL)
+        while question := connection.recv(1):
+            try:
+                answer = answers[question]()
+            except Exception:  # torch is half imported, or a group is being destroyed
+                answer = _encode({"kind": "nothing"})
+            connection.sendall(answer, _socket.MSG_NOSIGNAL)
+        connection.close()
+    except Exception:
+        pass
+
+
+def _groups() -> list[tuple[Any, dict[int, int]]]:
+    """This rank's process groups with their members, the default group first."""
+    members = getattr(sys.modules.get(_C10D), "_pg_group_ranks", {})
+    return [(group, ranks) for group, ranks in list(members.items()) if hasattr(group, "rank")]
+
+
+def _progress() -> bytes:
+    groups, total = _groups(), 0
+    for group, _ in groups:
+        try:
+            total += group._get_sequence_number_for_group()
+        except Exception:  # only gloo, NCCL and UCC count
+            pass
+    rank = groups[0][0].rank() if groups else None
+    return _encode({"kind": "progress", "rank": rank, "total": total})
+
+
+def _record() -> bytes:
+    """Group membership, then each Flight Recorder's dump on a line of its own."""
+    c10d, groups = sys.modules[_C10D], _groups()
+    described = [
+        {"name": c10d._pg_names[group], "ranks": list(ranks), "backend": c10d._pg_map[group][0]}
+        for group, ranks in groups
+    ]
+    dumps = []
+    for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json"):
+        # The JSON form has no frames, whose first dump would import hundreds of modules.
+        if dump := getattr(sys.modules["torch._C._distributed_c10d"], name, None):
+            dumps.append(dump())
+    head = {"kind": "record", "rank": groups[0][0].rank() if groups else None, "groups": described}
+    return b"".join([_encode(head)[:-2], b', "dumps": [', b",".join(dumps), b"]}\n"])
+
+
+def _stacks() -> bytes:
+    """With the GIL held, no other thread can change its stack under faulthandler."""
+    threads = getattr(sys.modules.get("threading"), "_active", {})
+    names = {ident: (t.native_id, t.name) for ident, t in list(threads.items())}
+    if _notes:
+        faulthandler.dump_traceback(_notes.fileno(), all_threads=True)
+    note(kind="stacks", threads=names)
+    return b""
+
+
+def _describe(error: BaseException | None) -> dict[str, object] | None:
+    if error is None or isinstance(error, KeyboardInterrupt):
+        return None
+    frames, trace = [], error.__traceback__
+    while trace:
+        code = trace.tb_frame.f_code
+        frames.append({"file": code.co_filename, "line": trace.tb_lineno, "function": code.co_name})
+        trace = trace.tb_next
+    return {"kind": type(error).__name__, "message": str(error)[:2000], "frames": frames[-200:]}
+
+
+def say_goodbye(error: BaseException | None = None) -> None:
+    """Leave this rank's record, and stay until the others are captured, should it have failed."""
+    try:
+        if not (_service and (farewell := _connect())):
+            return
+        farewell.settimeout(_SEND_SECONDS)
+        goodbye = _encode(
+            {"kind": "goodbye", "error": _describe(error or getattr(sys, "last_value", None))}
+        )
+        farewell.sendall(_record() + goodbye, _socket.MSG_NOSIGNAL)
+        farewell.settimeout(_EXIT_SECONDS)
+        farewell.recv(1)
+        farewell.close()
+    except Exception:
+        pass
+    finally:
+        # The thread must not wake, and want the GIL, while the interpreter is torn down.
+        if _service:
+            _end_service(_service)

@@ -1,0 +1,76 @@
+"""The samples of one stall, and the capture that they make together with the agents' records."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping
+
+from hangscope.analyzers import worth_pausing
+from hangscope.collectors.live.helpers import Helpers
+from hangscope.collectors.live.member import Member
+from hangscope.collectors.live.session import LiveCapture
+from hangscope.model import Capture, Crash, Incident
+from hangscope.watchdog.channel import Channel, Peer
+from hangscope.watchdog.testimony import AgentWitness, departed_process
+
+Finder = Callable[[Mapping[int, Member]], list[Member]]
+
+
+class Evidence:
+    def __init__(self, find: Finder, channel: Channel, helpers: Helpers, pid: int) -> None:
+        self._find, self._channel, self._helpers, self._pid = find, channel, helpers, pid
+        self._live: LiveCapture | None = None
+        self.began = time.monotonic()
+        self.departed: dict[int | None, Peer] = {}  # by rank
+
+    @property
+    def is_empty(self) -> bool:
+        return self._live is None
+
+    def discard(self) -> None:
+        self._live = None
+
+    def sample(self, *, keep: float) -> None:
+        """Add a sample, and forget those that are not needed to cover the last `keep` seconds."""
+        if self._live is None:
+            self.began = time.monotonic()
+            witness = AgentWitness(self._channel)
+            self._live = LiveCapture(self._find({}), self._helpers, self._pid, witness=witness)
+            for peer in self._channel.ranks:
+                peer.dumps = []  # what was pending then is not now
+        else:
+            self._live.follow(self._find(self._live.members))
+        self._live.sample()
+        self._live.trim(keep)
+
+    def keep_last_sample(self) -> None:
+        assert self._live
+        self._live.trim(0)
+        self.began = time.monotonic()
+
+    def ask_agents(self, seconds: float) -> None:
+        self._channel.ask_for_records(seconds)
+
+    def read_native_stacks(self, incident: Incident) -> None:
+        assert self._live
+        stuck = worth_pausing(self.capture(incident))
+        self._live.read_native_stacks([process.pid for process in stuck])
+
+    def capture(self, incident: Incident, crashes: Mapping[int, Crash] | None = None) -> Capture:
+        """`crashes` are by pid."""
+        assert self._live
+        capture = self._live.snapshot()
+        capture.hosts[0].incident = incident
+        present = {p.rank for p in capture.processes if p.role == "rank" and p.threads}
+        for rank, peer in self.departed.items():
+            if rank not in present:
+                gone = departed_process(peer)
+                zombie = next((p for p in capture.processes if p.pid == gone.pid), None)
+                gone.exit_status = zombie.exit_status if zombie else None
+                capture.processes = [*(p for p in capture.processes if p is not zombie), gone]
+                capture.hosts[0].pids += [] if zombie else [gone.pid]
+        for process in capture.processes:
+            if crashes and process.pid in crashes:
+                process.crash = self._live.describe_crash(process.pid, crashes[process.pid])
+        capture.hosts[0].sites = self._live.sites()
+        return capture

@@ -1,0 +1,304 @@
+"""Following a job's progress, and deciding when it has an incident."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import socket
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Literal
+
+from hangscope.analyzers import diagnose, has_advanced, is_coming_to_a_halt
+from hangscope.analyzers.verdict import STILL_SECONDS
+from hangscope.analyzers.wording import duration
+from hangscope.collectors.live.helpers import Helpers
+from hangscope.diagnosis import Diagnosis, Status
+from hangscope.model import Capture, Crash, Incident, Trigger
+from hangscope.watchdog.channel import Channel, Peer
+from hangscope.watchdog.evidence import Evidence, Finder
+from hangscope.watchdog.incidents import Publisher, say
+from hangscope.watchdog.probes import ProbeSchedule
+from hangscope.watchdog.settings import Settings
+
+_SAMPLES_PER_TIMEOUT = 6
+_ANSWER_SECONDS = 1.0
+_SUSPENSION_SECONDS = 5.0  # a tick this late means that the supervisor itself was stopped
+
+
+class Monitor:
+    """Works on a thread of its own; other threads only hand it requests."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        listener: socket.socket | None,
+        helpers: Helpers,
+        find: Finder,
+        end_job: Callable[[], None],
+    ) -> None:
+        self._settings, self._end_job = settings, end_job
+        self._requests: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self.channel = Channel(listener, self._queue_departure)
+        self._evidence = Evidence(find, self.channel, helpers, os.getpid())
+        self._publisher = Publisher(settings, helpers)
+        self._progress_at = self._sampled_at = time.monotonic()
+        self._probes = ProbeSchedule(self._progress_at)
+        self._allowed = 0.0
+        self._reported: Status | None = None  # of the open incident
+        self._suspected_crash: Capture | None = None
+        self._is_ending = False
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def capture_on_request(self) -> None:
+        self._requests.put(self._capture_on_request)
+
+    def capture_before_end(self, reason: str) -> threading.Event:
+        """The event is set once the job's processes are no longer needed."""
+        sampled = threading.Event()
+        if self._is_ending:
+            sampled.set()
+        else:
+            self._is_ending = True
+            self._requests.put(partial(self._capture_before_end, reason, sampled))
+        return sampled
+
+    def stand_down(self) -> None:
+        """The job is being ended on purpose, so nothing that follows is an incident."""
+        self._is_ending = True
+
+    def finish(self, exit_code: int | None, seconds: float = 10.0) -> None:
+        """`exit_code` is negative for a signal, and None where it cannot be known."""
+        done = threading.Event()
+        self._requests.put(partial(self._conclude, exit_code, self._is_ending))
+        self._requests.put(done.set)
+        self._is_ending = True
+        done.wait(seconds)
+        self._publisher.finish()
+
+    def _run(self) -> None:
+        next_tick, has_complained = time.monotonic(), False
+        while True:
+            try:
+                with contextlib.suppress(queue.Empty):
+                    self._requests.get(timeout=max(0.0, next_tick - time.monotonic()))()
+                    continue
+                if (late := time.monotonic() - next_tick) > _SUSPENSION_SECONDS:
+                    self._progress_at += late
+                    self._evidence.discard()
+                if not self._is_ending:
+                    self._tick()
+            except Exception as error:
+                if os.environ.get("HANGSCOPE_DEBUG"):
+                    raise
+                if not has_complained:
+                    say(f"a capture failed ({type(error).__name__}: {error}); the job goes on")
+                has_complained = True
+                self._evidence.discard()
+            next_tick = time.monotonic() + min(1.0, self._timeout / 10)
+
+    @property
+    def _timeout(self) -> float:
+        asked = [peer.timeout for peer in self.channel.peers if peer.timeout]
+        return max(asked, default=self._settings.timeout)
+
+    @property
+    def _silence(self) -> float:
+        return time.monotonic() - self._progress_at
+
+    @property
+    def _measure(self) -> Literal["heartbeat", "collective", "activity"]:
+        if self.channel.heartbeat_at is not None:
+            return "heartbeat"
+        return "collective" if self.channel.collective_at and self.channel.ranks else "activity"
+
+    def _incident(self, trigger: Trigger) -> Incident:
+        patience = max(self._timeout, self._allowed)
+        return Incident(
+            trigger, patience, round(self._silence, 1), self._measure, self.channel.step
+        )
+
+    def _tick(self) -> None:
+        channel, now = self.channel, time.monotonic()
+        channel.ask_for_progress()
+        allowed = max((peer.allowance for peer in channel.peers), default=0.0)
+        latest = channel.heartbeat_at or channel.collective_at or 0.0
+        if allowed != self._allowed:  # the clock starts anew on entering and on leaving
+            self._allowed, latest = allowed, now
+        if latest > self._progress_at:
+            self._progress(latest)
+            self._evidence.discard()
+        if any(peer.rank in self._evidence.departed for peer in channel.ranks):  # a restart
+            self._evidence.departed.clear()
+            self._conclude(1, was_ending=False)
+        interval = self._timeout / _SAMPLES_PER_TIMEOUT
+        pids = [peer.pid for peer in channel.ranks or channel.peers]
+        if self._reported != "hang" and self._probes.is_due(now, self._silence, pids):
+            self._probe()
+        elif min(self._silence, now - self._sampled_at) >= min(max(interval, 0.5), 60.0):
+            self._sample()
+            self._review()
+
+    def _progress(self, at: float) -> None:
+        if self._reported:
+            say(f"the job has recovered, after {duration(at - self._progress_at)} without progress")
+        self._progress_at, self._reported = at, None
+        self._probes.progress()
+
+    def _sample(self) -> None:
+        self._evidence.sample(keep=self._timeout)
+        self._sampled_at = time.monotonic()
+
+    def _pause(self, seconds: float) -> bool:
+        """Wait between two samples. False if something more urgent came up, or progress."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and self._requests.empty():
+            time.sleep(0.05)
+        return self._requests.empty()
+
+    def _has_new_progress(self) -> bool:
+        self.channel.ask_for_progress()
+        return (self.channel.heartbeat_at or self.channel.collective_at or 0.0) > self._progress_at
+
+    def _probe(self) -> None:
+        before = sum(os.times()[:4])
+        self._sample()
+        if self._pause(STILL_SECONDS) and not self._has_new_progress():
+            self._sample()
+            self._evidence.ask_agents(_ANSWER_SECONDS)
+            self._review(is_probe=True)
+        if not self._reported:
+            spent = sum(os.times()[:4]) - before
+            self._probes.charge(time.monotonic(), spent, len(self.channel.ranks))
+
+    def _review(self, *, is_probe: bool = False) -> None:
+        incident = self._incident("stall")
+        capture = self._evidence.capture(incident)
+        has_window = time.monotonic() - self._evidence.began >= self._timeout / 2
+        is_overdue = incident.is_overdue and has_window
+        # A deadlock in two threads stands even while a third advances, so look for it first.
+        is_proven = is_probe and diagnose(capture).is_proven
+        if not is_proven and incident.measure == "activity" and has_advanced(capture):
+            if self._reported != "hang" or diagnose(capture).status != "hang":
+                self._progress(time.monotonic())
+            self._evidence.keep_last_sample()
+            return
+        is_settled = self._reported == "hang" and self._settings.on_stall == "report"
+        if is_settled or not (is_proven or is_overdue):
+            return
+        if not is_probe:
+            self._evidence.ask_agents(_ANSWER_SECONDS)
+            capture = self._evidence.capture(incident)
+        diagnosis = diagnose(capture)
+        if diagnosis.status != "hang" and (
+            self._reported
+            or (diagnosis.status == "healthy" and incident.measure != "heartbeat")
+            or is_coming_to_a_halt(capture)
+        ):
+            return
+        if not self._has_new_progress():
+            self._report_stall(incident, diagnosis)
+
+    def _report_stall(self, incident: Incident, diagnosis: Diagnosis) -> None:
+        if self._reported != "hang":
+            self._evidence.read_native_stacks(incident)
+            what = {"heartbeat": "heartbeat", "collective": "collective", "activity": "progress"}
+            step = f" (last step: {incident.step})" if incident.step is not None else ""
+            headline = f"no {what[incident.measure]} for {duration(incident.silence)}{step}"
+            diagnosis = self._publisher.publish(self._evidence.capture(incident), headline)
+            self._reported = diagnosis.status
+            self._evidence.discard()  # the pause woke its threads
+        # A stopped process may be resumed at any time, so it gets the whole timeout.
+        can_wait = not incident.is_overdue and all(
+            finding.code == "process-stopped" for finding in diagnosis.findings
+        )
+        is_fatal = diagnosis.status == "hang" and (incident.is_overdue or diagnosis.is_proven)
+        must_end = self._settings.on_stall == "kill" and is_fatal and not can_wait
+        if must_end and not self._has_new_progress():
+            self._is_ending = True
+            say("ending the job, since it hangs")
+            self._end_job()
+
+    def _burst(self, count: int, interval: float, answer_seconds: float) -> None:
+        self._sample()
+        # Earlier samples add weight to a stall, but not those from before it began.
+        if has_advanced(self._evidence.capture(self._incident("request"))):
+            self._evidence.keep_last_sample()
+        for _ in range(count - 1):
+            time.sleep(interval)
+            self._sample()
+        self._evidence.ask_agents(answer_seconds)
+
+    def _capture_on_request(self) -> None:
+        self._burst(4, 0.5, _ANSWER_SECONDS)
+        self._evidence.read_native_stacks(incident := self._incident("request"))
+        self._publisher.publish(self._evidence.capture(incident), "captured on request")
+        self._evidence.discard()
+
+    def _capture_before_end(self, reason: str, sampled: threading.Event) -> None:
+        try:
+            self._burst(3, 0.2, 0.3)
+        finally:
+            sampled.set()
+        capture = self._evidence.capture(self._incident("signal"))
+        self._publisher.publish(capture, f"captured the job on {reason}")
+
+    def _queue_departure(self, peer: Peer) -> None:
+        if self._is_ending:
+            self.channel.release(peer)
+        else:
+            self._requests.put(partial(self._on_departure, peer))
+
+    def _on_departure(self, peer: Peer) -> None:
+        """The first rank to leave may be crashing, and its launcher about to end the rest."""
+        is_first = not self._evidence.departed
+        self._evidence.departed[peer.rank] = peer
+        others = [other for other in self.channel.peers if other.rank not in (None, peer.rank)]
+        # After a reported hang, the ranks that time out are its victims.
+        is_suspect = peer.error is not None or (is_first and bool(self.channel.ranks))
+        try:
+            if self._is_ending or self._reported in ("hang", "failed") or not is_suspect:
+                return
+            if not self._evidence.is_empty and self._gave_up_waiting(peer):
+                return
+            self._evidence.discard()
+            self._burst(2, 0.15, 0.3)
+        finally:
+            self.channel.release(peer)
+        crashes = {other.pid: other.error for other in (peer, *others) if other.error}
+        first = next(iter(self._evidence.departed.values()))
+        if first.farewell is None or not crashes:
+            crashes.setdefault(first.pid, Crash())
+        self._suspected_crash = self._evidence.capture(self._incident("crash"), crashes)
+        self._evidence.discard()
+        if peer.error:
+            self._conclude(1, was_ending=False)
+            self._reported = "failed"
+
+    def _gave_up_waiting(self, peer: Peer) -> bool:
+        """A rank that had long been waiting ended by its own timeout, and is no culprit."""
+        departed, self._evidence.departed = self._evidence.departed, {}
+        capture = self._evidence.capture(self._incident("crash"))
+        self._evidence.departed = departed
+        cause = diagnose(capture).root_cause
+        is_recent = time.monotonic() - self._sampled_at < self._silence
+        has_failed = peer.error is not None or peer.farewell is None
+        if not (cause and is_recent and has_failed and cause.status == "hang"):
+            return False
+        self._publisher.publish(
+            capture, f"rank {peer.rank} ended after {duration(self._silence)} in a hang"
+        )
+        self._reported = "hang"
+        return True
+
+    def _conclude(self, exit_code: int | None, was_ending: bool) -> None:
+        """Whether a rank's leaving was a crash shows only in what became of the job."""
+        capture, self._suspected_crash = self._suspected_crash, None
+        if capture and exit_code and not was_ending:
+            self._publisher.publish(capture, "a rank has failed; the others were captured")
+        elif exit_code == 0 and self._reported in ("hang", "slow", "inconclusive", "healthy"):
+            self._progress(time.monotonic())
+        self._reported = None if self._reported == "failed" else self._reported

@@ -1,0 +1,16 @@
+"""How a job is to be watched."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Settings(Struct, frozen=True):
+    timeout: float = 120.0
+    on_stall: Literal["report", "kill"] = "report"
+    out: str = "hangscope-incidents"
+    notify: list[str] = []
+    keep: int = 20
+    grace: float = 10.0

@@ -1,0 +1,297 @@
+"""When the watchdog fires, and when it must not."""
+
+import json
+import os
+import signal
+import sys
+import time
+
+import pytest
+from harness import JOINED, PYTHON, READY, TORCH, needs, needs_root, torchrun, wait_until, watchdog
+
+KILL = ("--on-stall", "kill", "--grace", "2")
+ABSENT = """
+    dist.barrier()
+    ready()
+    if rank == 1:
+        time.sleep(1000)  # culprit
+    dist.all_reduce(x)
+"""
+
+
+def under_torchrun(new_job, program, *options, count=2):
+    job = new_job().write(program, READY + TORCH + JOINED)
+    return job.start([*watchdog(*options), *torchrun(count)]).wait_ready(count)
+
+
+def test_a_deadlock_is_ended_long_before_the_timeout(new_job):
+    program = """
+        dist.barrier()
+        ready()
+        if rank == 1:
+            dist.barrier()  # culprit
+        dist.all_reduce(x)
+    """
+    notify = "cat > notified; echo $HANGSCOPE_BUNDLE > where"
+    job = under_torchrun(new_job, program, *KILL, "--timeout", 1000, "--notify", notify, count=3)
+    assert job.exit_code() == 124
+    assert job.processes() == []
+    verdict = job.latest_incident()
+    assert verdict.blames == ("collective-mismatch", {1: job.line()})
+    assert json.loads((job.folder / "notified").read_text()) == verdict.json
+    assert [(job.folder / "where").read_text().strip()] == list(map(str, job.incidents))
+
+
+def test_chatter_is_no_progress_and_a_stall_is_reported_once(ranks):
+    chatter = """
+    import threading
+    def log():
+        while True:
+            print("still alive " * 10, flush=True)
+            time.sleep(0.05)
+    threading.Thread(target=log).start()
+    """
+    job = ranks(chatter + ABSENT, 2, prefix=watchdog("--timeout", 2)).wait_for("hang[rank-absent]")
+    time.sleep(6)
+    assert job.latest_incident().blames == ("rank-absent", {1: job.line()})
+    assert (len(job.incidents), job.started[0].poll()) == (1, None)
+
+
+def test_says_when_the_job_recovers(ranks):
+    program = """
+        dist.barrier()
+        ready()
+        while rank == 1 and not os.path.exists("go"):
+            time.sleep(0.1)
+        for _ in range(20):
+            dist.barrier()
+            time.sleep(0.1)
+    """
+    job = ranks(program, 2, prefix=watchdog("--timeout", 2)).wait_for("hang[rank-absent]")
+    (job.folder / "go").touch()
+    assert job.exit_code() == 0
+    assert job.output.count("the job has recovered") == 1
+
+
+LONG_PHASES = {
+    "checkpoint": "rank == 0 and [(torch.save(big, 'ckpt'), time.sleep(0.5)) for _ in range(16)]",
+    "evaluation": "t = time.time()\nwhile time.time() < t + 8: (big[:9999] * 2).sum()",
+    "evaluation on one rank": "t = time.time()\nwhile rank and time.time() < t + 8: big.sum()",
+    "nap": "time.sleep(8 * rank)",
+}
+
+
+@pytest.mark.parametrize("phase", LONG_PHASES)
+def test_a_long_phase_is_not_killed(ranks, phase):
+    program = (
+        f"big = torch.ones(10**5); dist.barrier(); ready()\n{LONG_PHASES[phase]}\ndist.barrier()"
+    )
+    job = ranks(program, 2, prefix=watchdog("--timeout", 2, *KILL))
+    assert (job.exit_code(), "hang[" in job.output) == (0, False), job.output
+
+
+DOWNLOAD = """
+    import socket, subprocess
+    server = socket.create_server(("127.0.0.1", 0))
+    client = socket.create_connection(server.getsockname())
+    drip = "for i in $(seq 14); do printf x; sleep 0.5; done"
+    subprocess.Popen(["setsid", "-f", "sh", "-c", drip], stdout=server.accept()[0]).wait()
+    ready()
+    client.makefile("rb").read(14)
+"""
+
+
+@pytest.mark.parametrize(
+    "program", ["ready(); time.sleep(7)", DOWNLOAD], ids=["a slow start", "a slow download"]
+)
+def test_a_plain_script_that_is_only_slow_is_not_killed(script, program):
+    job = script(program, prefix=watchdog("--timeout", 2, *KILL))
+    assert (job.exit_code(), "hang[" in job.output) == (0, False), job.output
+
+
+def test_a_plain_script_that_stands_still_is_killed(script):
+    program = "import threading; ready()\nthreading.Event().wait()  # culprit"
+    job = script(program, prefix=watchdog("--timeout", 2, *KILL))
+    assert job.exit_code() == 124
+    assert job.latest_incident().blames == ("no-progress", {None: job.line()})
+
+
+def test_an_idle_server_is_left_alone(script):
+    program = "import socket; s = socket.create_server(('127.0.0.1', 0)); ready(); s.accept()"
+    job = script(program, prefix=watchdog("--timeout", 1, *KILL))
+    time.sleep(7)
+    assert (job.started[0].poll(), job.incidents) == (None, [])
+
+
+@pytest.mark.parametrize(
+    ("odd", "named"),
+    [("torch.ones(8)", "Float[8]"), ("torch.ones(4, dtype=torch.int32)", "Int[4]")],
+)
+def test_the_flight_recorder_shows_a_differing_size_or_dtype(ranks, odd, named):
+    # Rank 0 holds the collective up, since gloo would go through with it, or abort.
+    program = f"""
+        dist.barrier()
+        ready()
+        time.sleep(1000 * (rank == 0))
+        dist.broadcast({odd} if rank == 2 else x, src=0)  # culprit
+    """
+    job = ranks(program, 4, prefix=watchdog(*KILL))
+    assert job.exit_code() == 124
+    verdict = job.latest_incident()
+    assert verdict.blames == ("collective-mismatch", {2: job.line()})
+    assert f"broadcast of {named}, ranks 1,3 in one of Float[4]" in verdict.cause["summary"]
+
+
+def test_a_cycle_of_handles_across_groups(ranks):
+    program = """
+        groups = [dist.new_group([0, 1]) for _ in range(2)]
+        ready()
+        work = dist.all_reduce(x, group=groups[rank], async_op=True)
+        work.wait()  # culprit
+    """
+    job = ranks(program, 2, prefix=watchdog(*KILL))
+    assert job.exit_code() == 124
+    assert job.latest_incident().blames == ("collective-cycle", {0: job.line(), 1: job.line()})
+
+
+def test_uses_the_record_of_a_rank_that_ended_before_the_stall(new_job):
+    program = """
+        dist.barrier()
+        dist.broadcast(x, src=0)
+        ready()
+        if rank == 1:
+            sys.exit()
+        dist.new_group([0, 1])
+    """
+    job = under_torchrun(new_job, program, *KILL)
+    assert job.exit_code() == 124
+    verdict = job.latest_incident()
+    assert verdict.blames == ("rank-exited", {1: None})
+    assert "its last collective was broadcast #2" in str(verdict.cause["evidence"])
+
+
+@pytest.mark.parametrize(
+    ("failure", "summary"),
+    [("1 / 0", "rank 1 raised ZeroDivisionError"), ("os.kill(os.getpid(), 9)", "rank 1 ")],
+)
+def test_a_crash_captures_the_other_ranks(new_job, failure, summary):
+    program = f"""
+        dist.barrier()
+        ready()
+        if rank == 1:
+            time.sleep(2)
+            {failure}  # culprit
+        dist.all_reduce(x)
+    """
+    job = under_torchrun(new_job, program)
+    assert job.exit_code() == 1
+    verdict = job.latest_incident()
+    assert (verdict.status, len(job.incidents)) == ("failed", 1), job.output
+    assert verdict.cause["summary"].startswith(summary)
+    assert verdict.blames == ("rank-exited", {1: job.line() if "/" in failure else None})
+    assert "/" not in failure or verdict.cause["waiting_ranks"] == [0]
+
+
+@pytest.mark.parametrize("seconds", [2, 9])
+def test_a_rank_that_times_out_is_no_culprit(new_job, seconds):
+    program = f"""
+        from datetime import timedelta
+        quick = dist.new_group([0, 1], timeout=timedelta(seconds={seconds}))
+        dist.barrier()
+        ready()
+        if rank == 1:
+            time.sleep(1000)  # culprit
+        dist.all_reduce(x, group=quick)
+    """
+    job = under_torchrun(new_job, program)
+    assert job.exit_code() == 1
+    assert job.latest_incident().blames == ("rank-absent", {1: job.line()})
+
+
+def test_a_job_that_ends_well_has_no_incident(new_job):
+    job = under_torchrun(new_job, "dist.barrier(); ready(); time.sleep(2 + rank)")
+    assert (job.exit_code(), job.out.exists(), "hangscope" in job.output) == (0, False, False)
+
+
+def test_sigterm_captures_first_and_still_arrives(new_job):
+    job = under_torchrun(new_job, ABSENT)
+    os.kill(job.pid, signal.SIGTERM)
+    assert job.exit_code() != 0
+    assert "Received 15 death signal" in job.output
+    assert job.latest_incident().blames == ("rank-absent", {1: job.line()})
+
+
+def test_captures_on_request_and_keeps_few(script):
+    job = script("ready(); time.sleep(1000)", prefix=watchdog("--keep", 2))
+    seen = []
+    for count in (1, 2, 3):
+        os.kill(job.pid, signal.SIGURG)
+        wait_until(lambda n=count: job.output.count("more:") == n, "the capture")
+        seen.append(job.incidents[-1])
+    wait_until(lambda: job.incidents == [seen[0], seen[2]], "the oldest but one to go", 5)
+
+
+@needs_root
+@needs("setpriv")
+@pytest.mark.parametrize("hang", ["time.sleep(1000)", "while True: ctypes.PyDLL(None).pause()"])
+def test_falls_back_to_faulthandler_where_ptrace_is_denied(ranks, hang):
+    program = "    import ctypes; ctypes.CDLL(None).prctl(4, 0, 0, 0, 0); time.sleep(1.5)"
+    powerless = ["setpriv", "--bounding-set=-sys_ptrace", *watchdog("--timeout", 3, *KILL)]
+    job = ranks(program + ABSENT.replace("time.sleep(1000)", hang), 2, prefix=powerless)
+    assert job.exit_code() == 124
+    verdict = job.latest_incident()
+    assert verdict.blames[1] == {1: job.line()}
+    assert "ranks 0-1: only faulthandler's stacks" in verdict.gaps
+
+
+def test_a_stopped_rank_is_reported_early_but_has_the_whole_timeout(ranks):
+    stop = ABSENT.replace("time.sleep(1000)", "os.kill(os.getpid(), 19)")
+    job = ranks(stop, 2, prefix=watchdog("--timeout", 1000, *KILL)).wait_for(
+        "hang[process-stopped]"
+    )
+    os.kill(job.latest_incident().cause["culprits"][0]["pid"], signal.SIGCONT)
+    assert job.exit_code() == 0
+
+
+def test_heartbeats_outrank_other_progress_and_allow_gives_time(script):
+    program = """
+        import hangscope, threading
+        ready()
+        for step in range(8):
+            hangscope.heartbeat(step)
+            time.sleep(0.5)
+        with hangscope.allow(60):
+            threading.Event().wait(5)
+        print("got through", flush=True)
+        for _ in range(10**6):
+            time.sleep(0.1)
+    """
+    job = script(program, python=sys.executable, prefix=watchdog("--timeout", 2))
+    job.wait_for("no heartbeat for").wait_for("(last step: 7)")
+    assert job.output.index("got through") < job.output.index("hangscope")
+
+
+def test_watch_gives_all_ranks_one_supervisor_and_one_report(new_job):
+    if sys.executable != PYTHON:
+        pytest.skip("needs hangscope in the job's environment")
+    watch = "import hangscope; hangscope.watch(3, on_stall='kill', out='out')\n"
+    job = new_job().write(ABSENT, READY + watch + TORCH + JOINED).start(torchrun(2))
+    assert job.wait_ready(2).exit_code() != 0
+    assert job.latest_incident().blames == ("rank-absent", {1: job.line()})
+    assert (len(job.incidents), job.output.count("hang[")) == (1, 1)
+    wait_until(lambda: job.processes() == [], "the supervisor to leave", 20)
+
+
+def test_a_watch_ends_with_its_block(script):
+    program = """
+        import hangscope, threading
+        for _ in range(2):
+            with hangscope.watch(timeout=2, out="out"):
+                threading.Event().wait(7)
+            time.sleep(1)
+        ready()
+        threading.Event().wait()
+    """
+    job = script(program, python=sys.executable)
+    wait_until(lambda: len(job.processes()) == 1, "the supervisor to leave", 20)
+    assert len(job.incidents) == 2
