@@ -18,7 +18,6 @@ from pathlib import Path
 
 from hangscope.errors import HangscopeError
 
-DEFAULT_SCENARIO = "mismatch"
 _START_SECONDS = 180
 _PR_SET_PDEATHSIG = 1
 # Where ptrace is limited to ancestors, py-spy is no ancestor of the job; so the job admits
@@ -43,14 +42,23 @@ def scenarios() -> dict[str, str]:
     }
 
 
+def _has_torch() -> bool:
+    return importlib.util.find_spec("torch") is not None
+
+
+def default_scenario() -> str:
+    return "mismatch" if _has_torch() else "lock-deadlock"
+
+
 @contextlib.contextmanager
 def running(scenario: str, ranks: int = 3) -> Iterator[int]:
     """The launcher's pid, once every rank has said that it is ready."""
     if scenario not in scenarios():
         raise HangscopeError(f"no scenario is called {scenario}", f"try {', '.join(scenarios())}")
-    if importlib.util.find_spec("torch") is None:
+    is_distributed = "import torch" in scenario_source(scenario)
+    if is_distributed and not _has_torch():
         raise HangscopeError(
-            "the demo runs a torchrun job, and torch is not installed beside hangscope",
+            "this scenario is a torchrun job, and torch is not installed beside hangscope",
             "run `pip install torch` in hangscope's environment, or `pipx inject hangscope torch`",
         )
     with tempfile.TemporaryDirectory(prefix="hangscope-demo-") as name:
@@ -58,28 +66,25 @@ def running(scenario: str, ranks: int = 3) -> Iterator[int]:
         # A copy, so that it counts as the user's code and not as an installed package's.
         (folder / "train.py").write_text(scenario_source(scenario))
         (folder / "sitecustomize.py").write_text(_ADMIT.format(pid=os.getpid()))
-        launcher = _start(folder, ranks)
+        launcher = _start(folder, _torchrun(ranks) if is_distributed else [])
         try:
-            _await_ready(launcher, folder / "log", ranks)
+            _await_ready(launcher, folder / "log", ranks if is_distributed else 1)
             yield launcher.pid
         finally:
             _end(launcher)
 
 
-def _start(folder: Path, ranks: int) -> subprocess.Popen[bytes]:
+def _torchrun(ranks: int) -> list[str]:
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous]
+
+
+def _start(folder: Path, launcher: list[str]) -> subprocess.Popen[bytes]:
     search_path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
-    options = [f"--nproc-per-node={ranks}", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     prctl = ctypes.CDLL(None).prctl
     with open(folder / "log", "wb") as log:
         return subprocess.Popen(
-            [
-                sys.executable,
-                "-m",
-                "torch.distributed.run",
-                *options,
-                "--local-addr=127.0.0.1",
-                "train.py",
-            ],
+            [sys.executable, *launcher, "train.py"],
             cwd=folder,
             env={
                 **os.environ,
@@ -87,7 +92,7 @@ def _start(folder: Path, ranks: int) -> subprocess.Popen[bytes]:
                 "GLOO_SOCKET_IFNAME": "lo",
                 "TMPDIR": str(folder),
             },
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
             start_new_session=True,
@@ -119,4 +124,4 @@ def _end(launcher: subprocess.Popen[bytes]) -> None:
             with contextlib.suppress(psutil.Error):
                 process.kill()
     launcher.kill()
-    launcher.wait()
+    launcher.communicate()

@@ -81,4 +81,9 @@ class Diagnosis(Struct, kw_only=True):
 
     @property
     def is_proven(self) -> bool:
-        return self.status == "hang" and self.findings[0].confidence == "confirmed"
+        """Or as good as: a lock's owner that had to be inferred leaves little doubt in a cycle."""
+        if self.status != "hang":
+            return False
+        cause = self.findings[0]
+        is_deadlock = cause.code in ("lock-deadlock", "fork-inherited-lock")
+        return cause.confidence == "confirmed" or (is_deadlock and cause.confidence == "likely")

@@ -74,6 +74,66 @@ class Syscall(Record):
     argument: int | None = None  # the descriptor, futex address or pid that it waits on
     wakes_in: float | None = None  # seconds until its timeout, at most
     kernel_function: str | None = None
+    library: str | None = None  # from which a futex call was made
+    path: str | None = None  # of a call that takes one
+    is_mutex_wait: bool = False
+
+
+class Descriptor(Record):
+    """An open file on which a thread waits."""
+
+    number: int
+    # A connection is one that the process made; a client, one that it accepted.
+    kind: Literal["pipe", "terminal", "file", "listener", "connection", "client", "socket", "other"]
+    target: str  # its path, its peer's address, or the kernel's name for it
+    silent_for: float | None = None  # seconds since a connection last carried data
+
+
+class Lock(Record):
+    """A lock for which a thread waits."""
+
+    key: str  # the same in every Hold of it
+    kind: str
+    name: str = ""
+    owner: int | None = None  # a thread, where the lock records one
+    has_owner_ended: bool = False
+    is_inherited: bool = False  # it existed before its process was forked
+
+    @property
+    def is_shared(self) -> bool:
+        return self.key.startswith("shared")
+
+
+class Hold(Record):
+    """A lock that a thread has taken."""
+
+    key: str
+    frame: int  # an index into its latest stack
+    line: int
+    is_inferred: bool = False  # from an `acquire` in the source, not read from a `with`
+
+
+class Handoff(Record):
+    """A queue, event or future on which a thread waits."""
+
+    kind: str
+    key: str
+
+
+class FileLock(Record):
+    path: str
+    holder: int | None = None
+    holder_name: str = ""
+    is_holder_running: bool = False
+    is_stale: bool = False
+
+
+class EndedWorker(Record):
+    """A thread, or with a `pid` a process, that is over and to which waiting code refers."""
+
+    name: str
+    pid: int | None = None
+    exit_status: int | None = None
 
 
 class Thread(Record):
@@ -82,7 +142,15 @@ class Thread(Record):
     samples: list[Sample] = []
     stacks: list[list[Frame]] = []  # each distinct stack once, outermost frame first
     native: list[NativeFrame] = []  # outermost first
+    # As of the last sample:
     syscall: Syscall | None = None
+    descriptors: list[Descriptor] = []
+    lock: Lock | None = None
+    holds: list[Hold] = []  # read only where some thread wants a lock
+    handoff: Handoff | None = None
+    serves: list[str] = []  # awaited handoffs that its code names, and "runs KEY" for its future
+    file_lock: FileLock | None = None
+    is_daemon: bool = False
 
     @property
     def frames(self) -> list[Frame]:
@@ -165,17 +233,25 @@ class Process(Record):
     command: list[str] = []
     environment: dict[str, str] = {}
     is_python: bool = True
+    is_fork: bool = False
+    age: float = 0.0  # seconds, when the capture began
     role: Role = "main"
     rank: Rank | None = None  # a worker carries the rank that owns it
     world_size: Rank | None = None
+    meeting_point: str | None = None  # where it looks for the other ranks
     state: ProcessState = "alive"
     exit_status: int | None = None  # negative for a signal
     crash: Crash | None = None
+    exception: str | None = None  # the kind of one that ended its program
     tracer: int | None = None
     threads: list[Thread] = []
     groups: list[Group] = []
     listening: list[str] = []  # addresses on which it accepts connections
     unanswered: list[str] = []  # peers that have stopped acknowledging its TCP data
+    pipes: dict[str, str] = {}  # which ends it has of each: r, w or rw
+    has_attended_terminal: bool = False
+    has_started_threads: bool = False
+    ended_workers: list[EndedWorker] = []
     gaps: list[Gap] = []
 
     @property
@@ -194,6 +270,8 @@ class Block(Record):
     endless: bool = False  # a `while True` with no way out
     periodic: bool = False  # an `if` such as `step % 10 == 0`, which all ranks take alike
     skippable: bool = False  # a `continue` before the line can jump over it
+    does_nothing: bool = False  # a `while` whose body calls nothing, and that watches no clock
+    ignores_its_test: bool = False  # and that assigns to nothing which its test reads
 
     def __contains__(self, line: int) -> bool:
         return self.start <= line <= self.end

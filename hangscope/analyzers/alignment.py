@@ -61,7 +61,7 @@ def doing(actor: Actor, graph: WaitGraph, *, briefly: bool = False) -> str:
     """`briefly` leaves out what differs from rank to rank, such as peers and groups."""
     if (wait := graph.waits.get(actor)) is None:
         return wording.activity(actor)
-    if briefly and isinstance(meeting := wait.on[0], Meeting):
+    if briefly and wait.on and isinstance(meeting := wait.on[0], Meeting):
         return meeting.calls[actor].label
     return wait.reason
 

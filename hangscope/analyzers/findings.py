@@ -10,7 +10,7 @@ from hangscope.analyzers.causes import Cause
 from hangscope.analyzers.graph import Absentee, WaitGraph
 from hangscope.analyzers.job import Actor
 from hangscope.analyzers.wording import Party
-from hangscope.diagnosis import Culprit, Finding, Link
+from hangscope.diagnosis import Culprit, Finding, Link, Location
 
 _MOST_ROWS = 3  # in one layer of a chain
 _MOST_LAYERS = 4
@@ -25,7 +25,7 @@ def build_findings(causes: Iterable[Cause], graph: WaitGraph) -> list[Finding]:
 
 def _signature(cause: Cause, graph: WaitGraph) -> Hashable:
     """Ranks that are stopped, or at work, have one cause wherever each was caught."""
-    anywhere = cause.status == "slow" or cause.code == "process-stopped"
+    anywhere = cause.status == "slow" or cause.code in ("process-stopped", "busy-loop")
     return frozenset(
         (None if anywhere else alignment.path(party), _doing(party, graph, briefly=True))
         for party in cause.culprits
@@ -45,7 +45,7 @@ def _finding(causes: Sequence[Cause], graph: WaitGraph) -> Finding:
         dict.fromkeys(party for cause in causes for party in cause.culprits),
         key=lambda party: party.rank or 0,
     )
-    roots = [node for cause in causes for node in cause.roots or cause.culprits]
+    roots = [node for cause in causes for node in (*cause.roots, *cause.culprits)]
     layers = [
         actors
         for layer in graph.behind(roots)
@@ -64,6 +64,10 @@ def _finding(causes: Sequence[Cause], graph: WaitGraph) -> Finding:
     crowds = Counter(actor.location for actor in (*victims, *stand_ins.values()))
     candidates = [actor for actor in stand_ins.values() if actor.location] or victims[:1]
     shown = min(candidates, key=lambda actor: crowds[actor.location], default=None)
+    places = {actor: stand_in.location for actor, stand_in in stand_ins.items()}
+    places |= {
+        a: c.location for c in causes for a in c.culprits if c.location and isinstance(a, Actor)
+    }
     evidence = list(first.evidence)
     if len(causes) > 1 and len(first.culprits) != 1:
         evidence.append(f"the same holds in {len(causes) - 1} more groups")
@@ -75,10 +79,10 @@ def _finding(causes: Sequence[Cause], graph: WaitGraph) -> Finding:
         status=first.status,
         confidence=first.confidence,
         summary=summary,
-        culprits=[_culprit(party, stand_ins) for party in culprits],
+        culprits=[_culprit(party, places) for party in culprits],
         waiting_ranks=waiting,
         chain=_chain([*reversed(layers), culprits] if culprits else layers[::-1], culprits, graph),
-        location=shown.location if shown else None,
+        location=(places.get(shown) or shown.location) if shown else None,
         observation=_observation(shown, culprits, stand_ins),
         evidence=evidence,
         help=_merged_help(causes),
@@ -118,12 +122,12 @@ def _merged_help(causes: Sequence[Cause]) -> list[str]:
     return lines[:shown] + ["likewise for the others, which --json lists"] * (len(lines) > shown)
 
 
-def _culprit(party: Party, stand_ins: dict[Actor, Actor]) -> Culprit:
+def _culprit(party: Party, places: dict[Actor, Location | None]) -> Culprit:
     if isinstance(party, Absentee):
         return Culprit(party.rank)
     process = party.process
     thread = party.thread.name if party.frames else None
-    return Culprit(party.rank, process.host, process.pid, thread, stand_ins[party].location)
+    return Culprit(party.rank, process.host, process.pid, thread, places[party])
 
 
 def _chain(

@@ -37,6 +37,7 @@ class Wait:
     on: Sequence[Node]
     reason: str = ""
     is_certain: bool = True  # False where `on` are only the candidates
+    kind: str = ""  # for rules that treat some waits apart; `on` may be empty, where it is unknown
 
 
 class WaitGraph:

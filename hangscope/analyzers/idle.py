@@ -13,16 +13,17 @@ _SERVER_LOOPS = [
     FramePattern("asyncio/runners.py", "run"),  # all that shows of uvloop
     FramePattern("grpc/_server.py", "wait_for_termination"),
 ]
+_DEBUGGERS = [FramePattern("bdb.py"), FramePattern("pdb.py")]
 _PARKED = [FramePattern("queue.py", "get"), FramePattern("threading.py", "wait", "join")]
 
 
 def _accepts(actor: Actor) -> bool:
     # Every rank listens for its peers, so only the thread's own wait makes it a server.
-    if actor.syscall == "accept":
+    kinds = {descriptor.kind for descriptor in actor.thread.descriptors}
+    is_reading = actor.syscall not in ("write", "writev", "sendto", "sendmsg")
+    if "listener" in kinds or (kinds == {"client"} and is_reading):
         return True
-    selects = actor.syscall in ("epoll_wait", "poll", "select")
-    has_own_loop = selects and not actor.process.groups and len(blocking_frames(actor.frames)) <= 1
-    return has_own_loop or (selects and actor.is_in(*_SERVER_LOOPS))
+    return actor.syscall in ("epoll_wait", "poll", "select") and actor.is_in(*_SERVER_LOOPS)
 
 
 def is_serving(actor: Actor) -> bool:
@@ -40,3 +41,21 @@ def is_sleeping(actor: Actor) -> bool:
     is_still = actor.motion in (Motion.BLOCKED, Motion.POLLING)
     is_own = bool(actor.frames) and not blocking_frames(actor.frames)
     return is_still and is_own and actor.is_alive and actor.syscall == "sleep"
+
+
+def is_reading_input(actor: Actor) -> bool:
+    is_still = actor.motion in (Motion.BLOCKED, Motion.POLLING) and not actor.has_moved
+    is_input = [d.number == 0 or d.kind == "terminal" for d in actor.thread.descriptors]
+    return is_still and actor.syscall in ("read", "select", "poll") and is_input == [True]
+
+
+def is_in_debugger(actor: Actor) -> bool:
+    return actor.is_in(*_DEBUGGERS)
+
+
+def is_at_prompt(actor: Actor) -> bool:
+    """As opposed to a filter, which reads its input until there is no more."""
+    text = (actor.location.text if actor.location else None) or ""
+    is_terminal = any(descriptor.kind == "terminal" for descriptor in actor.thread.descriptors)
+    asks = "input(" in text or "readline(" in text or bool(blocking_frames(actor.frames))
+    return is_reading_input(actor) and (is_terminal or asks)

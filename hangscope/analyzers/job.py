@@ -51,6 +51,14 @@ class Actor:
     def syscall(self) -> str | None:
         return self.thread.syscall.name if self.thread.syscall and not self.process.crash else None
 
+    @property
+    def wakes_in(self) -> float | None:
+        return self.thread.syscall.wakes_in if self.thread.syscall else None
+
+    @property
+    def has_moved(self) -> bool:
+        return motion.has_moved(self.samples)
+
     @cached_property
     def samples(self) -> list[Sample]:
         """Those of the period under judgement, or the fewest that cover it."""
@@ -102,7 +110,7 @@ class Actor:
             return motion.classify(self.samples, in_while_loop=False, communicates=False)
         return motion.classify(
             self.samples,
-            in_while_loop=self._stays_in_while_loop(),
+            in_while_loop=self.stays_in_while_loop,
             communicates=bool(self.frames) and self.issued_collectives,
         )
 
@@ -114,12 +122,23 @@ class Actor:
             for group in self.process.groups
         )
 
-    def _stays_in_while_loop(self) -> bool:
+    @property
+    def stays_in_while_loop(self) -> bool:
         if self.innermost_loop is None or self.innermost_loop[1].kind != "while":
             return False
         owner, loop = self.innermost_loop
         stacks = (self.thread.stacks[s.stack] for s in self.samples if s.stack is not None)
         return all(any(f.file == owner.file and f.line in loop for f in s) for s in stacks)
+
+    @property
+    def is_in_idle_loop(self) -> bool:
+        """Whether it spins in a `while` that visibly does no work, and shows no sign of ending."""
+        if not (self.motion.is_work and self.innermost_loop and self.stays_in_while_loop):
+            return False
+        loop, samples = self.innermost_loop[1], self.samples
+        is_frozen = len({sample.variables for sample in samples if sample.stack is not None}) == 1
+        is_idle = loop.does_nothing and not (motion.moves_data(samples) or self.issued_collectives)
+        return is_idle and (loop.endless or loop.ignores_its_test or is_frozen)
 
     @property
     def siblings(self) -> list[Actor]:
@@ -160,6 +179,29 @@ class Job:
 
     def main(self, process: Process) -> Actor:
         return self.actors(process)[0]
+
+    def process(self, host: str, pid: int | None) -> Process | None:
+        return self._by_pid.get((host, pid or 0))
+
+    def parent(self, process: Process) -> Process | None:
+        return self.process(process.host, process.parent)
+
+    @cached_property
+    def _by_pid(self) -> dict[tuple[str, int], Process]:
+        return {(process.host, process.pid): process for process in self.capture.processes}
+
+    def lock_holders(self, host: str, key: str) -> list[Actor]:
+        """Of a lock that processes share."""
+        return self._holders.get((host, key), [])
+
+    @cached_property
+    def _holders(self) -> dict[tuple[str, str], list[Actor]]:
+        holders = defaultdict(list)
+        for process in self.capture.processes:
+            for actor in self.actors(process) if process.state not in GONE else ():
+                for key in {hold.key for hold in actor.thread.holds}:
+                    holders[process.host, key].append(actor)
+        return holders
 
     def children(self, process: Process) -> list[Process]:
         return [p for p in self._children[process.host, process.pid] if p is not process]

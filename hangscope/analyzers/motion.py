@@ -70,6 +70,10 @@ def bytes_read(samples: Sequence[Sample]) -> int:
     return read if read > _READING_BYTES_PER_SECOND * span(samples) else 0
 
 
+def moves_data(samples: Sequence[Sample]) -> bool:
+    return bool(bytes_written(samples) or bytes_read(samples)) or uses_network(samples)
+
+
 def classify(samples: Sequence[Sample], *, in_while_loop: bool, communicates: bool) -> Motion:
     """`in_while_loop`: all samples lie in one. `communicates`: its process issued a collective."""
     if span(samples) <= 0:
@@ -78,7 +82,7 @@ def classify(samples: Sequence[Sample], *, in_while_loop: bool, communicates: bo
     # Only the last dump comes after the last look at the counters.
     if not has_run(samples):
         return Motion.ADVANCING if has_moved(samples[-2:]) else Motion.BLOCKED
-    if communicates or bytes_written(samples) or bytes_read(samples) or uses_network(samples):
+    if communicates or moves_data(samples):
         return Motion.ADVANCING
     if is_busy(samples):
         return Motion.ADVANCING if has_moved(samples) else Motion.SPINNING

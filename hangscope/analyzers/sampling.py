@@ -40,7 +40,7 @@ def _has_just_halted(lead: Actor) -> bool:
     samples = lead.samples
     still = [sample for sample in samples if not motion.has_run([sample, samples[-1]])]
     has_halted = 2 <= len(still) < len(samples) and motion.span(still) < STILL_SECONDS
-    return has_halted and lead.process.role == "rank"
+    return has_halted and (lead.process.role == "rank" or lead.syscall != "sleep")
 
 
 def worth_pausing(capture: Capture) -> list[Process]:
@@ -69,7 +69,10 @@ def worth_pausing(capture: Capture) -> list[Process]:
 def has_advanced(capture: Capture) -> bool:
     """Whether the job, or anything that it waits for, showed a new stack or moved data."""
     ends = build_graph(Job(capture)).ends()
-    return any(isinstance(end, Actor) and end.motion is Motion.ADVANCING for end in ends)
+    return any(
+        isinstance(end, Actor) and end.motion is Motion.ADVANCING and not end.is_in_idle_loop
+        for end in ends
+    )
 
 
 def is_coming_to_a_halt(capture: Capture) -> bool:

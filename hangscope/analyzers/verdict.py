@@ -113,6 +113,8 @@ def _state(job: Job, graph: WaitGraph) -> tuple[Status, str]:
         return "healthy", f"{wording.subject(working).is_} {doing}, and nothing is stuck behind it"
     if servers := [actor for actor in (*leads, *actors) if idle.is_serving(actor)]:
         return "healthy", f"{wording.subject(servers[:1]).is_} a server, waiting for requests"
+    if any(a.process.has_attended_terminal and idle.is_reading_input(a) for a in actors):
+        return "healthy", f"{who.is_} waiting for input at its terminal"
     if all(map(idle.is_sleeping, leads)) and not job.is_overdue:
         return "healthy", f"{who.is_} in a sleep of {who.verb('its', 'their')} own"
     if job.unseen and any(isinstance(node, Meeting) for node in graph.nodes):

@@ -10,7 +10,6 @@ from hangscope.analyzers import idle, motion
 from hangscope.analyzers.graph import Absentee
 from hangscope.analyzers.job import Actor
 from hangscope.analyzers.motion import Motion
-from hangscope.model import Process
 from hangscope.ranks import RankSet
 
 Party = Actor | Absentee
@@ -55,6 +54,10 @@ def is_whole_rank(party: Party) -> bool:
     return isinstance(party, Absentee) or (party.process.role == "rank" and party.is_main)
 
 
+def _short_name(actor: Actor) -> str:
+    return actor.thread.name.partition(" (")[0][:24]
+
+
 def subject(parties: Sequence[Party], *, with_owner: bool = True) -> Subject:
     """`ranks 0-3`, `worker 4711 of rank 2`, `thread loader of rank 0`, `pid 12`."""
     ranks = ranks_of(parties)
@@ -64,11 +67,18 @@ def subject(parties: Sequence[Party], *, with_owner: bool = True) -> Subject:
     first = parts[0]
     kind = "thread" if not first.is_main else "worker" if first.process.role == "worker" else "pid"
     owner = f" of {ranks.phrase()}" if ranks and with_owner else ""
+    if len(parts) == 2 and parts[0].process is parts[1].process:
+        names = " and ".join(_short_name(part) for part in parts)
+        return Subject(f"threads {names}{owner}", True)
     if len(parts) > 1:
+        kind = "thread" if len({id(part.process) for part in parts}) < len(parts) else kind
+        kind = (
+            "pid" if kind == "worker" and any(p.process.role != "worker" for p in parts) else kind
+        )
         return Subject(f"{len(parts)} {'processes' if kind == 'pid' else kind + 's'}{owner}", True)
     if kind == "thread":
         owner = owner or (f" of pid {first.process.pid}" if with_owner else "")
-        return Subject(f"thread {first.thread.name.partition(' (')[0][:24]}{owner}")
+        return Subject(f"thread {_short_name(first)}{owner}")
     return Subject(f"{kind if first.process.is_python else 'child'} {first.process.pid}{owner}")
 
 
@@ -83,8 +93,7 @@ def size(count: int) -> str:
     return f"{count / 1e6:.0f} MB" if count >= 2e6 else f"{count / 1e3:.0f} kB"
 
 
-def ending(process: Process) -> str:
-    status = process.exit_status
+def ending(status: int | None) -> str:
     if status is None:
         return "exited"
     if status >= 0:
@@ -93,6 +102,19 @@ def ending(process: Process) -> str:
         f"killed by SIG{_SIGNALS[-status]}"
         if -status in _SIGNALS
         else f"killed by signal {-status}"
+    )
+
+
+def ended(status: int | None) -> str:
+    """`was killed by SIGKILL`"""
+    return f"was {ending(status)}" if status and status < 0 else ending(status)
+
+
+def thread_name(actor: Actor) -> str:
+    return (
+        "the main thread"
+        if actor.is_main and actor.process.role == "main"
+        else str(subject([actor]))
     )
 
 
@@ -105,7 +127,7 @@ def activity(party: Party) -> str:
         return f"raised {process.crash.kind}"
     if not party.is_alive:
         halted = {"stopped": "stopped", "frozen": "frozen", "traced": "held by a debugger"}
-        return halted.get(process.state) or ending(process)
+        return halted.get(process.state) or ending(process.exit_status)
     if party.motion is Motion.UNKNOWN or (process.is_python and party.is_main and not party.frames):
         return "not readable"
     if party.motion.is_work:
@@ -113,11 +135,17 @@ def activity(party: Party) -> str:
             return "writing"
         if motion.bytes_read(party.samples) or motion.uses_network(party.samples):
             return "reading"
+        if party.is_in_idle_loop:
+            return "spinning"
         return "advancing" if party.motion is Motion.ADVANCING else "computing"
     if party.samples[-1].state == "D":
         return "blocked in the kernel"
     if idle.is_serving(party):
         return "waiting for requests"
+    if idle.is_reading_input(party):
+        return "at a breakpoint" if idle.is_in_debugger(party) else "waiting for input"
+    if peers := [d.target for d in party.thread.descriptors if d.kind == "connection"]:
+        return f"waiting for {peers[0]}"
     if party.syscall == "sleep":
         return "sleeping"
     if library := known.blocking_frames(party.frames):
@@ -135,9 +163,9 @@ def observation(actor: Actor) -> str:
     period = duration(motion.span(samples))
     if written := motion.bytes_written(samples):
         return f"wrote {size(written)} in {period}"
-    if actor.motion is Motion.ADVANCING:
+    if actor.motion is Motion.ADVANCING and not actor.is_in_idle_loop:
         return f"moved on within {period}"
-    if actor.motion is Motion.SPINNING:
+    if actor.motion.is_work:
         return f"here for {period}, using {motion.cpu_share(samples):.0%} of a core"
     if actor.motion is Motion.POLLING:
         return f"woke and came back here within {period}"

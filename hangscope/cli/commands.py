@@ -170,7 +170,7 @@ def demo(scenario: str | None, list_only: bool, out: Path | None, as_json: bool)
     require_linux()
     with output.progress() as progress:
         progress("starting the job")
-        with demos.running(scenario or demos.DEFAULT_SCENARIO) as pid:
+        with demos.running(scenario or demos.default_scenario()) as pid:
             capture = capture_job([pid], progress=progress)
     saved = output.save(capture, out) if out else None
     diagnosis = diagnose(capture)

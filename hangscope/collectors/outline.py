@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import ast
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from importlib.util import decode_source
 
+from hangscope.collectors.lock_sites import LockSites, lock_sites
 from hangscope.model import Block, Site
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _LONGEST_LINE = 300
+_CLOCK = re.compile(r"time|monotonic|perf_counter|deadline|now\b|clock")
 
 
 class Outline:
@@ -28,6 +31,9 @@ class Outline:
                 self._body = ast.parse(text).body
         except (SyntaxError, ValueError, RecursionError):
             pass  # the job's Python may be newer than ours; its lines can still be shown
+
+    def lock_sites(self, line: int) -> LockSites:
+        return lock_sites(self._body, line)
 
     def site(self, line: int, function: str) -> Site | None:
         if not 1 <= line <= len(self._lines):
@@ -74,9 +80,24 @@ def _loop(node: ast.For | ast.AsyncFor | ast.While, line: int) -> Block:
         )
         block.kind = "while"
         block.endless = isinstance(node.test, ast.Constant) and not leaves
+        body = list(_walk(node.body, skipping=_SCOPES))
+        calls = any(
+            isinstance(n, (ast.Call, ast.Await, ast.BinOp)) and not _is_light(n) for n in body
+        )
+        block.does_nothing = not calls and not _CLOCK.search(ast.unparse(node))
+        stored = {ast.unparse(n) for n in body if isinstance(getattr(n, "ctx", None), ast.Store)}
+        read = {ast.unparse(n) for n in ast.walk(node.test) if isinstance(n, ast.expr)}
+        block.ignores_its_test = block.does_nothing and not leaves and not stored & read
     else:
         block.counters = [name.id for name in ast.walk(node.target) if isinstance(name, ast.Name)]
     return block
+
+
+def _is_light(node: ast.AST) -> bool:
+    """Arithmetic with a constant, as on a counter; any other may be on tensors."""
+    return isinstance(node, ast.BinOp) and any(
+        isinstance(n, ast.Constant) for n in (node.left, node.right)
+    )
 
 
 def _walk(nodes: Sequence[ast.AST], skipping: tuple[type[ast.AST], ...]) -> Iterator[ast.AST]:

@@ -40,7 +40,8 @@ def test_a_command_that_cannot_start_is_an_error():
 
 def test_the_job_sees_its_own_sitecustomize_and_nothing_of_ours(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("MINE = 1")
-    probe = "import sys, sitecustomize as s, threading; print(s.MINE, sys.path, threading.enumerate()[1:])"
+    probe = "import os, sys, sitecustomize as s\n"
+    probe += "print(s.MINE, sys.path, len(os.listdir('/proc/self/task')))"
     variables = {"PYTHONPATH": str(tmp_path)}
     plain = subprocess.check_output(
         [PYTHON, "-c", probe], env={**os.environ, **variables}, text=True

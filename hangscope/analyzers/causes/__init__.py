@@ -2,8 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
+from hangscope.analyzers.causes import (
+    busy,
+    exiting,
+    files,
+    gil,
+    locks,
+    outside,
+    rendezvous,
+    workers,
+)
 from hangscope.analyzers.causes.absent import explain_absence
 from hangscope.analyzers.causes.cause import Cause
 from hangscope.analyzers.causes.crashed import explain_crash
@@ -13,27 +23,55 @@ from hangscope.analyzers.causes.overdue import explain_overdue
 from hangscope.analyzers.causes.recorded import recorded_mismatches
 from hangscope.analyzers.causes.stalled import explain_full_meeting
 from hangscope.analyzers.graph import Meeting, Node, WaitGraph
-from hangscope.analyzers.job import Job
+from hangscope.analyzers.job import Actor, Job
 
 __all__ = ["Cause", "find_causes"]
 
-# The first that explains a thread or a missing rank speaks for it.
-RULES = [explain_crash, explain_stop, explain_exit, explain_absence]
+# The first that explains a thread speaks for it. What the thread itself is held by comes before
+# what it keeps from others, and "absent" is only for want of a better reason.
+RULES: list[Callable[[Actor, WaitGraph], Cause | None]] = [
+    explain_crash,
+    explain_stop,
+    explain_exit,
+    workers.explain_dead_worker,
+    exiting.explain_failed_exit,
+    locks.explain_inherited_lock,
+    gil.explain_gil,
+    locks.explain_ownerless_lock,
+    files.explain_foreign_lock,
+    rendezvous.explain_waiting_launcher,
+    outside.explain_terminal,
+    outside.explain_network,
+    outside.explain_filesystem,
+    exiting.explain_blocked_exit,
+    workers.explain_lost_result,
+    busy.explain_busy_loop,
+    locks.explain_stuck_holder,
+    files.explain_stuck_lock_holder,
+    workers.explain_unread_pipe,
+    explain_absence,
+]
 
 
 def find_causes(job: Job, graph: WaitGraph) -> list[Cause]:
-    recorded = dict(recorded_mismatches(graph))
+    # Where ranks are known to disagree, whatever their operation waits for follows from that.
+    disagreements = dict(recorded_mismatches(graph))
+    for node in graph.nodes:
+        if isinstance(node, Meeting) and (cause := rendezvous.explain_differing_settings(node)):
+            disagreements[node.call.group.key] = cause
 
-    def follows_from_record(nodes: Iterable[Node]) -> bool:
-        return any(isinstance(node, Meeting) and node.call.group.key in recorded for node in nodes)
+    def follows(nodes: Iterable[Node]) -> bool:
+        return any(isinstance(n, Meeting) and n.call.group.key in disagreements for n in nodes)
 
-    causes: list[Cause | None] = [*recorded.values()]
-    causes += [explain_cycle(c, graph) for c in graph.cycles() if not follows_from_record(c)]
+    causes: list[Cause | None] = [*disagreements.values()]
+    causes += [explain_cycle(cycle, graph) for cycle in graph.cycles() if not follows(cycle)]
     for end in graph.ends():
-        if follows_from_record([end, *graph.waiters.get(end, ())]):
+        if follows([end, *graph.waiters.get(end, ())]):
             continue
         if isinstance(end, Meeting):
             causes.append(explain_full_meeting(end, graph))
-        else:
+        elif isinstance(end, Actor):
             causes.append(next(filter(None, (rule(end, graph) for rule in RULES)), None))
+        else:
+            causes.append(explain_exit(end, graph) or explain_absence(end, graph))
     return list(filter(None, causes)) or list(explain_overdue(job, graph))

@@ -5,20 +5,22 @@ from __future__ import annotations
 from hangscope.analyzers import control_flow, idle, motion, wording
 from hangscope.analyzers.calls import may_wait_on_handle
 from hangscope.analyzers.causes.cause import Cause
+from hangscope.analyzers.causes.context import SHORT_WAIT, waiting_meeting
 from hangscope.analyzers.causes.mismatch import uneven_work
-from hangscope.analyzers.graph import Meeting, Node, WaitGraph
+from hangscope.analyzers.causes.rendezvous import never_came
+from hangscope.analyzers.graph import Meeting, WaitGraph
 from hangscope.analyzers.job import Actor
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.wording import Party
 from hangscope.diagnosis import Confidence
 
-SHORT_SLEEP = 30.0
-
 
 def explain_absence(party: Party, graph: WaitGraph) -> Cause | None:
-    meeting, is_certain = _waiting_meeting(party, graph)
+    meeting, is_certain = waiting_meeting(party, graph)
     if meeting is None:
         return None
+    if not isinstance(party, Actor) and meeting.call.operation == "init_process_group":
+        return never_came(party, meeting, "possible")
     if not isinstance(party, Actor) or _is_unreadable(party):
         return _unseen(party, meeting, graph)
     waiter = next(iter(meeting.calls))
@@ -29,18 +31,6 @@ def explain_absence(party: Party, graph: WaitGraph) -> Cause | None:
     if is_certain and party.is_main and (loop := control_flow.loop_left(waiter, party)):
         return uneven_work([party], list(meeting.calls), [party], loop, "likely")
     return _absent(party, meeting, is_certain)
-
-
-def _waiting_meeting(party: Party, graph: WaitGraph) -> tuple[Meeting | None, bool]:
-    """The nearest operation that this holds up, and whether each link to it is certain."""
-    is_certain = True
-    for layer in graph.behind([party]):
-        meetings = [node for node in layer if isinstance(node, Meeting)]
-        links: list[Node] = [*meetings] or layer
-        is_certain &= any(graph.waits[node].is_certain for node in links)
-        if meetings:
-            return max(meetings, key=lambda meeting: len(meeting.calls)), is_certain
-    return None, False
 
 
 def _is_unreadable(actor: Actor) -> bool:
@@ -74,14 +64,13 @@ def _is_polling(actor: Actor, waiter: Actor) -> bool:
     return not any(f.file == owner.file and f.line in loop for f in waiter.user_frames)
 
 
-def _wakes_in(actor: Actor) -> float | None:
-    return actor.thread.syscall.wakes_in if actor.thread.syscall else None
-
-
 def _wakes_soon(actor: Actor, waiter: Actor) -> bool:
-    left = _wakes_in(actor)
-    is_short = left is not None and left <= SHORT_SLEEP
-    return is_short and idle.is_sleeping(actor) and not _is_polling(actor, waiter)
+    left = actor.wakes_in
+    is_short = left is not None and left <= SHORT_WAIT
+    is_own_wait = idle.is_sleeping(actor) or (
+        actor.motion is Motion.BLOCKED and not actor.thread.lock
+    )
+    return is_short and is_own_wait and not _is_polling(actor, waiter)
 
 
 def _hands_out_requests(server: Actor, meeting: Meeting) -> bool:
@@ -96,7 +85,7 @@ def _slow(actor: Actor, is_certain: bool) -> Cause:
     if actor.motion is Motion.SPINNING:
         evidence.append("it stays at one line, so samples cannot tell long work from a busy wait")
     elif not actor.motion.is_work:
-        evidence.append(f"its sleep ends within {wording.duration(_wakes_in(actor) or 0)}")
+        evidence.append(f"its wait ends within {wording.duration(actor.wakes_in or 0)}")
     return Cause(
         "slow-rank",
         "likely" if is_certain and actor.motion is not Motion.SPINNING else "possible",
@@ -112,13 +101,13 @@ def _slow(actor: Actor, is_certain: bool) -> Cause:
 
 
 def _absent(actor: Actor, meeting: Meeting, is_certain: bool) -> Cause:
-    call, doing, left = meeting.call, wording.activity(actor), _wakes_in(actor)
+    call, doing, left = meeting.call, wording.activity(actor), actor.wakes_in
     evidence = []
     loop = actor.innermost_loop[1] if actor.innermost_loop else None
     is_endless = bool(loop and loop.endless and _is_polling(actor, next(iter(meeting.calls))))
     if loop and is_endless:
         evidence.append(f"the `while True` at line {loop.start} has no way out")
-    elif left is not None and left > SHORT_SLEEP:
+    elif left is not None and left > SHORT_WAIT:
         evidence.append(f"its wait has up to {wording.duration(left)} to go")
     if actor.samples[-1].state == "D" and actor.thread.syscall:
         evidence.append(f"it is in D state, in the kernel's {actor.thread.syscall.kernel_function}")
@@ -127,8 +116,12 @@ def _absent(actor: Actor, meeting: Meeting, is_certain: bool) -> Cause:
     others_stir = any(
         motion.has_run(other.samples) for other in actor.siblings if other.frames and other.samples
     )
-    is_stuck = is_endless or (left or 0) > SHORT_SLEEP or (waits_untimed and not others_stir)
+    is_stuck = is_endless or (left or 0) > SHORT_WAIT or (waits_untimed and not others_stir)
     confidence: Confidence = "likely" if is_certain and is_stuck else "possible"
+    if call.is_rendezvous:
+        cause = never_came(actor, meeting, confidence)
+        cause.evidence += evidence
+        return cause
     target = "the next collective" if call.label == "GPU sync" else call.label
     return Cause(
         "rank-absent",

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from hangscope.analyzers.graph import Node
 from hangscope.analyzers.wording import Party, Subject
-from hangscope.diagnosis import Confidence, Status
+from hangscope.diagnosis import Confidence, Location, Status
 
 
 @dataclass
@@ -20,4 +20,5 @@ class Cause:
     help: list[str]
     evidence: list[str] = field(default_factory=list)
     status: Status = "hang"
+    location: Location | None = None  # of the one culprit, where its latest line says less
     roots: Sequence[Node] = ()  # where the chain ends, if not at the culprits

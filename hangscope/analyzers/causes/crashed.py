@@ -23,11 +23,7 @@ def explain_crash(party: Party, graph: WaitGraph) -> Cause | None:
         advice = "fix that error; the timeouts and broken connections of other ranks follow from it"
     else:
         status = party.process.exit_status
-        how = (
-            "ended first"
-            if status is None
-            else f"{'was ' * (status < 0)}{wording.ending(party.process)}"
-        )
+        how = "ended first" if status is None else wording.ended(status)
         evidence = ["the job failed after that"] * (status is None)
         advice = "see the end of its log; `dmesg` shows an out-of-memory kill or a segfault"
     return Cause(

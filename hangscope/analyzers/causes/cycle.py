@@ -8,17 +8,25 @@ from hangscope.analyzers import torch_facts as torch
 from hangscope.analyzers import wording
 from hangscope.analyzers.calls import DEVICE, Call
 from hangscope.analyzers.causes.cause import Cause
+from hangscope.analyzers.causes.exiting import exit_blocked
+from hangscope.analyzers.causes.files import held_by_job
+from hangscope.analyzers.causes.gil import explain_gil
+from hangscope.analyzers.causes.locks import explain_deadlock
 from hangscope.analyzers.causes.mismatch import explain_mismatch
 from hangscope.analyzers.causes.stalled import stalled
+from hangscope.analyzers.causes.workers import explain_pipe_cycle
 from hangscope.analyzers.graph import Meeting, Node, WaitGraph
 from hangscope.analyzers.job import Actor
+from hangscope.analyzers.waits.exits import is_exiting
 from hangscope.diagnosis import Confidence
 
 
 def explain_cycle(cycle: Sequence[Node], graph: WaitGraph) -> Cause | None:
     meetings = [node for node in cycle if isinstance(node, Meeting)]
-    if not meetings:
-        return None
+    actors = [node for node in cycle if isinstance(node, Actor)]
+    local = [actor for actor in actors if graph.waits[actor].kind or is_exiting(actor)]
+    if local or not meetings:
+        return _explain_local(cycle, actors, graph)
     inside = set(cycle)
     calls = {a: call for meeting in meetings for a, call in meeting.calls.items() if a in inside}
     kinds = [meeting.call for meeting in meetings]
@@ -39,8 +47,40 @@ def explain_cycle(cycle: Sequence[Node], graph: WaitGraph) -> Cause | None:
     if not all(call.is_group_known or call.group.count for call in calls.values()):
         confidence = "possible"
     if is_one_group and len(meetings) > 1:
-        return explain_mismatch([meeting.calls for meeting in meetings], confidence)
+        cause = explain_mismatch([meeting.calls for meeting in meetings], confidence)
+        if any(call.is_rendezvous for call in kinds):
+            cause.code = "rendezvous-incomplete"
+            cause.help = ["every rank must call new_group, in the same order, members or not"]
+        return cause
     return _cycle(calls, confidence)
+
+
+def _explain_local(
+    cycle: Sequence[Node], actors: Sequence[Actor], graph: WaitGraph
+) -> Cause | None:
+    """A cycle through locks, pipes or joins is named for the link that is easiest to break."""
+    # Of several that a member may be waiting for, one outside the cycle can still end its wait.
+    exits = [t for actor in actors for t in graph.targets(actor) if t not in cycle]
+    if exits:
+        return None
+    kinds = {graph.waits[actor].kind: actor for actor in actors}
+    if "gil" in kinds:
+        keeper = graph.targets(kinds["gil"])[0]
+        return explain_gil(keeper, graph) if isinstance(keeper, Actor) else None
+    if "full pipe" in kinds:
+        return explain_pipe_cycle(actors, graph)
+    # Those who merely wait in a collective are victims of whoever brought a lock into it.
+    holders = {
+        t for a in actors if graph.waits[a].kind in ("lock", "file lock") for t in graph.targets(a)
+    }
+    members = [a for a in actors if a in holders or not isinstance(graph.targets(a)[0], Meeting)]
+    members.sort(key=lambda actor: (actor.rank or 0, actor.process.pid, actor.thread.tid))
+    if "file lock" in kinds:
+        return held_by_job(members, kinds["file lock"], "likely")
+    if main := next(filter(is_exiting, actors), None):
+        keepers = [target for target in graph.targets(main) if isinstance(target, Actor)]
+        return exit_blocked(main, keepers or [main], is_sure=True)
+    return explain_deadlock(members, graph)
 
 
 def _conflict(calls: Sequence[Call]) -> bool:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from hangscope.analyzers import wording
 from hangscope.analyzers.causes.cause import Cause
-from hangscope.analyzers.graph import Absentee, WaitGraph
+from hangscope.analyzers.causes.rendezvous import never_came
+from hangscope.analyzers.graph import Absentee, Meeting, WaitGraph
 from hangscope.analyzers.job import GONE, HALTED, Actor
 from hangscope.analyzers.wording import Party
 
@@ -28,16 +29,20 @@ def explain_stop(party: Party, graph: WaitGraph) -> Cause | None:
 
 
 def explain_exit(party: Party, graph: WaitGraph) -> Cause | None:
-    if not graph.waiters.get(party):
+    if not (waiters := graph.waiters.get(party)):
         return None
+    has_left = party.has_exited if isinstance(party, Absentee) else party.process.state in GONE
+    start = waiters[0]
+    if has_left and isinstance(start, Meeting) and start.call.operation == "init_process_group":
+        cause = never_came(party, start, "confirmed")
+        cause.evidence.append("it has exited; see the end of its log")
+        return cause
     if isinstance(party, Absentee):
         if not party.has_exited:
             return None
         how = "it was started on this host, and has no process now"
     elif party.process.state in GONE and party.process.role == "rank":
-        how = f"pid {party.process.pid} has {wording.ending(party.process)}".replace(
-            "has killed", "was killed"
-        )
+        how = f"pid {party.process.pid} {wording.ended(party.process.exit_status)}"
         if last := party.job.default_group(party.process).collectives[-1:]:
             how += f"; its last collective was {last[0].name} #{last[0].number} (default group)"
     else:

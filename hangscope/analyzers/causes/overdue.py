@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hangscope.analyzers import idle, motion, wording
-from hangscope.analyzers.causes.absent import SHORT_SLEEP
 from hangscope.analyzers.causes.cause import Cause
+from hangscope.analyzers.causes.context import SHORT_WAIT
 from hangscope.analyzers.graph import WaitGraph
 from hangscope.analyzers.job import GONE, Actor, Job
 from hangscope.analyzers.motion import Motion
@@ -37,11 +37,15 @@ def explain_overdue(job: Job, graph: WaitGraph) -> Iterator[Cause]:
 
 
 def _is_stuck(actor: Actor) -> bool:
-    if not actor.frames or idle.is_serving(actor):
+    if (
+        not actor.frames
+        or idle.is_serving(actor)
+        or (actor.process.has_attended_terminal and idle.is_reading_input(actor))
+    ):
         return False
     if actor.motion is Motion.POLLING:
         # With changing variables it may be light work between sleeps.
         loop = actor.innermost_loop
         return bool(loop and loop[1].endless) and not motion.has_moved(actor.samples)
-    left = actor.thread.syscall.wakes_in if actor.thread.syscall else None
-    return actor.motion is Motion.BLOCKED and (left is None or left > SHORT_SLEEP)
+    left = actor.wakes_in
+    return actor.motion is Motion.BLOCKED and (left is None or left > SHORT_WAIT)

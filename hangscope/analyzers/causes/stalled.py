@@ -8,6 +8,7 @@ from hangscope.analyzers import alignment, control_flow, motion, wording
 from hangscope.analyzers.calls import DEVICE
 from hangscope.analyzers.causes.cause import Cause
 from hangscope.analyzers.causes.mismatch import explain_mismatch
+from hangscope.analyzers.causes.rendezvous import unformed
 from hangscope.analyzers.graph import Meeting, WaitGraph
 from hangscope.analyzers.job import Actor
 from hangscope.analyzers.torch_facts import GLOO_WORKER_THREAD
@@ -28,7 +29,7 @@ def explain_full_meeting(meeting: Meeting, graph: WaitGraph) -> Cause | None:
             return stalled([meeting], "possible")
         return _behind_on_gpu(actors) if _awaited(actors, graph) else None
     if call.is_rendezvous:
-        return stalled([meeting], "possible")
+        return unformed(meeting)
     sites = alignment.by_path(actors)
     if not call.is_point_to_point and not all(
         control_flow.belong_together(sites[0][0], other[0]) for other in sites[1:]

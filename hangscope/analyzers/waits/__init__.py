@@ -7,13 +7,34 @@ from collections.abc import Callable
 from hangscope.analyzers.graph import Node, Wait, WaitGraph
 from hangscope.analyzers.job import Actor, Job
 from hangscope.analyzers.motion import Motion
-from hangscope.analyzers.waits.batches import batch_wait
-from hangscope.analyzers.waits.children import child_wait
+from hangscope.analyzers.waits import (
+    batches,
+    children,
+    exits,
+    files,
+    gil,
+    locks,
+    pipes,
+    threads,
+    workers,
+)
 from hangscope.analyzers.waits.meetings import meeting_waits
-from hangscope.analyzers.waits.threads import thread_wait
 
 # The first that recognises a thread's wait speaks for it.
-KINDS: list[Callable[[Actor], Wait | None]] = [batch_wait, child_wait, thread_wait]
+KINDS: list[Callable[[Actor], Wait | None]] = [
+    gil.gil_wait,
+    locks.lock_wait,
+    files.file_lock_wait,
+    batches.batch_wait,
+    exits.exit_wait,
+    children.child_wait,
+    threads.join_wait,
+    workers.pool_wait,
+    threads.future_wait,
+    pipes.pipe_wait,
+    threads.handoff_wait,
+    threads.unnamed_wait,
+]
 
 
 def build_graph(job: Job) -> WaitGraph:
@@ -24,7 +45,7 @@ def build_graph(job: Job) -> WaitGraph:
             return between_ranks[node]
         if not isinstance(node, Actor) or not node.is_alive:
             return None
-        if node.motion not in (Motion.BLOCKED, Motion.POLLING):
+        if node.motion not in (Motion.BLOCKED, Motion.POLLING) or node.process.crash:
             return None
         return next(filter(None, (kind(node) for kind in KINDS)), None)
 

@@ -1,26 +1,31 @@
-"""A thread that waits for a child process to end, or for its output."""
+"""A thread that waits for a child process to end."""
 
 from __future__ import annotations
 
 from hangscope import frames as known
 from hangscope.analyzers.graph import Wait
 from hangscope.analyzers.job import GONE, Actor
+from hangscope.analyzers.motion import Motion
+from hangscope.analyzers.waits.workers import is_helper
 
-_POOL_RESULT = known.FramePattern("multiprocessing/pool.py", "get", "wait", "next", "join")
+_SPAWN_JOIN = known.FramePattern("torch/multiprocessing/spawn.py", "join")
 
 
 def child_wait(actor: Actor) -> Wait | None:
     job = actor.job
-    children = [child for child in job.children(actor.process) if child.state not in GONE]
-    if actor.is_in(_POOL_RESULT):
-        mains = [job.main(child) for child in job.descendants(actor.process)]
-        busy = [main for main in mains if main.motion.is_work or not main.is_alive]
-        return Wait(busy, "a result from its Pool", is_certain=False) if busy else None
-    if not (actor.is_in(known.PROCESS_JOIN, known.SUBPROCESS_WAIT) or actor.syscall == "wait4"):
+    is_joining = actor.is_in(known.PROCESS_JOIN, known.SUBPROCESS_WAIT, _SPAWN_JOIN)
+    if not (is_joining or actor.syscall in ("wait4", "waitid")):
         return None
+    children = [
+        child
+        for child in job.descendants(actor.process)
+        if child.state not in GONE and not is_helper(job.main(child))
+    ]
     wanted = {frame.integer("pid") for frame in known.blocking_frames(actor.frames)}
     if actor.thread.syscall and actor.syscall == "wait4":
         wanted.add(actor.thread.syscall.argument)
     named = [child for child in children if (child.inner_pid or child.pid) in wanted]
-    awaited = [job.main(child) for child in named or children]
-    return Wait(awaited, "the end of a child process", len(awaited) == 1) if awaited else None
+    own = [child for child in children if child.parent == actor.process.pid]
+    awaited = [job.main(child) for child in named or own or children]
+    is_certain = len(awaited) == 1 and actor.motion is Motion.BLOCKED and actor.wakes_in is None
+    return Wait(awaited, "the end of a child process", is_certain) if awaited else None

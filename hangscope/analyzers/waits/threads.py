@@ -1,39 +1,83 @@
-"""A thread that waits for another thread of its process."""
+"""A thread that waits for another thread of its process: by a join, future, queue or event."""
 
 from __future__ import annotations
 
 from hangscope import frames as known
+from hangscope.analyzers import idle
 from hangscope.analyzers.calls import held_call
 from hangscope.analyzers.graph import Wait
 from hangscope.analyzers.job import Actor
+from hangscope.analyzers.waits.gil import keeps_gil
+from hangscope.analyzers.waits.locks import wanted_lock
 
-_FUTURE_RESULT = known.FramePattern("concurrent/futures/_base.py", "result", "wait", "as_completed")
-_EXECUTOR_TASK = known.FramePattern("concurrent/futures/thread.py", "run")
-
-
-def thread_wait(actor: Actor) -> Wait | None:
-    if joining := known.THREAD_JOIN.find(known.blocking_frames(actor.frames)):
-        joined = [other for other in actor.siblings if other.thread.tid == joining.integer("tid")]
-        if joined:
-            return Wait(joined, "the end of a thread")
-    if actor.is_in(_FUTURE_RESULT):
-        tasks = [other for other in actor.siblings if _EXECUTOR_TASK.find(other.frames)]
-        if tasks:
-            return Wait(tasks, "a future's result", is_certain=len(tasks) == 1)
-    return _unnamed_wait(actor)
+_FUTURES = known.FramePattern("concurrent/futures/_base.py", "result", "wait", "as_completed")
+_EXECUTOR_THREAD = known.FramePattern("concurrent/futures/thread.py", "_worker")
+_REASONS = {
+    "queue item": "an item from a queue",
+    "queue space": "room in a queue",
+    "queue tasks": "a queue's tasks",
+    "event": "an event",
+}
 
 
-def _unnamed_wait(actor: Actor) -> Wait | None:
-    """An event, queue or flag does not say who will set it; whoever is at work may."""
-    if actor.innermost_loop and actor.innermost_loop[1].endless and actor.syscall == "sleep":
+def join_wait(actor: Actor) -> Wait | None:
+    joining = known.THREAD_JOIN.find(known.blocking_frames(actor.frames))
+    joined = [o for o in actor.siblings if joining and o.thread.tid == joining.integer("tid")]
+    return Wait(joined, "the end of a thread", actor.wakes_in is None) if joined else None
+
+
+def future_wait(actor: Actor) -> Wait | None:
+    if not actor.is_in(_FUTURES):
         return None
-    is_polling = actor.innermost_loop is not None and actor.innermost_loop[1].kind == "while"
-    if actor.syscall not in ("futex", "poll", "read") and not is_polling:
+    threads, handoff = actor.job.actors(actor.process), actor.thread.handoff
+    running = [
+        other for other in threads if handoff and f"runs {handoff.key}" in other.thread.serves
+    ]
+    if running:
+        return Wait(running, "a future's result", actor.wakes_in is None)
+    # A task that has not begun waits for any thread of its pool to come free.
+    pool = [other for other in threads if _EXECUTOR_THREAD.find(other.frames)]
+    busy = [other for other in pool if known.EXECUTOR_TASK.find(other.frames)]
+    is_certain = len(busy) == len(pool) and actor.wakes_in is None
+    return Wait(busy, "a task that has no free thread", is_certain) if busy else None
+
+
+def handoff_wait(actor: Actor) -> Wait | None:
+    """A queue or event does not say who will serve it; a thread whose code names it may."""
+    if (handoff := actor.thread.handoff) is None or handoff.kind not in _REASONS:
+        return None
+    servers = [
+        other
+        for other in actor.siblings
+        if handoff.key in other.thread.serves and other.thread.handoff != handoff
+    ]
+    # A loop that only checks whether it should stop names the event, and never sets it.
+    if handoff.kind == "event":
+        servers = [other for other in servers if not idle.is_sleeping(other)]
+    if not servers or idle.is_serving(actor):
+        return None
+    working = [other for other in actor.siblings if other.motion.is_work and other not in servers]
+    return Wait([*servers, *working], _REASONS[handoff.kind], is_certain=False)
+
+
+def unnamed_wait(actor: Actor) -> Wait | None:
+    """Where nothing says who will end a wait, whoever is at work may, or is visibly held up."""
+    loop = actor.innermost_loop[1] if actor.innermost_loop else None
+    is_polling = loop is not None and loop.kind == "while"
+    if actor.thread.descriptors or not (actor.syscall in ("futex", "pause") or is_polling):
         return None
     others = [*actor.siblings, *map(actor.job.main, actor.job.descendants(actor.process))]
-    working = [other for other in others if other.motion.is_work]
-    if actor.is_main and not working:
-        # A thread that listens with recv may do so for good; one in a collective is needed.
-        calls = ((other, held_call(other)) for other in actor.siblings)
-        working = [other for other, call in calls if call and not call.is_point_to_point]
-    return Wait(working, "work in the background", is_certain=False) if working else None
+    can_end = not (loop and loop.endless and actor.syscall == "sleep")
+    awaited = [other for other in others if can_end and other.motion.is_work]
+    if actor.is_main and not awaited:
+        awaited = [other for other in others if _is_held_up(other, can_end)]
+    return Wait(awaited, "work in the background", is_certain=False) if awaited else None
+
+
+def _is_held_up(other: Actor, is_needed: bool) -> bool:
+    if other.user_frames and (keeps_gil(other) or other.is_in(_FUTURES)):
+        return True
+    if (lock := wanted_lock(other)) and other.user_frames and not lock.is_shared:
+        return True
+    # A thread that listens with recv may do so for good; one in a collective is needed.
+    return is_needed and (call := held_call(other)) is not None and not call.is_point_to_point

@@ -207,23 +207,32 @@ def _started_with(member: Member, rank: int, parent: Member | None) -> RankSet:
             return RankSet.parse(variables.get("SLURM_GTIDS", ""))
         except ValueError:
             return RankSet()
-    met_on_loopback = member.world and "loopback" in next(iter(_job_keys(member).values()), "")
+    met_on_loopback = member.world and (meeting_point(member) or "").startswith("localhost:")
     return RankSet.span(0, size) if met_on_loopback else RankSet()
 
 
+def meeting_point(member: Member) -> str | None:
+    """`host:port`, with `localhost` for every name of this host's loopback, or a `file://` URL."""
+    variables, joining = member.environment, known.C10D.find(member.main_stack)
+    method = (
+        member.world.init_method if member.world else joining and joining.locals.get("init_method")
+    )
+    if method and method.startswith("file://"):
+        return method.partition("?")[0]
+    if method and method.startswith("tcp://"):
+        address = method.removeprefix("tcp://").partition("?")[0]
+    elif "MASTER_PORT" in variables:
+        address = f"{variables.get('MASTER_ADDR')}:{variables['MASTER_PORT']}"
+    else:
+        return None
+    host, _, port = address.rpartition(":")
+    return f"localhost:{port}" if host.strip("[]") in _LOOPBACK else address
+
+
 def _job_keys(member: Member) -> dict[str, str]:
-    variables = member.environment
-    method = (member.world and member.world.init_method) or "env://"
-    keys = {}
-    if method.startswith("file://"):
-        keys["file"] = method.partition("?")[0]
-    elif method.startswith("tcp://") or "MASTER_PORT" in variables:
-        address = f"{variables.get('MASTER_ADDR')}:{variables.get('MASTER_PORT')}"
-        if method.startswith("tcp://"):
-            address = method.removeprefix("tcp://").partition("?")[0]
-        host, _, port = address.rpartition(":")
-        is_local = host.strip("[]") in _LOOPBACK
-        keys["address"] = f"loopback {member.network}:{port}" if is_local else address
+    variables, keys = member.environment, {}
+    if point := meeting_point(member):
+        keys["point"] = f"{point} {member.network}" if point.startswith("localhost:") else point
     for names in _JOB_VARIABLES:
         if all(name in variables for name in names):
             keys[names[0]] = ".".join(variables[name] for name in names)
@@ -235,14 +244,26 @@ def _keys_agree(first: Member, second: Member) -> bool | None:
     return next((value == theirs[kind] for kind, value in ours.items() if kind in theirs), None)
 
 
+def _may_be_misdirected(first: Member, second: Member) -> bool:
+    """Ranks of one program that have not met yet may be one job, with a wrong address in some."""
+    program = [[word for word in m.command if word.endswith(".py")][:1] for m in (first, second)]
+    is_unformed = first.world is None and second.world is None
+    return (
+        is_unformed
+        and first.network == second.network
+        and program[0] == program[1] != []
+        and first.folder == second.folder
+    )
+
+
 def is_peer(rank: Member, candidate: Member) -> bool:
     """Whether a process outside the rank's family says that it is of the same job."""
-    claim = _claim(candidate)
-    return (
-        claim is not None
-        and claim.world_size in (None, rank.world_size)
-        and _keys_agree(rank, candidate) is True
-    )
+    if (claim := _claim(candidate)) is None:
+        return False
+    is_formed = rank.world is not None and candidate.world is not None
+    if _keys_agree(rank, candidate):
+        return not is_formed or claim.world_size == rank.world_size
+    return _may_be_misdirected(rank, candidate)
 
 
 def split_jobs(members: Sequence[Member]) -> list[list[Member]]:
@@ -256,6 +277,8 @@ def split_jobs(members: Sequence[Member]) -> list[list[Member]]:
 
     def together(first: Member, second: Member) -> bool:
         if starter(first) and starter(first) is starter(second):
+            return True
+        if not numbers_repeat and _may_be_misdirected(first, second):
             return True
         if (agree := _keys_agree(first, second)) is not None:
             return agree

@@ -26,6 +26,7 @@ class Member:
     first_environment: dict[str, str] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)
     network: str = ""  # its network namespace
+    folder: str = ""
     is_python: bool = False
     is_denied: bool = False
     interpreter: Interpreter | None = None
@@ -64,6 +65,7 @@ def inspect(stat: procfs.Stat) -> Member:
     member = Member(stat, procfs.command(pid), procfs.environment(pid))
     member.environment = member.first_environment
     member.network = procfs.link(f"/proc/{pid}/ns/net") or procfs.link("/proc/self/ns/net")
+    member.folder = procfs.link(f"/proc/{pid}/cwd")
     program = procfs.link(f"/proc/{pid}/exe").removesuffix(" (deleted)")
     paths = [program or stat.name, *member.command[:1]]
     member.is_python = any(_PYTHON.fullmatch(path.rpartition("/")[2]) for path in paths)

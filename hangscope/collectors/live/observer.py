@@ -12,6 +12,8 @@ import msgspec
 
 from hangscope.collectors.live import procfs, pyspy
 from hangscope.collectors.live.c10d import read_world
+from hangscope.collectors.live.descriptors import describe, has_attended_terminal, open_pipes
+from hangscope.collectors.live.file_locks import blocking_lock
 from hangscope.collectors.live.helpers import Helpers
 from hangscope.collectors.live.member import Member
 from hangscope.collectors.live.memory import Memory, Unreadable
@@ -21,6 +23,7 @@ from hangscope.collectors.live.sources import Sources
 from hangscope.collectors.live.syscalls import awaited_descriptors, read_syscall
 from hangscope.collectors.live.tcp import Traffic
 from hangscope.collectors.live.variables import StackReader
+from hangscope.collectors.live.waiting import Interior, read_waits
 from hangscope.collectors.live.witness import AGENT_FILE, Witness
 from hangscope.collectors.redact import Redactor
 from hangscope.model import Frame, Gap, Group, ProcessState, Thread
@@ -33,6 +36,7 @@ class Shared:
     helpers: Helpers
     keep_locals: bool
     witness: Witness | None = None
+    is_shared_lock_wanted: bool = False
     traffic: dict[int, Traffic] = field(default_factory=dict)  # as of this round of samples
     sources: Sources = field(default_factory=Sources)
     redactor: Redactor = field(default_factory=Redactor)
@@ -48,6 +52,9 @@ class Observer:
         self.tracer: int | None = None
         self.sockets = Sockets()
         self.spy_error: pyspy.SpyError | None = None
+        self.pipes: dict[str, str] = {}
+        self.has_attended_terminal = False
+        self.interior = Interior()
         self.used_fallback = False
         self.gaps: list[Gap] = []
         self.is_unresponsive = False
@@ -56,6 +63,7 @@ class Observer:
         self._issued: dict[str, list[tuple[float, int]]] = {}
         self._variables: dict[int, tuple[Hashable, int]] = {}
         self._agent_tid: int | None = None
+        self._by_ident: dict[int, Thread] = {}  # those with a stack in the last sample
 
     @property
     def groups(self) -> list[Group]:
@@ -107,12 +115,37 @@ class Observer:
                 thread.syscall = read_syscall(pid, tid, memory)
             if self.member.is_python:
                 self._read_python(memory, looks, at)
-            for tid, thread in self.threads.items():
-                if thread.stacks and thread.samples[-1].state == "S":
-                    descriptors = awaited_descriptors(pid, tid, thread.syscall, memory)
-                    thread.samples[-1].socket_bytes = self._count_traffic(descriptors)
-        self.sockets = read_sockets(pid)
+            self.sockets = read_sockets(pid)
+            self._read_waits(memory, looks)
         return True
+
+    def _read_waits(self, memory: Memory | None, looks: dict[int, procfs.ThreadLook]) -> None:
+        member, shared, pid = self.member, self._shared, self.member.pid
+        for tid, thread in self.threads.items():
+            thread.lock = thread.handoff = thread.file_lock = None
+            thread.holds, thread.serves, thread.descriptors = [], [], []
+            if thread.stacks or tid == pid:
+                numbers = awaited_descriptors(pid, tid, thread.syscall, memory)
+                thread.descriptors = [
+                    describe(pid, n, self.sockets, shared.traffic) for n in numbers
+                ]
+                thread.samples[-1].socket_bytes = self._count_traffic(numbers)
+            if thread.syscall and thread.syscall.name == "flock" and thread.descriptors:
+                thread.file_lock = blocking_lock(pid, thread.descriptors[0].number)
+        self.pipes = open_pipes(pid)
+        self.has_attended_terminal = has_attended_terminal(pid)
+        if memory and member.interpreter and self._by_ident:
+            self.interior = read_waits(
+                member,
+                member.interpreter,
+                self._by_ident,
+                {look.inner_tid: tid for tid, look in looks.items()},
+                lambda frame: shared.sources.lock_sites(frame, pid, member.stat.started_at),
+                wants_holds=shared.is_shared_lock_wanted,
+            )
+            shared.is_shared_lock_wanted |= any(
+                t.lock and t.lock.is_shared for t in self._by_ident.values()
+            )
 
     def _count_traffic(self, descriptors: list[int]) -> int:
         targets = (procfs.link(f"/proc/{self.member.pid}/fd/{fd}") for fd in descriptors)
@@ -182,7 +215,7 @@ class Observer:
         interpreter: Interpreter | None,
         host_tids: dict[int, int],
     ) -> None:
-        member, shared = self.member, self._shared
+        member, shared, self._by_ident = self.member, self._shared, {}
         reader = StackReader(
             interpreter,
             member.world.groups if member.world else {},
@@ -197,7 +230,7 @@ class Observer:
                 self._agent_tid = host_tids[tid]  # no part of the job, and it wakes every second
                 del self.threads[self._agent_tid]
                 continue
-            thread = self.threads[host_tids[tid]]
+            thread = self._by_ident[raw.thread_id] = self.threads[host_tids[tid]]
             frames, variables = reader.read(raw.frames)
             for frame in frames:
                 if joined := frame.integer("tid"):

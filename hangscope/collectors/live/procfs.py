@@ -54,6 +54,7 @@ class Stat:
     threads: int
     start_ticks: int
     wait_status: int
+    is_foreground: bool
 
     @property
     def is_fork(self) -> bool:
@@ -86,6 +87,7 @@ def stat(pid: int, tid: int | None = None) -> Stat | None:
         state=values[0],
         parent=int(values[1]),
         group=int(values[2]),
+        is_foreground=values[5] == values[2],
         flags=int(values[6]),
         cpu_ticks=int(values[11]) + int(values[12]),
         threads=int(values[17]),
@@ -158,6 +160,15 @@ def is_frozen(pid: int) -> bool:
 class Library:
     path: str  # one that opens from here, even where the process is in a container
     base: int
+
+
+def library_at(pid: int, address: int) -> str | None:
+    for start, end, path in re.findall(
+        r"^(\w+)-(\w+) r-x.* (/\S+)", read(f"/proc/{pid}/maps"), re.M
+    ):
+        if int(start, 16) <= address < int(end, 16):
+            return str(path).rpartition("/")[2]
+    return None
 
 
 def libraries(pid: int) -> dict[str, Library]:

@@ -7,6 +7,7 @@ GIL. Every read checks the object's type first, so an unknown layout reads as "n
 
 from __future__ import annotations
 
+import contextlib
 import re
 import struct
 from collections.abc import Iterator
@@ -28,7 +29,7 @@ class Interpreter:
         self.memory = memory
         self._type_names: dict[int, str] = {}
         self._names: dict[int, str | None] = {}  # keys of modules and attributes, which live long
-        self._runtime, self._minor = _find_runtime(memory)
+        self._runtime, self.minor = _find_runtime(memory)
         self._modules = self._find_modules()
 
     def type_name(self, address: int) -> str:
@@ -44,7 +45,7 @@ class Interpreter:
         if self.type_name(address) != "int":
             return None
         size, low, high = struct.unpack("=qII", self.memory.read(address + 16, 16))
-        if self._minor >= 12:  # the sign and the digit count share one tag
+        if self.minor >= 12:  # the sign and the digit count share one tag
             size = (size >> 3) * (1 - (size & 3))
         if abs(size) > 2:
             return None
@@ -58,8 +59,28 @@ class Interpreter:
             return None
         if state & 0x60 != 0x60 or length > _LONGEST_STRING:  # compact and ASCII
             return None
-        data = self.memory.read(address + (40 if self._minor >= 12 else 48), length)
+        data = self.memory.read(address + (40 if self.minor >= 12 else 48), length)
         return data.decode(errors="replace")
+
+    def path(self, address: int) -> str | None:
+        """Of a string or a `pathlib.Path`."""
+        if self.type_name(address) != "PosixPath":
+            return self.string(address)
+        for slot in self.memory.words(address + 16, 12):  # its slots; one keeps `str(path)`
+            with contextlib.suppress(Unreadable):
+                if looks_like_pointer(slot) and len(text := self.string(slot) or "") > 1:
+                    return text
+        return None
+
+    def is_true(self, address: int) -> bool:
+        return self.type_name(address) == "bool" and self.memory.read(address + 24, 1) == b"\1"
+
+    def first_thread_state(self) -> int:
+        """Known by having no predecessor, and by pointing back to its interpreter."""
+        for interpreter, field in self._interpreter_fields():
+            if self.memory.words_or_none(field, 3)[::2] == (0, interpreter):
+                return field
+        raise Unreadable
 
     def environment(self) -> dict[str, str]:
         """`os.environ` as it is now, with what the program has set since it began."""
@@ -78,7 +99,7 @@ class Interpreter:
             return ()
         if kind == "list":
             return self.memory.words(self.memory.word(address + 24), size)
-        return self.memory.words(address + (32 if self._minor >= 14 else 24), size)
+        return self.memory.words(address + (32 if self.minor >= 14 else 24), size)
 
     def items(self, address: int) -> list[tuple[int, int]]:
         """Of a dict, in order."""
@@ -101,22 +122,22 @@ class Interpreter:
         word = self.memory.word
         kind = word(address + 8)
         flags = word(kind + _TP_FLAGS)
-        if self._minor < 11 or not flags & _MANAGED_DICT:
+        if self.minor < 11 or not flags & _MANAGED_DICT:
             offset = word(kind + _TP_DICTOFFSET)
             mapping = word(address + offset) if 0 < offset < 4096 else 0
             return self.names(mapping) if mapping else {}
         mapping = word(address - 24)
-        if self._minor == 11:
+        if self.minor == 11:
             values = word(address - 32)
-        elif self._minor == 12:
+        elif self.minor == 12:
             mapping, values = (0, mapping + 1) if mapping & 1 else (mapping, 0)
         else:
             values = address + 16 if flags & _INLINE_VALUES else 0
         if mapping:
             return self.names(mapping)
-        if not values or self._minor not in _SHARED_KEYS:
+        if not values or self.minor not in _SHARED_KEYS:
             return {}
-        return self._by_name(self._entries(word(kind + _SHARED_KEYS[self._minor]), values))
+        return self._by_name(self._entries(word(kind + _SHARED_KEYS[self.minor]), values))
 
     def _by_name(self, entries: list[tuple[int, int]]) -> dict[str, int]:
         return {name: value for key, value in entries if (name := self._name(key))}
@@ -127,7 +148,7 @@ class Interpreter:
         return self._names[key]
 
     def _entries(self, keys: int, split_values: int) -> list[tuple[int, int]]:
-        if self._minor >= 11:
+        if self.minor >= 11:
             index_bits, kind, count = struct.unpack("=9xBB13xq", self.memory.read(keys, 32))
             start, width = keys + 32 + (1 << index_bits), 2 if kind else 3
         else:
@@ -138,12 +159,12 @@ class Interpreter:
         table = self.memory.words(start, count * width)
         values = table[width - 1 :: width]
         if split_values:
-            values = self.memory.words(split_values + (8 if self._minor >= 13 else 0), count)
+            values = self.memory.words(split_values + (8 if self.minor >= 13 else 0), count)
         return [pair for pair in zip(table[width - 2 :: width], values, strict=True) if all(pair)]
 
     def _find_modules(self) -> int:
         """`sys.modules`, known by its first keys: its offset differs in every release."""
-        for address in self._interpreter_fields():
+        for _, address in self._interpreter_fields():
             try:
                 if self.type_name(address) != "dict":
                     continue
@@ -153,12 +174,13 @@ class Interpreter:
                 continue
         raise Unreadable
 
-    def _interpreter_fields(self) -> Iterator[int]:
+    def _interpreter_fields(self) -> Iterator[tuple[int, int]]:
         # `interpreters.head` and `.main` are adjacent, and the same in nearly every program.
         runtime = self.memory.words(self._runtime, 160)
         for head, main in zip(runtime, runtime[1:], strict=False):
             if head == main:
-                yield from filter(looks_like_pointer, self.memory.words_or_none(main, 1200))
+                fields = self.memory.words_or_none(main, 1200)
+                yield from ((main, field) for field in fields if looks_like_pointer(field))
 
 
 def _find_runtime(memory: Memory) -> tuple[int, int]:

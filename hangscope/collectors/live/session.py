@@ -37,6 +37,7 @@ class LiveCapture:
     ) -> None:
         """`given_pid` is the one to name where a remedy is to attach again."""
         self._given_pid = given_pid
+        self._began_at = time.time()
         self._captured_at = datetime.datetime.now(datetime.timezone.utc).isoformat("T", "seconds")
         self._shared = Shared(helpers, keep_locals, witness)
         self._observers: dict[int, Observer] = {}
@@ -145,6 +146,16 @@ class LiveCapture:
             command=redactor.command(member.command),
             environment=redactor.environment(member.environment),
             is_python=member.is_python,
+            is_fork=member.stat.is_fork,
+            age=round(self._began_at - member.stat.started_at, 2),
+            meeting_point=redactor.text(identity.meeting_point(member) or "") or None,
+            exception=observer.interior.exception,
+            has_started_threads=observer.interior.has_started_threads,
+            ended_workers=[
+                replace(w, name=redactor.text(w.name)) for w in observer.interior.ended_workers
+            ],
+            pipes=observer.pipes,
+            has_attended_terminal=observer.has_attended_terminal,
             role=member.role,
             rank=member.rank,
             world_size=member.world_size,
@@ -172,7 +183,18 @@ class LiveCapture:
             ]
             for stack in thread.stacks
         ]
-        return replace(thread, name=redactor.text(thread.name), samples=samples, stacks=stacks)
+        syscall, lock = thread.syscall, thread.file_lock
+        return replace(
+            thread,
+            name=redactor.text(thread.name),
+            samples=samples,
+            stacks=stacks,
+            syscall=replace(syscall, path=redactor.path(syscall.path))
+            if syscall and syscall.path
+            else syscall,
+            descriptors=[replace(d, target=redactor.path(d.target)) for d in thread.descriptors],
+            file_lock=lock and replace(lock, path=redactor.path(lock.path)),
+        )
 
     def _sampling_gaps(self, observer: Observer) -> list[Gap]:
         member = observer.member

@@ -11,15 +11,21 @@ from dataclasses import dataclass, field
 
 from hangscope.collectors.live import procfs
 
-_ESTABLISHED, _LISTEN = "01", "0A"
+_ESTABLISHED, _SYN_SENT, _LISTEN = "01", "02", "0A"
 _UNIX_ACCEPTS = 0x10000
 _SEVERAL_RETRIES = 2  # one is an ordinary lost packet
 
 
 @dataclass
 class Sockets:
-    listening: list[str] = field(default_factory=list)
+    listeners: dict[int, str] = field(default_factory=dict)  # addresses, by inode
+    # Its own address, its peer's, and whether it is still connecting.
+    connections: dict[int, tuple[str, str, bool]] = field(default_factory=dict)
     unanswered: list[str] = field(default_factory=list)
+
+    @property
+    def listening(self) -> list[str]:
+        return list(self.listeners.values())
 
 
 def read_sockets(pid: int) -> Sockets:
@@ -34,14 +40,16 @@ def read_sockets(pid: int) -> Sockets:
         # Retransmissions where the packet is lost; probes where it cannot even be sent.
         retries = max(int(row[6], 16), int(row[8]))
         if row[3] == _LISTEN:
-            sockets.listening.append(_address(row[1]))
-        elif row[3] == _ESTABLISHED and retries >= _SEVERAL_RETRIES:
+            sockets.listeners[int(row[9])] = _address(row[1])
+            continue
+        sockets.connections[int(row[9])] = _address(row[1]), _address(row[2]), row[3] == _SYN_SENT
+        if row[3] == _ESTABLISHED and retries >= _SEVERAL_RETRIES:
             sockets.unanswered.append(_address(row[2]))
     for row in _table(pid, "unix"):
         accepts = len(row) > 7 and row[6] in own and int(row[3], 16) & _UNIX_ACCEPTS
         # multiprocessing listens too, to pass descriptors around; that serves nobody.
         if accepts and "pymp-" not in row[7] and "listener-" not in row[7]:
-            sockets.listening.append(row[7])
+            sockets.listeners[int(row[6])] = row[7]
     return sockets
 
 

@@ -8,6 +8,7 @@ import threading
 
 from hangscope.collectors.live import procfs
 from hangscope.collectors.live.deadline import call_within
+from hangscope.collectors.lock_sites import LockSites
 from hangscope.collectors.outline import Outline
 from hangscope.model import Frame, Gap, Site
 
@@ -21,36 +22,60 @@ class Sources:
         self.sites: dict[str, dict[int, Site]] = {}
         self.gaps: list[Gap] = []
         self._files: dict[str, tuple[Outline, bool] | None] = {}
+        self._lock_sites: dict[tuple[str, int], LockSites | None] = {}
         self._lock = threading.Lock()
 
     def site(self, frame: Frame, pid: int, started_at: float) -> Site | None:
         with self._lock:
             if known := self.sites.get(frame.file, {}).get(frame.line):
                 return known
-            if frame.file not in self._files:
-                self._files[frame.file] = self._open(frame.file, pid, started_at)
-            if (opened := self._files[frame.file]) is None:
+            if (opened := self._outline(frame.file, pid, started_at, self.gaps)) is None:
                 return None
             outline, is_stale = opened
             if site := outline.site(frame.line, frame.function):
                 site.stale = is_stale
-                self.sites.setdefault(frame.file, {})[frame.line] = site
+                sites = self.sites.setdefault(frame.file, {})
+                sites[frame.line] = site
+                for loop in site.blocks:  # a busy loop is shown by its first line
+                    if loop.does_nothing and (header := outline.site(loop.start, frame.function)):
+                        header.stale = is_stale
+                        sites.setdefault(loop.start, header)
             return site
 
-    def _open(self, file: str, pid: int, started_at: float) -> tuple[Outline, bool] | None:
+    def lock_sites(self, frame: Frame, pid: int, started_at: float) -> LockSites | None:
+        """Of library frames too, whose lines are not kept."""
+        with self._lock:
+            if frame.position not in self._lock_sites:
+                opened = self._outline(frame.file, pid, started_at, [])
+                is_usable = opened is not None and not opened[1]
+                sites = opened[0].lock_sites(frame.line) if opened and is_usable else None
+                self._lock_sites[frame.position] = sites
+            return self._lock_sites[frame.position]
+
+    def _outline(
+        self, file: str, pid: int, started_at: float, gaps: list[Gap]
+    ) -> tuple[Outline, bool] | None:
+        if file not in self._files:
+            self._files[file] = self._open(file, pid, started_at, gaps)
+        return self._files[file]
+
+    @staticmethod
+    def _open(
+        file: str, pid: int, started_at: float, gaps: list[Gap]
+    ) -> tuple[Outline, bool] | None:
         if file.startswith("<"):
             return None
         path = f"/proc/{pid}/root{file}" if file.startswith("/") else f"/proc/{pid}/cwd/{file}"
         if file.startswith("/") and not procfs.link(f"/proc/{pid}/root"):
             path = file  # its view of the files is closed to us, and most often is ours
         if (content := call_within(_DEADLINE, lambda: _read(path))) is None:
-            self.gaps.append(Gap(f"{file} could not be read", "look up its lines by number"))
+            gaps.append(Gap(f"{file} could not be read", "look up its lines by number"))
             return None
         source, modified_at = content
         is_stale = modified_at > started_at + _CLOCK_SLACK
         if is_stale:
             problem = f"{file} changed after the job began, so its lines may have moved"
-            self.gaps.append(Gap(problem, "look them up in the version that was started"))
+            gaps.append(Gap(problem, "look them up in the version that was started"))
         return Outline(source), is_stale
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import os
 import platform
 import re
 import struct
@@ -47,6 +49,9 @@ _ON_ONE_DESCRIPTOR = {
     ),
 }
 _MOST_DESCRIPTORS = 64
+_WAITING_LOCKS = (7, 38)  # F_SETLKW, F_OFD_SETLKW
+_X86_WITHOUT_FOLDER = (2, 4)  # open and stat, unlike openat
+_TIMESPEC_POLLS = (271, 441) if platform.machine() == "x86_64" else (73, 441)
 _X86_SELECT = 23  # the only one here whose timeout is in microseconds
 
 
@@ -80,8 +85,34 @@ def read_syscall(pid: int, tid: int, memory: Memory | None) -> Syscall | None:
             time.CLOCK_REALTIME if arguments[1] & _FUTEX_CLOCK_REALTIME else time.CLOCK_MONOTONIC
         )
         left = seconds(arguments[3], clock if arguments[1] & 0x7F == _FUTEX_WAIT_BITSET else None)
+        is_mutex_wait = arguments[1] & 0x7F == 0 and arguments[2] == 2  # FUTEX_WAIT while contended
+        futex = Syscall(name, arguments[0], left, kernel_function, is_mutex_wait=is_mutex_wait)
+        if tid == pid and arguments[1] & 0x7F == 0 and len(values) > 8:  # not through glibc's waits
+            futex.library = procfs.library_at(pid, int(values[8], 16))
+        return futex
+    if name in ("open", "stat") and memory:
+        address = arguments[0] if number in _X86_WITHOUT_FOLDER else arguments[1]
+        return Syscall(name, None, None, kernel_function, path=_path(pid, address, memory))
+    if name == "select":
+        return Syscall(name, arguments[0], seconds(arguments[4]), kernel_function)
+    if name in ("poll", "epoll_wait"):
+        milliseconds = ctypes.c_int(arguments[2 if name == "poll" else 3]).value
+        left = milliseconds / 1000 if milliseconds >= 0 else None
+        if number in _TIMESPEC_POLLS:
+            left = seconds(arguments[2 if name == "poll" else 3])
         return Syscall(name, arguments[0], left, kernel_function)
+    if name == "fcntl" and arguments[1] in _WAITING_LOCKS:
+        name = "flock"
     return Syscall(name, arguments[0] if name in _NAMES.values() else None, None, kernel_function)
+
+
+def _path(pid: int, address: int, memory: Memory) -> str | None:
+    with contextlib.suppress(Unreadable):
+        rest_of_page = memory.read(address, 4096 - address % 4096)
+        data = rest_of_page if b"\0" in rest_of_page else memory.read(address, 4096)
+        path = data.partition(b"\0")[0].decode(errors="replace")
+        return os.path.join(procfs.link(f"/proc/{pid}/cwd"), path) if path else None
+    return None
 
 
 def _restarted(kernel_function: str, arguments: list[int]) -> str:

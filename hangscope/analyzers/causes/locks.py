@@ -1,0 +1,202 @@
+"""Locks that are never released: in a deadlock, by a stuck holder, or for want of any holder."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hangscope.analyzers import idle, wording
+from hangscope.analyzers.causes import context
+from hangscope.analyzers.causes.cause import Cause
+from hangscope.analyzers.graph import WaitGraph
+from hangscope.analyzers.job import Actor
+from hangscope.analyzers.motion import Motion
+from hangscope.analyzers.waits.locks import (
+    hold_of,
+    is_owner_known,
+    lock_name,
+    taken_at,
+    wanted_lock,
+)
+from hangscope.diagnosis import Confidence
+from hangscope.frames import LOADER_WORKER
+from hangscope.model import Lock
+
+_MOST_NOTES = 3
+_OPENMP = ("libgomp", "libomp", "libiomp")
+
+
+def _holding(holder: Actor, lock: Lock) -> str:
+    hold = hold_of(holder, lock)
+    where = f", taken at {taken_at(holder, hold)}" if hold else ""
+    doubt = "" if is_owner_known(holder, lock) else " (inferred from its acquire call)"
+    return f"{wording.thread_name(holder)} holds {lock_name(lock)}{where}{doubt}"
+
+
+def explain_deadlock(members: Sequence[Actor], graph: WaitGraph) -> Cause | None:
+    """Threads that wait for each other through locks, joins, futures or queues."""
+    if any(actor.wakes_in is not None and context.ends_soon(actor) for actor in members):
+        return None
+    wants = {actor: lock for actor in members if (lock := wanted_lock(actor))}
+    evidence = [
+        _holding(holder, lock)
+        for actor, lock in wants.items()
+        for holder in graph.targets(actor)
+        if isinstance(holder, Actor) and holder in members
+    ]
+    is_certain = all(graph.waits[actor].is_certain for actor in members)
+    is_timed = any(actor.wakes_in is not None for actor in members)
+    confidence: Confidence = "confirmed" if is_certain else "possible" if is_timed else "likely"
+    if len(members) == 1 and wants:
+        what = f"waits for {lock_name(wants[members[0]])}, which it holds itself"
+        advice = "use an RLock, or take no lock in a signal handler, finalizer or callback"
+    elif len(wants) == len(members):
+        what = "each want a lock that another holds"
+        advice = "take these locks in one order everywhere, or merge them into one"
+    elif wants:
+        what = "wait for each other, one of them holding a lock"
+        advice = "release the lock before waiting for another thread or process"
+    elif any("task" in graph.waits[actor].reason for actor in members):
+        what = f"{'waits' if len(members) == 1 else 'wait'} for tasks queued behind, in one pool"
+        advice = "do not wait for a future inside a task of the same executor; use a second one"
+    else:
+        what = "wait for each other"
+        advice = "give one of these waits a way to end, such as a sentinel on the queue"
+    return Cause(
+        "lock-deadlock",
+        confidence,
+        members,
+        lambda culprits, _: f"{culprits} {what}",
+        evidence=list(dict.fromkeys(evidence))[:_MOST_NOTES],
+        help=[advice],
+    )
+
+
+def explain_inherited_lock(actor: Actor, graph: WaitGraph) -> Cause | None:
+    lock = wanted_lock(actor)
+    parent = actor.job.parent(actor.process)
+    if lock and lock.is_inherited and not lock.is_shared and not context.ends_soon(actor):
+        name, threads = lock_name(lock), actor.job.actors(parent) if parent else []
+        holders = [
+            other
+            for other in (*threads, actor)
+            if any(h.key == lock.key for h in other.thread.holds)
+        ]
+        evidence = [
+            f"in the parent, {_holding(holder, lock)}"
+            for holder in holders[:1]
+            if holder is not actor
+        ]
+        is_known = bool(holders) or lock.has_owner_ended
+        evidence += ["its holder is unknown; no thread of this process has it"] * (not is_known)
+        confidence: Confidence = "confirmed" if is_known else "likely"
+    elif _waits_for_openmp(actor):
+        name, confidence = "OpenMP's threads", "likely"
+        evidence = ["OpenMP was used before the fork, and its threads did not come along"]
+    else:
+        return None
+    advice = (
+        'start the child with the "forkserver" or "spawn" method, or make the lock in the child'
+    )
+    if LOADER_WORKER.find(actor.frames):
+        advice = 'pass multiprocessing_context="forkserver" to the DataLoader, '
+        advice += "or make the lock in worker_init_fn"
+    if not lock:
+        advice = (
+            'use the "forkserver" or "spawn" method, or `torch.set_num_threads(1)` in the child'
+        )
+    since = ", held at the fork by a thread that it does not have" if lock else ", lost in a fork"
+    return Cause(
+        "fork-inherited-lock",
+        confidence,
+        [actor],
+        lambda culprits, _: f"{culprits.waits} for {name}{since}",
+        evidence=evidence,
+        help=[advice],
+    )
+
+
+def _waits_for_openmp(actor: Actor) -> bool:
+    """A team's threads are native ones; a child that has none waits for its parent's."""
+    syscall = actor.thread.syscall
+    libraries = (
+        [frame.library for frame in actor.thread.native[-3:]] + [syscall.library or ""]
+        if syscall
+        else []
+    )
+    return (
+        actor.process.is_fork
+        and actor.motion is Motion.BLOCKED
+        and any(library.startswith(_OPENMP) for library in libraries)
+        and not any(other.motion.is_work for other in actor.siblings)
+    )
+
+
+def explain_ownerless_lock(actor: Actor, graph: WaitGraph) -> Cause | None:
+    lock = wanted_lock(actor)
+    if lock is None or context.ends_soon(actor):
+        return None
+    job, name = actor.job, lock_name(lock)
+    if lock.has_owner_ended:
+        who, evidence = (
+            "whose holder has ended",
+            ["the thread that it records as its owner is gone"],
+        )
+        confidence: Confidence = "confirmed"
+    elif lock.is_shared:
+        dead = [
+            p for p in job.capture.processes if p.state == "zombie" and p.host == actor.process.host
+        ]
+        if not dead and "semaphore" in lock.kind:  # as often a signal as a lock
+            return None
+        who, confidence = "which no live process is seen to hold", "likely" if dead else "possible"
+        evidence = [
+            f"pid {p.pid}, which may have held it, {wording.ended(p.exit_status)}" for p in dead[:2]
+        ]
+    else:
+        # Another thread may have taken it in a function that has returned, and release it later.
+        others = [other for other in actor.siblings if other.user_frames and not other.thread.lock]
+        if any(other.motion.is_work or context.ends_soon(other) for other in others):
+            return None
+        who, confidence = "whose holder is unknown", "possible" if others else "likely"
+        evidence = ["no thread is inside a `with` on it; whoever acquired it has ended or returned"]
+    return Cause(
+        "lock-held",
+        confidence,
+        [actor],
+        lambda culprits, _: f"{culprits.waits} for {name}, {who}",
+        evidence=evidence,
+        help=[
+            "take it with `with`, so that an error releases it; do not kill a process that holds it"
+        ],
+    )
+
+
+def explain_stuck_holder(actor: Actor, graph: WaitGraph) -> Cause | None:
+    """The end of the chain holds a lock, or keeps its holder waiting, and has no better reason."""
+    waiters = context.waiters_by("lock", actor, graph)
+    if (
+        not waiters
+        or actor.motion.is_work
+        or context.ends_soon(actor)
+        or actor.motion is Motion.UNKNOWN
+    ):
+        return None
+    waiter = waiters[0]
+    holder = next((t for t in graph.targets(waiter) if t is actor), graph.targets(waiter)[0])
+    if not (lock := waiter.thread.lock) or not isinstance(holder, Actor):
+        return None
+    # Workers take turns at a queue under its lock, so all but one wait for that lock when idle.
+    if lock.is_shared and not lock.name:
+        return None
+    is_sure = (
+        graph.waits[waiter].is_certain and context.is_lasting(actor) and not idle.is_serving(actor)
+    )
+    doing, name = wording.activity(actor), lock_name(lock)
+    return Cause(
+        "lock-held",
+        "likely" if is_sure else "possible",
+        [actor],
+        lambda culprits, _: f"{culprits.is_} {doing}, and {name} stays locked meanwhile",
+        evidence=[_holding(holder, lock)],
+        help=["release the lock before this wait, or give the wait a timeout"],
+    )

@@ -1,0 +1,107 @@
+"""A process group that cannot form."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+
+from hangscope.analyzers import wording
+from hangscope.analyzers.causes.cause import Cause
+from hangscope.analyzers.graph import Absentee, Meeting, WaitGraph
+from hangscope.analyzers.job import Actor
+from hangscope.analyzers.wording import Party
+from hangscope.diagnosis import Confidence, Status
+from hangscope.model import Process
+
+_SETTINGS: dict[str, Callable[[Process], object]] = {
+    "world size": lambda process: process.world_size,
+    "address": lambda process: process.meeting_point,
+}
+_AGENT = "/torch/distributed/elastic/rendezvous/"
+
+
+def explain_differing_settings(meeting: Meeting) -> Cause | None:
+    """Ranks that were told different things, whether or not all have come."""
+    if meeting.call.operation != "init_process_group":
+        return None
+    job = next(iter(meeting.calls)).job
+    for name, read in _SETTINGS.items():
+        values = {rank: value for rank, p in sorted(job.ranks.items()) if (value := read(p))}
+        counts = Counter(values.values()).most_common()
+        if len(counts) < 2:
+            continue
+        usual, is_tie = counts[0][0], counts[0][1] == counts[1][1]
+        sides = {
+            value: [job.main(job.ranks[r]) for r in values if values[r] == value]
+            for value, _ in counts
+        }
+        culprits = [
+            actor for value, side in sides.items() if is_tie or value != usual for actor in side
+        ]
+        odd = counts[-1][0]
+        few, many = wording.subject(sides[odd]), wording.subject(sides[usual])
+        summary = f"{few.has} {name} {odd}, but {many.has} {usual}"
+        # Two names can be of one host; two ports cannot be of one store.
+        is_alias = (
+            name == "address" and str(odd).rpartition(":")[2] == str(usual).rpartition(":")[2]
+        )
+        if is_alias and any(actor.motion.is_work for actor in job.leads):
+            continue
+        return Cause(
+            "rendezvous-incomplete",
+            "possible" if is_alias else "likely",
+            culprits,
+            lambda *_, summary=summary: summary,
+            help=["give every rank the same MASTER_ADDR, MASTER_PORT and WORLD_SIZE"],
+            roots=[*culprits, meeting],
+        )
+    return None
+
+
+def never_came(party: Party, meeting: Meeting, confidence: Confidence) -> Cause:
+    label, evidence = meeting.call.label, []
+    status: Status = "hang"
+    advice = f"every rank must call {label}; see what keeps this one from it"
+    if isinstance(party, Absentee) and not party.has_exited:
+        point = next(iter(meeting.calls)).process.meeting_point or ""
+        is_local = point.startswith("localhost:")
+        evidence = [f"the others meet at {point}"] * bool(point)
+        evidence += ["ranks on other hosts could not be seen, and may still be starting"] * (
+            not is_local
+        )
+        confidence, status = ("likely", "hang") if is_local else ("possible", "inconclusive")
+        advice = "start the missing ranks, or lower the world size to the number that you start"
+    return Cause(
+        "rendezvous-incomplete",
+        confidence,
+        [party],
+        lambda culprits, waiting: f"{waiting.waits} in {label} for {culprits}, which did not come",
+        evidence=evidence,
+        help=[advice],
+        status=status,
+    )
+
+
+def explain_waiting_launcher(actor: Actor, graph: WaitGraph) -> Cause | None:
+    """torchrun starts no rank until all its nodes have met."""
+    if actor.job.ranks or actor.motion.is_work or not any(_AGENT in f.file for f in actor.frames):
+        return None
+    return Cause(
+        "rendezvous-incomplete",
+        "possible",
+        [actor],
+        lambda culprits, _: f"torchrun ({culprits}) waits for its other nodes",
+        help=["start it on as many nodes as --nnodes says, each with the same address and port"],
+    )
+
+
+def unformed(meeting: Meeting) -> Cause:
+    """All ranks are there, so they cannot reach each other, or the store."""
+    return Cause(
+        "rendezvous-incomplete",
+        "possible",
+        [],
+        lambda _, waiting: f"{waiting} are all in {meeting.call.label}, and do not meet",
+        help=["check that each rank can reach MASTER_ADDR, and that no older job has its port"],
+        roots=[meeting],
+    )

@@ -1,0 +1,29 @@
+"""A program that is over waits for its threads before the process can end."""
+
+from __future__ import annotations
+
+from hangscope import frames as known
+from hangscope.analyzers.graph import Wait
+from hangscope.analyzers.job import Actor
+
+_SHUTDOWN = known.FramePattern("threading.py", "_shutdown")
+_EXIT_FUNCTION = known.FramePattern("multiprocessing/util.py", "_exit_function")
+_ENTRY_POINTS = ("<module>", "_run_module_as_main")
+
+
+def is_exiting(actor: Actor) -> bool:
+    """An atexit handler or a finalizer shows as a stack with no program under it."""
+    if not (actor.is_main and actor.frames and actor.process.is_python) or actor.process.crash:
+        return False
+    # Not so in a program that embeds Python, or in the fork of a thread.
+    has_no_program = actor.frames[0].function not in _ENTRY_POINTS and not actor.process.is_fork
+    is_interpreter = any("python" in word for word in actor.process.command[:1])
+    is_leaving = any(p.find(actor.frames) for p in (_SHUTDOWN, _EXIT_FUNCTION))
+    return is_leaving or (has_no_program and is_interpreter)
+
+
+def exit_wait(actor: Actor) -> Wait | None:
+    if not (is_exiting(actor) and actor.is_in(_SHUTDOWN)) or actor.is_in(known.THREAD_JOIN):
+        return None
+    keepers = [other for other in actor.siblings if other.frames and not other.thread.is_daemon]
+    return Wait(keepers, "its threads, to exit") if keepers else None

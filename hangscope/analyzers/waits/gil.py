@@ -1,0 +1,30 @@
+"""A thread that wants the GIL waits for the one that keeps it."""
+
+from __future__ import annotations
+
+from hangscope.analyzers.graph import Wait
+from hangscope.analyzers.job import Actor
+from hangscope.analyzers.motion import Motion
+
+_SWITCH_INTERVAL = 0.01  # a thread that wants the GIL asks for it every 5 ms
+
+
+def keeps_gil(actor: Actor) -> bool:
+    """Whether it has held the GIL throughout, without running."""
+    seen = [sample for sample in actor.samples if sample.stack is not None]
+    is_still = actor.motion is Motion.BLOCKED and actor.is_alive
+    return is_still and len(seen) > 1 and all(sample.holds_gil for sample in seen)
+
+
+def wants_gil(actor: Actor) -> bool:
+    is_asking = actor.syscall == "futex" and actor.wakes_in is not None
+    return (
+        is_asking and actor.motion is Motion.POLLING and (actor.wakes_in or 0) <= _SWITCH_INTERVAL
+    )
+
+
+def gil_wait(actor: Actor) -> Wait | None:
+    # Whatever else a thread waits for, it needs the GIL to go on.
+    is_held_up = wants_gil(actor) or (actor.is_main and actor.motion is not Motion.BLOCKED)
+    keepers = [other for other in actor.siblings if keeps_gil(other)] if is_held_up else []
+    return Wait(keepers, "wants the GIL", kind="gil") if keepers else None

@@ -1,0 +1,77 @@
+"""A thread that wants a lock waits for whoever holds it."""
+
+from __future__ import annotations
+
+from hangscope.analyzers.graph import Wait
+from hangscope.analyzers.job import Actor
+from hangscope.analyzers.motion import Motion
+from hangscope.diagnosis import Location
+from hangscope.frames import FramePattern
+from hangscope.model import Hold, Lock
+
+_FORK = FramePattern("multiprocessing/popen_fork.py", "_launch")
+
+
+def wanted_lock(actor: Actor) -> Lock | None:
+    is_waiting = actor.motion in (Motion.BLOCKED, Motion.POLLING) and actor.is_alive
+    # A thread that woke from an untimed wait got the lock, and has come back for it again.
+    has_had_it = actor.motion is Motion.POLLING and actor.wakes_in is None and actor.has_moved
+    return actor.thread.lock if is_waiting and not has_had_it else None
+
+
+def lock_name(lock: Lock) -> str:
+    if lock.kind == "import lock":
+        return f"the import lock of {lock.name}"
+    if lock.name == "logging":
+        return "logging's lock"
+    return f"`{lock.name}`" if lock.name else f"a {lock.kind}"
+
+
+def hold_of(actor: Actor, lock: Lock) -> Hold | None:
+    """Frames from before a fork hold the parent's locks, not this process's."""
+    forks = [index for index, frame in enumerate(actor.frames) if _FORK.matches(frame)]
+    holds = (
+        h for h in actor.thread.holds if h.key == lock.key and h.frame > max(forks, default=-1)
+    )
+    return next((hold for hold in holds if hold.frame < len(actor.frames)), None)
+
+
+def taken_at(actor: Actor, hold: Hold) -> Location:
+    """In the user's own code: the line that takes it, or that calls the library which does."""
+    frame, own = actor.frames[hold.frame], {id(frame) for frame in actor.user_frames}
+    callers = [caller for caller in actor.frames[: hold.frame] if id(caller) in own]
+    if id(frame) in own or not callers:
+        return Location(frame.file, hold.line, frame.function)
+    return actor.locate(callers[-1])
+
+
+def holders(actor: Actor, lock: Lock) -> list[Actor]:
+    threads = actor.job.actors(actor.process)
+    if lock.owner is not None or lock.has_owner_ended:
+        return [other for other in threads if other.thread.tid == lock.owner]
+    if lock.is_shared:
+        threads = actor.job.lock_holders(actor.process.host, lock.key)
+    holds = {other: hold for other in threads if (hold := hold_of(other, lock))}
+    certain = [other for other, hold in holds.items() if not hold.is_inferred]
+    if certain or list(holds) != [actor]:
+        return certain or [other for other in holds if other is not actor]
+    # `acquire()` twice is also how a thread waits for another to call `release()`.
+    may_be_released = any(other.user_frames and not other.thread.lock for other in actor.siblings)
+    return [] if may_be_released and not _is_reentered(actor, holds[actor]) else [actor]
+
+
+def _is_reentered(actor: Actor, hold: Hold) -> bool:
+    return hold.frame < len(actor.frames) - 1
+
+
+def is_owner_known(holder: Actor, lock: Lock) -> bool:
+    hold = hold_of(holder, lock)
+    return lock.owner == holder.thread.tid or (hold is not None and not hold.is_inferred)
+
+
+def lock_wait(actor: Actor) -> Wait | None:
+    if (lock := wanted_lock(actor)) is None:
+        return None
+    owners = holders(actor, lock)
+    is_certain = actor.wakes_in is None and all(is_owner_known(owner, lock) for owner in owners)
+    return Wait(owners, f"wants {lock_name(lock)}", is_certain, kind="lock")

@@ -1,0 +1,51 @@
+"""What a process's file descriptors lead to."""
+
+from __future__ import annotations
+
+import re
+
+from hangscope.collectors.live import procfs
+from hangscope.collectors.live.sockets import Sockets
+from hangscope.collectors.live.tcp import Traffic
+from hangscope.model import Descriptor
+
+_TERMINAL = re.compile(r"/dev/(pts/\d+|tty\d*|console)")
+_ACCESS = {0: "r", 1: "w", 2: "rw"}
+
+
+def describe(pid: int, number: int, sockets: Sockets, traffic: dict[int, Traffic]) -> Descriptor:
+    """From /proc alone: a `stat` of the file would hang with the mount that it is on."""
+    target = procfs.link(f"/proc/{pid}/fd/{number}")
+    if target.startswith("pipe:["):
+        return Descriptor(number, "pipe", target)
+    if not target.startswith("socket:["):
+        kind = (
+            "terminal" if _TERMINAL.fullmatch(target) else "file" if target[:1] == "/" else "other"
+        )
+        return Descriptor(number, kind, target)  # type: ignore[arg-type]
+    inode = int(target[8:-1])
+    if inode in sockets.listeners:
+        return Descriptor(number, "listener", sockets.listeners[inode])
+    if (connection := sockets.connections.get(inode)) is None:
+        return Descriptor(number, "socket", target)
+    local, peer, is_connecting = connection
+    is_accepted = local.rpartition(":")[2] in {a.rpartition(":")[2] for a in sockets.listening}
+    silent_for = traffic[inode].silent_for if inode in traffic and not is_connecting else None
+    return Descriptor(number, "client" if is_accepted else "connection", peer, silent_for)
+
+
+def open_pipes(pid: int) -> dict[str, str]:
+    """For each pipe, which of its ends the process has: `r`, `w` or `rw`."""
+    ends: dict[str, set[str]] = {}
+    for number in procfs.numbered(f"/proc/{pid}/fd"):
+        if (target := procfs.link(f"/proc/{pid}/fd/{number}")).startswith("pipe:["):
+            flags = int(procfs.fields(f"/proc/{pid}/fdinfo/{number}").get("flags", "0"), 8)
+            ends.setdefault(target, set()).update(_ACCESS.get(flags & 3, ""))
+    return {target: "".join(sorted(access)) for target, access in ends.items()}
+
+
+def has_attended_terminal(pid: int) -> bool:
+    """Whether it is in the foreground of the terminal on which a prompt of its would show."""
+    stat = procfs.stat(pid)
+    output, source = (procfs.link(f"/proc/{pid}/fd/{number}") for number in (1, 0))
+    return bool(stat and stat.is_foreground and output == source and _TERMINAL.fullmatch(output))

@@ -1,0 +1,94 @@
+"""Queues, events and futures: which one a thread waits on, who else uses it, and who has died."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Iterator, Sequence
+
+from hangscope import frames as known
+from hangscope.collectors.live.memory import Unreadable
+from hangscope.collectors.live.pyframes import LiveFrame
+from hangscope.collectors.live.pyobjects import Interpreter
+from hangscope.model import EndedWorker, Handoff
+
+_WAITS = [
+    (known.FramePattern("queue.py", "get"), "queue item"),
+    (known.FramePattern("queue.py", "put"), "queue space"),
+    (known.FramePattern("queue.py", "join"), "queue tasks"),
+    (known.FramePattern("concurrent/futures/_base.py", "result", "exception"), "future"),
+    (known.FramePattern("threading.py", "wait", "wait_for"), "event"),
+]
+
+
+def awaited(python: Interpreter, frames: Sequence[LiveFrame]) -> Handoff | None:
+    library = frames[len(frames) - len(known.blocking_frames([live.frame for live in frames])) :]
+    for live in library:
+        for pattern, kind in _WAITS:
+            if pattern.matches(live.frame) and "self" in live.variables:
+                return Handoff(kind, hex(live.variables["self"]))
+    for slot in frames[-1].stack:  # SimpleQueue is C, and leaves no frame
+        with contextlib.suppress(Unreadable):
+            if not library and python.type_name(slot) == "_queue.SimpleQueue":
+                return Handoff("queue item", hex(slot))
+    return None
+
+
+def _own(frames: Sequence[LiveFrame]) -> list[LiveFrame]:
+    own = {id(frame) for frame in known.user_frames([live.frame for live in frames])}
+    return [live for live in frames if id(live.frame) in own]
+
+
+def served(python: Interpreter, frames: Sequence[LiveFrame], keys: Collection[str]) -> list[str]:
+    """Those of `keys` that this thread's own code refers to, or whose task it runs."""
+    found = set()
+    for live in frames:
+        if known.EXECUTOR_TASK.matches(live.frame) and "self" in live.variables:
+            found.add(f"runs {python.attributes(live.variables['self']).get('future', 0):#x}")
+    for live in _own(frames) if keys else ():
+        found.update(key for key in map(hex, live.nearby()) if key in keys)
+    return sorted(found)
+
+
+def ended_workers(
+    python: Interpreter, frames: Sequence[LiveFrame], idents: Collection[int]
+) -> Iterator[EndedWorker]:
+    """The threads and processes that a waiting thread's code refers to, and that are over."""
+    for address in {address for live in _own(frames) for address in live.nearby()}:
+        with contextlib.suppress(Unreadable):
+            if python.type_name(address) in ("module", "type", "int", "str"):
+                continue
+            attributes = python.attributes(address)
+            name = python.string(attributes["_name"]) if "_name" in attributes else None
+            if name and "_daemonic" in attributes:
+                ident = python.integer(attributes["_ident"])
+                if ident and ident not in idents:
+                    yield EndedWorker(name)
+            elif name and "_popen" in attributes:
+                child = python.attributes(attributes["_popen"])
+                if (
+                    "returncode" in child
+                    and (code := python.integer(child["returncode"])) is not None
+                ):
+                    yield EndedWorker(name, python.integer(child["pid"]), code)
+
+
+def has_started_threads(python: Interpreter) -> bool:
+    """threading numbers the threads that it names."""
+    counter = python.module("threading").get("_counter")
+    count = python.memory.word(counter + 24) if counter else 0
+    is_count = count and python.type_name(count) == "itertools.count"
+    return bool(is_count) and python.memory.word(count + 16) > 1
+
+
+def daemon_idents(python: Interpreter) -> set[int | None]:
+    active = python.module("threading").get("_active")
+    return {
+        python.integer(ident)
+        for ident, thread in (python.items(active) if active else ())
+        if (flag := python.attributes(thread).get("_daemonic")) and python.is_true(flag)
+    }
+
+
+def unhandled_exception(python: Interpreter) -> str | None:
+    error = python.module("sys").get("last_value")
+    return python.type_name(error) if error else None

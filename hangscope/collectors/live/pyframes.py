@@ -1,0 +1,174 @@
+"""Reading a thread's frames in another process, for what py-spy leaves out.
+
+That is a frame's globals, the variables of its closure, and its evaluation stack, on which each
+`with` statement keeps the `__exit__` of its manager: the one record of who holds a plain Lock.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from hangscope.collectors.live.memory import Unreadable, looks_like_pointer
+from hangscope.collectors.live.pyobjects import Interpreter
+from hangscope.model import Frame
+
+
+@dataclass(frozen=True)
+class _Layout:
+    current: tuple[int, ...]  # the pointers to follow from a thread's state to its innermost frame
+    previous: int
+    code: int
+    globals: int
+    variables: int
+    code_file: int
+    code_names: int
+    code_variables: tuple[int, ...]  # the tuples that name the variables, in their order
+
+
+_LAYOUTS = {
+    9: _Layout((24,), 24, 32, 48, 360, 104, 64, (72, 88, 80)),
+    10: _Layout((24,), 24, 32, 48, 352, 104, 64, (72, 88, 80)),
+    11: _Layout((56, 8), 48, 32, 8, 72, 112, 32, (96,)),
+    12: _Layout((56, 0), 8, 0, 24, 72, 112, 32, (96,)),
+    13: _Layout((72,), 8, 0, 24, 72, 112, 32, (96,)),
+    14: _Layout((72,), 8, 0, 24, 80, 112, 32, (96,)),
+}
+_UNTAGGED = ~7  # since 3.14 a frame's references carry flags in their low bits
+_MOST_FRAMES = 2000
+_STACK_SLOTS = 16
+_LONGEST_LIST = 256
+
+
+class LiveFrame:
+    """Properties raise Unreadable."""
+
+    def __init__(self, python: Interpreter, layout: _Layout, address: int, frame: Frame) -> None:
+        self.frame = frame
+        self._python, self._layout, self._address = python, layout, address
+        self._code = python.memory.word(address + layout.code) & _UNTAGGED
+
+    def _names(self, offset: int) -> list[str]:
+        names = self._python.elements(self._python.memory.word(self._code + offset))
+        return [self._python.string(name) or "" for name in names]
+
+    @cached_property
+    def _variable_names(self) -> list[str]:
+        return [name for offset in self._layout.code_variables for name in self._names(offset)]
+
+    @cached_property
+    def variables(self) -> dict[str, int]:
+        python, names = self._python, self._variable_names
+        values = python.memory.words(self._address + self._layout.variables, len(names))
+        found = {}
+        for name, value in zip(names, values, strict=True):
+            with contextlib.suppress(Unreadable):
+                value &= _UNTAGGED
+                if value and python.type_name(value) == "cell":
+                    value = python.memory.word(value + 16)
+                if value:
+                    found[name] = value
+        return found
+
+    @cached_property
+    def globals(self) -> dict[str, int]:
+        return self._python.names(self._python.memory.word(self._address + self._layout.globals))
+
+    @cached_property
+    def stack(self) -> list[int]:
+        """The bottom of the evaluation stack. Where it ends is not recorded: the rest is stale."""
+        start = self._address + self._layout.variables + 8 * len(self._variable_names)
+        slots = self._python.memory.words_or_none(start, _STACK_SLOTS)
+        return [slot & _UNTAGGED for slot in slots if looks_like_pointer(slot & _UNTAGGED)]
+
+    @cached_property
+    def constants(self) -> tuple[int, ...]:
+        return self._python.elements(
+            self._python.memory.word(self._code + self._layout.code_names - 8)
+        )
+
+    def nearby(self) -> Iterator[int]:
+        """The objects that this function names, with their attributes and elements."""
+        used = set(self._names(self._layout.code_names))
+        for value in [*self.variables.values(), *(v for n, v in self.globals.items() if n in used)]:
+            yield value
+            with contextlib.suppress(Unreadable):
+                if self._python.type_name(value) in ("module", "type", "function"):
+                    continue
+                attributes = [v for n, v in self._python.attributes(value).items() if n in used]
+                yield from attributes
+                for container in (value, *attributes):
+                    yield from self._python.elements(container)[:_LONGEST_LIST]
+
+    def evaluate(self, expression: ast.expr) -> int | None:
+        """Names, attributes and subscripts only, so that nothing has to run."""
+        python = self._python
+        if isinstance(expression, ast.Name):
+            return self.variables.get(expression.id) or self.globals.get(expression.id)
+        if not isinstance(expression, (ast.Attribute, ast.Subscript)):
+            return None
+        if (owner := self.evaluate(expression.value)) is None:
+            return None
+        if isinstance(expression, ast.Attribute):
+            return python.attributes(owner).get(expression.attr)
+        if isinstance(expression.slice, ast.Constant):
+            key: object = expression.slice.value
+        elif address := self.evaluate(expression.slice):
+            key = python.string(address) or python.integer(address)
+        else:
+            return None
+        items: dict[object, int] = dict(enumerate(python.elements(owner)))
+        items |= {python.string(k) or python.integer(k): value for k, value in python.items(owner)}
+        return items.get(key)
+
+
+def thread_states(python: Interpreter, idents: Sequence[int]) -> dict[int, int]:
+    """The address of each thread's state, by `threading.get_ident()`."""
+    states, state, wanted = {}, python.first_thread_state(), set(idents)
+    for _ in range(2 * len(idents) + 64):
+        if not (words := python.memory.words_or_none(state, 32)):
+            break
+        for ident in wanted.intersection(words):
+            states[ident] = state
+        state = words[1]
+    return states
+
+
+def live_frames(python: Interpreter, state: int, stack: Sequence[Frame]) -> list[LiveFrame]:
+    """One for each frame of py-spy's `stack`, or none if the thread has moved since."""
+    minors = [9, 10] if python.minor == 10 else [python.minor]  # which one is not known
+    for layout in filter(None, map(_LAYOUTS.get, minors)):
+        with contextlib.suppress(Unreadable):
+            frames = _walk(python, layout, state, stack)
+            if len(frames) == len(stack) and (len(minors) == 1 or _fits(python, layout, frames)):
+                return frames
+    return []
+
+
+def _fits(python: Interpreter, layout: _Layout, frames: list[LiveFrame]) -> bool:
+    """Before 3.11 a frame points to its evaluation stack, which follows its variables."""
+    frame = frames[-1]
+    expected = frame._address + layout.variables + 8 * len(frame._variable_names)
+    return python.memory.word(frame._address + 64) == expected
+
+
+def _walk(
+    python: Interpreter, layout: _Layout, state: int, stack: Sequence[Frame]
+) -> list[LiveFrame]:
+    word, address = python.memory.word, state
+    for offset in layout.current:
+        address = word(address + offset)
+    frames: list[LiveFrame] = []
+    for _ in range(_MOST_FRAMES):
+        if not address or len(frames) == len(stack):
+            break
+        expected, code = stack[-1 - len(frames)], word(address + layout.code) & _UNTAGGED
+        if code and python.type_name(code) == "code":  # the rest are the interpreter's own
+            file = python.string(word(code + layout.code_file))
+            if file == expected.file or (file is None and not expected.file.isascii()):
+                frames.append(LiveFrame(python, layout, address, expected))
+        address = word(address + layout.previous)
+    return frames[::-1]

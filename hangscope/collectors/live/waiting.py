@@ -1,0 +1,76 @@
+"""Looking closer at the threads of one process that stand still: what exactly each waits for."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from hangscope import frames as known
+from hangscope.collectors.live import file_locks, handoffs
+from hangscope.collectors.live.locks import LockReader
+from hangscope.collectors.live.member import Member
+from hangscope.collectors.live.memory import Unreadable
+from hangscope.collectors.live.pyframes import LiveFrame, live_frames, thread_states
+from hangscope.collectors.live.pyobjects import Interpreter
+from hangscope.collectors.lock_sites import LockSites
+from hangscope.model import EndedWorker, Frame, Thread
+
+_MOST_THREADS = 512
+# An object of an unexpected kind lacks the attribute that is looked for.
+_UNEXPECTED = (Unreadable, KeyError)
+
+
+@dataclass
+class Interior:
+    """What was read of the process as a whole."""
+
+    exception: str | None = None
+    has_started_threads: bool = False
+    ended_workers: list[EndedWorker] = field(default_factory=list)
+
+
+def read_waits(
+    member: Member,
+    python: Interpreter,
+    threads: Mapping[int, Thread],
+    inner_tids: Mapping[int, int],
+    sites_of: Callable[[Frame], LockSites | None],
+    *,
+    wants_holds: bool,
+) -> Interior:
+    """Fills in `threads`, which are by ident. `wants_holds`: another process waits for a lock."""
+    interior = Interior()
+    frames: dict[int, list[LiveFrame]] = {}
+    with contextlib.suppress(*_UNEXPECTED):
+        interior.exception = handoffs.unhandled_exception(python)
+        interior.has_started_threads = handoffs.has_started_threads(python)
+    with contextlib.suppress(*_UNEXPECTED):
+        daemons = handoffs.daemon_idents(python)
+        for ident, state in list(thread_states(python, list(threads)).items())[-_MOST_THREADS:]:
+            threads[ident].is_daemon = ident in daemons
+            if live := live_frames(python, state, threads[ident].frames):
+                frames[ident] = live
+    tids = {ident: thread.tid for ident, thread in threads.items()}
+    parent = member.stat.parent if member.stat.is_fork else None
+    locks = LockReader(python, tids, inner_tids, parent, sites_of)
+
+    for ident, live in frames.items():
+        thread, syscall = threads[ident], threads[ident].syscall
+        with contextlib.suppress(*_UNEXPECTED):
+            if syscall and syscall.name == "futex":
+                thread.lock = locks.wanted(live, syscall)
+                thread.handoff = None if thread.lock else handoffs.awaited(python, live)
+            elif syscall and syscall.name == "sleep":
+                thread.file_lock = file_locks.polled_lock(member.pid, python, live)
+            if thread.handoff or any(known.PROCESS_MESSAGE.matches(f) for f in thread.frames):
+                interior.ended_workers += handoffs.ended_workers(python, live, threads.keys())
+
+    keys = {thread.handoff.key for thread in threads.values() if thread.handoff}
+    wants_holds |= any(thread.lock for thread in threads.values())
+    for ident, live in frames.items():
+        with contextlib.suppress(*_UNEXPECTED):
+            if wants_holds:
+                threads[ident].holds = locks.held(live, threads[ident].lock)
+            threads[ident].serves = handoffs.served(python, live, keys)
+    return interior

@@ -1,0 +1,66 @@
+import shutil
+import subprocess
+import textwrap
+import time
+from dataclasses import dataclass, replace
+
+from harness import JOBS, JOINED, PYTHON, READY, TORCH, meeting_point
+
+PRELUDE = READY + "import threading, queue, signal, subprocess, multiprocessing; mp = "
+PRELUDE += "multiprocessing.get_context('fork'); from threading import Event, Lock, Thread\n"
+C_LIBRARY = "./libcase.so"
+
+
+@dataclass(frozen=True)
+class Case:
+    """`code` is None for a program that does not hang. Culprits stand on `# culprit` lines."""
+
+    name: str
+    code: str | None
+    program: str
+    says: str = ""  # a part of the finding's text
+    ranks: int = 0
+    prelude: str | None = None
+    culprit: str = "# culprit"
+    c_source: str = ""
+    settle: float = 0.5  # from saying that it is ready to being stuck
+
+    def twin(self, *swaps):
+        """The same program, healthy after each (old, new) replacement."""
+        program = textwrap.dedent(self.program)
+        for old, new in swaps:
+            assert old in program, (self.name, old)
+            program = program.replace(old, new)
+        return replace(self, name=f"{self.name}, healthy", code=None, program=program, says="")
+
+    @property
+    def can_run(self):
+        return not self.c_source or shutil.which("cc") is not None
+
+    def start(self, job, prefix=()):
+        prelude = PRELUDE + (TORCH + JOINED if self.ranks else "")
+        job.write(self.program, prelude if self.prelude is None else self.prelude)
+        if self.c_source:
+            build = ["cc", "-shared", "-fPIC", "-pthread", "-x", "c", "-", "-o", C_LIBRARY]
+            subprocess.run(build, input=self.c_source, text=True, cwd=job.folder, check=True)
+        launcher = [JOBS / "fork_ranks.py", job.script, self.ranks] if self.ranks else ["train.py"]
+        job.start([*prefix, PYTHON, *launcher], meeting_point(), stdin=subprocess.PIPE)
+        job.wait_ready(self.ranks or 1)
+        time.sleep(self.settle)
+        return job
+
+    def judge(self, job, verdict):
+        """`right`, `missed`, `wrong culprit` or `false alarm`."""
+        if self.code is None:
+            return "false alarm" if verdict.status in ("hang", "failed") else "right"
+        if verdict.status != "hang":
+            return "missed"
+        lines = job.script.read_text().splitlines()
+        marked = {number for number, text in enumerate(lines, 1) if self.culprit in text}
+        culprits = [culprit for finding in verdict.findings for culprit in finding["culprits"]]
+        blamed = {c["line"] for c in culprits if (c["file"] or "").endswith("train.py")}
+        if not blamed <= marked:
+            return "wrong culprit"
+        codes = {finding["code"] for finding in verdict.findings}
+        is_told = self.says in str(verdict.findings)
+        return "right" if codes == {self.code} and blamed == marked and is_told else "missed"
