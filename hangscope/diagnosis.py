@@ -19,7 +19,8 @@ class Location(Struct, frozen=True):
     text: str | None = None
 
     def __str__(self) -> str:
-        return f"{self.file.rpartition('/')[2]}:{self.line}"
+        parts = self.file.split("/")
+        return f"{'/'.join(parts[-2 if parts[-1] == '__init__.py' else -1 :])}:{self.line}"
 
 
 class Culprit(Struct, frozen=True):

@@ -42,6 +42,7 @@ PROCESS_MESSAGE = FramePattern("multiprocessing/connection.py")
 THREAD_JOIN = FramePattern("threading.py", "join")
 PROCESS_JOIN = FramePattern("multiprocessing/popen_fork.py", "wait", "poll")
 SUBPROCESS_WAIT = FramePattern("subprocess.py", "wait", "communicate")
+_FORK = FramePattern("multiprocessing/popen_fork.py", "_launch")
 
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
 _STANDARD_LIBRARY = re.compile(r"/lib(64)?/python\d\.\d+t?/")
@@ -68,12 +69,19 @@ def _ownership(file: str) -> int:
     return 1 if _ENTRY_SCRIPT.search(file) else 2
 
 
+def own_start(frames: Sequence[Frame]) -> int:
+    """The index of the first frame that is not a leftover of the parent which forked."""
+    return max((index + 1 for index, frame in enumerate(frames) if _FORK.matches(frame)), default=0)
+
+
 def user_frames(frames: Sequence[Frame]) -> list[Frame]:
     """The frames of the user's own code, outermost first.
 
     Where there are none the training code is itself an installed package, as in many
-    containers, so the frames of packages that are no known library stand in.
+    containers, so the frames of packages that are no known library stand in. The frames under
+    a fork are the parent's.
     """
+    frames = frames[own_start(frames) :]
     for ownership in (2, 1):
         if own := [frame for frame in frames if _ownership(frame.file) == ownership]:
             return own
@@ -82,6 +90,7 @@ def user_frames(frames: Sequence[Frame]) -> list[Frame]:
 
 def blocking_frames(frames: Sequence[Frame]) -> Sequence[Frame]:
     """The library frames below the user's innermost line: the call that the thread is in."""
+    frames = frames[own_start(frames) :]
     for index in range(len(frames) - 1, -1, -1):
         if _ownership(frames[index].file) == 2:
             return frames[index + 1 :]

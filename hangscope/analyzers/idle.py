@@ -46,7 +46,8 @@ def is_sleeping(actor: Actor) -> bool:
 def is_reading_input(actor: Actor) -> bool:
     is_still = actor.motion in (Motion.BLOCKED, Motion.POLLING) and not actor.has_moved
     is_input = [d.number == 0 or d.kind == "terminal" for d in actor.thread.descriptors]
-    return is_still and actor.syscall in ("read", "select", "poll") and is_input == [True]
+    is_reading = is_still and actor.syscall in ("read", "select", "poll") and len(is_input) == 1
+    return is_reading and (is_input[0] or is_in_debugger(actor))
 
 
 def is_in_debugger(actor: Actor) -> bool:

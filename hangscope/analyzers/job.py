@@ -186,6 +186,12 @@ class Job:
     def parent(self, process: Process) -> Process | None:
         return self.process(process.host, process.parent)
 
+    def ancestors(self, process: Process) -> Iterator[Process]:
+        seen = {process.pid}
+        while (parent := self.parent(process)) and parent.pid not in seen:
+            seen.add(parent.pid)
+            yield (process := parent)
+
     @cached_property
     def _by_pid(self) -> dict[tuple[str, int], Process]:
         return {(process.host, process.pid): process for process in self.capture.processes}

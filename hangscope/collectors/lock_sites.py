@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_FILE_TRY = re.compile(r"exists\(|is_?file\(|O_EXCL|LOCK_NB|FileExistsError|BlockingIOError")
 
 
 @dataclass
@@ -15,6 +17,7 @@ class LockSites:
     entering: list[ast.expr] = field(default_factory=list)  # those of the line itself
     acquired: list[ast.expr] = field(default_factory=list)  # earlier, and not released since
     acquiring: list[ast.expr] = field(default_factory=list)
+    retries_a_file: bool = False  # the line is in a loop that tests for, makes or locks a file
 
 
 def lock_sites(body: Sequence[ast.stmt], line: int) -> LockSites:
@@ -30,6 +33,10 @@ def lock_sites(body: Sequence[ast.stmt], line: int) -> LockSites:
             (sites.entering if is_header else sites.entered).extend(
                 i.context_expr for i in inner.items
             )
+        elif isinstance(inner, (ast.While, ast.For)) and inner.lineno <= line <= (
+            inner.end_lineno or 0
+        ):
+            sites.retries_a_file = _FILE_TRY.search(ast.unparse(inner)) is not None
         elif isinstance(inner, ast.Call) and isinstance(inner.func, ast.Attribute):
             lock, method = inner.func.value, inner.func.attr
             if method == "acquire" and inner.lineno <= line:

@@ -22,6 +22,7 @@ class Case:
     ranks: int = 0
     prelude: str | None = None
     culprit: str = "# culprit"
+    status: str = "hang"
     c_source: str = ""
     settle: float = 0.5  # from saying that it is ready to being stuck
 
@@ -53,7 +54,7 @@ class Case:
         """`right`, `missed`, `wrong culprit` or `false alarm`."""
         if self.code is None:
             return "false alarm" if verdict.status in ("hang", "failed") else "right"
-        if verdict.status != "hang":
+        if verdict.status != self.status:
             return "missed"
         lines = job.script.read_text().splitlines()
         marked = {number for number, text in enumerate(lines, 1) if self.culprit in text}

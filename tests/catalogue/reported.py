@@ -125,6 +125,7 @@ CASES = [
         ready()
         child.wait()  # culprit
         """,
+        says="communicate()",
     ),
     reported(
         "python/cpython#91594",
@@ -172,8 +173,7 @@ CASES = [
         keyboard = os.pipe(); os.dup2(keyboard[0], 0)
         sys.stdin = sys.__stdin__ = open(0)
         ready()
-        dist.breakpoint(rank=1)
-        pass  # culprit
+        dist.breakpoint(rank=1)  # culprit
         """,
         ranks=2,
         settle=2,
@@ -185,8 +185,9 @@ CASES = [
         if rank != 1:
             dist.new_group([0, 2], use_local_synchronization=True)
         ready()
-        dist.new_group([0, 1, 2], use_local_synchronization=True)  # culprit
+        dist.new_group([0, 1, 2], use_local_synchronization=True)
         """,
+        says="different numbers of groups",
         ranks=3,
     ),
     reported(
@@ -202,6 +203,7 @@ CASES = [
         thread.join(1)
         """,
         settle=1.5,
+        status="slow",
     ),
     reported(
         "python/cpython#140900",

@@ -1,8 +1,20 @@
 """Every program of the catalogue gets its right answer."""
 
+import os
+
 import pytest
 from catalogue import CASES
-from harness import Verdict, hangscope, watchdog
+from harness import (
+    PYTHON,
+    READY,
+    TORCH,
+    Verdict,
+    hangscope,
+    meeting_point,
+    needs,
+    needs_root,
+    watchdog,
+)
 
 BY_NAME = {case.name: case for case in CASES}
 # test_scenarios runs those between ranks under real torchrun.
@@ -45,6 +57,36 @@ def test_independent_causes_are_separate_findings(ranks):
     """)
     found = [(f["code"], f["culprits"][0]["rank"]) for f in job.diagnose().findings]
     assert found == [("lock-deadlock", 2), ("filesystem-wait", 1)]
+
+
+@needs_root
+@needs("unshare")
+@pytest.mark.skipif(not os.path.exists("/dev/fuse"), reason="needs FUSE")
+def test_a_stuck_mount_is_named_and_does_not_hold_up_the_capture(script):
+    # A FUSE mount whose daemon never answers.
+    job = script(
+        """
+        import ctypes
+        os.mkdir("data")
+        options = b"fd=%d,rootmode=40000,user_id=0,group_id=0" % os.open("/dev/fuse", os.O_RDWR)
+        assert ctypes.CDLL(None).mount(b"stuck", b"data", b"fuse", 0, options) == 0
+        ready()
+        open("data/shard-3.tar")  # culprit
+        """,
+        prefix=["unshare", "--mount"],
+    )
+    verdict = job.diagnose()
+    assert verdict.blames == ("filesystem-wait", {None: job.line()})
+    assert "data/shard-3.tar" in verdict.cause["summary"]
+
+
+def test_ranks_started_by_hand_with_different_ports_are_still_one_job(new_job):
+    job = new_job().write("ready(); dist.init_process_group('gloo')  # culprit", READY + TORCH)
+    usual, odd = meeting_point(), meeting_point()
+    for rank in range(3):
+        variables = {**(odd if rank == 1 else usual), "RANK": str(rank), "WORLD_SIZE": "3"}
+        job.start([PYTHON, "train.py"], variables)
+    assert job.wait_ready(3).diagnose().blames == ("rendezvous-incomplete", {1: job.line()})
 
 
 def test_the_demo_needs_no_torch(tmp_path):

@@ -42,3 +42,34 @@ def test_reads_threads_globals_and_attributes(script, minor):
     assert loader["syscall"]["name"] == "sleep"
     assert 900 < loader["syscall"]["wakes_in"] <= 1000
     assert any("sem_" in symbol or "futex" in symbol for symbol, _ in main["native"])
+
+
+@pytest.mark.parametrize("minor", range(9, 15))
+def test_reads_who_holds_each_kind_of_lock(script, minor):
+    if (python := interpreter(minor)) is None:
+        pytest.skip(f"needs Python 3.{minor}")
+    job = script(
+        """
+        import multiprocessing, threading
+        def main():
+            kinds = [threading.Lock, threading.RLock, threading.Condition, threading.Semaphore]
+            locks = [kind() for kind in (*kinds, multiprocessing.get_context("fork").Lock)]
+            met = threading.Barrier(len(locks))
+            def work(index):
+                for _ in range(1):
+                    with open(os.devnull), locks[index - 1]:  # taken
+                        met.wait()
+                        with locks[index]:  # culprit
+                            pass
+            for index in range(1, len(locks)):
+                threading.Thread(target=work, args=(index,)).start()
+            ready()
+            work(0)
+        main()
+        """,
+        python=python,
+    )
+    cause = job.diagnose().cause
+    assert (cause["code"], cause["confidence"]) == ("lock-deadlock", "confirmed")
+    assert [culprit["line"] for culprit in cause["culprits"]] == [job.line()] * 5
+    assert f"holds `locks[index]`, taken at train.py:{job.line('taken')}" in str(cause["evidence"])

@@ -23,6 +23,18 @@ def explain_gil(actor: Actor, graph: WaitGraph) -> Cause | None:
     evidence += (
         [f"{wording.subject(starved, with_owner=False).waits} for the GIL"] if starved else []
     )
+    if actor.motion.is_work:  # which may end; it matters only to a thread that waits for the GIL
+        if not context.waiters_by("gil", actor, graph):
+            return None
+        return Cause(
+            "gil-held",
+            "possible",
+            [actor],
+            lambda culprits, _: f"{culprits.is_} computing in native code, holding the GIL",
+            evidence=[*evidence[-1:], "samples cannot tell whether this call will end"],
+            help=["if it does not, look for a runaway input, or run it in a process of its own"],
+            status="slow",
+        )
     is_deadlock = any(other in graph.targets(actor) for other in starved)
     return Cause(
         "gil-held",

@@ -53,7 +53,7 @@ def explain_differing_settings(meeting: Meeting) -> Cause | None:
             culprits,
             lambda *_, summary=summary: summary,
             help=["give every rank the same MASTER_ADDR, MASTER_PORT and WORLD_SIZE"],
-            roots=[*culprits, meeting],
+            roots=[meeting],
         )
     return None
 
@@ -96,12 +96,19 @@ def explain_waiting_launcher(actor: Actor, graph: WaitGraph) -> Cause | None:
 
 
 def unformed(meeting: Meeting) -> Cause:
-    """All ranks are there, so they cannot reach each other, or the store."""
+    """All ranks are there, so they cannot reach each other, or mean different groups."""
+    advice = "check that each rank can reach MASTER_ADDR, and that no older job has its port"
+    evidence = []
+    if meeting.call.operation == "new_group":
+        advice = "make the same groups in the same order on every rank: the count is in their names"
+        if len({len(actor.process.groups) for actor in meeting.calls}) > 1:
+            evidence.append("they have made different numbers of groups before this one")
     return Cause(
         "rendezvous-incomplete",
         "possible",
         [],
         lambda _, waiting: f"{waiting} are all in {meeting.call.label}, and do not meet",
-        help=["check that each rank can reach MASTER_ADDR, and that no older job has its port"],
+        evidence=evidence,
+        help=[advice],
         roots=[meeting],
     )

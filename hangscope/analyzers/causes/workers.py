@@ -10,7 +10,7 @@ from hangscope.analyzers.causes.cause import Cause
 from hangscope.analyzers.graph import WaitGraph
 from hangscope.analyzers.job import Actor
 from hangscope.analyzers.motion import Motion
-from hangscope.analyzers.waits.workers import pool_workers
+from hangscope.analyzers.waits.workers import POOL_RESULT, pool_workers
 from hangscope.diagnosis import Confidence
 from hangscope.frames import PROCESS_MESSAGE
 
@@ -51,7 +51,9 @@ def explain_lost_result(actor: Actor, graph: WaitGraph) -> Cause | None:
             evidence.append("the pool has replaced a worker; how that one died is not recorded")
         else:
             confidence = "possible"
-        what, advice = "a pool worker", "use ProcessPoolExecutor, which raises when a worker dies"
+        what, advice = "a pool worker", "find out why it ended, and wait with a timeout"
+        if actor.is_in(POOL_RESULT):
+            advice = "use ProcessPoolExecutor, which raises when a worker dies"
     elif kind == "message":
         children = [worker for worker in ended if worker.pid]
         evidence = [f"{w.name} (pid {w.pid}) {wording.ended(w.exit_status)}" for w in children[:2]]
@@ -92,7 +94,8 @@ def explain_lost_result(actor: Actor, graph: WaitGraph) -> Cause | None:
 
 
 def explain_pipe_cycle(members: Sequence[Actor], graph: WaitGraph) -> Cause:
-    writer = next(actor for actor in members if graph.waits[actor].kind == "full pipe")
+    writers = [actor for actor in members if graph.waits[actor].kind == "full pipe"]
+    writer = next((w for w in writers if not set(graph.targets(w)) & set(writers)), writers[0])
     readers = [actor for actor in members if actor in graph.targets(writer)]
     is_queue = any(PROCESS_MESSAGE.matches(frame) for frame in writer.frames)
     child = wording.subject([writer.job.main(writer.process)])
@@ -102,7 +105,7 @@ def explain_pipe_cycle(members: Sequence[Actor], graph: WaitGraph) -> Cause:
         "pipe-full",
         "confirmed" if all(actor.wakes_in is None for actor in members) else "likely",
         # The parent first: its line is the one to change.
-        [*readers, *(actor for actor in members if actor not in readers and actor.is_main)],
+        [*readers, writer],
         lambda *_: (
             f"{child} cannot write to a full pipe, while {parent.waits} for it and does not read"
         ),

@@ -13,5 +13,5 @@ def file_lock_wait(actor: Actor) -> Wait | None:
     holders = [actor.job.main(process)] if process else []
     if process is actor.process:  # through another descriptor, which any of its threads may own
         holders = [other for other in actor.siblings if other.user_frames] or [actor]
-    name = lock.path.rpartition("/")[2]
+    name = "/".join(lock.path.split("/")[-2 if lock.path.endswith("/lock") else -1 :])
     return Wait(holders, f"wants the lock on {name}", len(holders) == 1, kind="file lock")

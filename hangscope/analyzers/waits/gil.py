@@ -10,9 +10,11 @@ _SWITCH_INTERVAL = 0.01  # a thread that wants the GIL asks for it every 5 ms
 
 
 def keeps_gil(actor: Actor) -> bool:
-    """Whether it has held the GIL throughout, without running."""
+    """Whether it has held the GIL throughout: blocked, or in one long native call."""
     seen = [sample for sample in actor.samples if sample.stack is not None]
-    is_still = actor.motion is Motion.BLOCKED and actor.is_alive
+    # Python code would have let go of it when asked.
+    ignores_requests = actor.motion is Motion.SPINNING and any(map(wants_gil, actor.siblings))
+    is_still = actor.is_alive and (actor.motion is Motion.BLOCKED or ignores_requests)
     return is_still and len(seen) > 1 and all(sample.holds_gil for sample in seen)
 
 

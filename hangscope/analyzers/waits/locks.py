@@ -6,10 +6,8 @@ from hangscope.analyzers.graph import Wait
 from hangscope.analyzers.job import Actor
 from hangscope.analyzers.motion import Motion
 from hangscope.diagnosis import Location
-from hangscope.frames import FramePattern
+from hangscope.frames import own_start
 from hangscope.model import Hold, Lock
-
-_FORK = FramePattern("multiprocessing/popen_fork.py", "_launch")
 
 
 def wanted_lock(actor: Actor) -> Lock | None:
@@ -24,14 +22,13 @@ def lock_name(lock: Lock) -> str:
         return f"the import lock of {lock.name}"
     if lock.name == "logging":
         return "logging's lock"
-    return f"`{lock.name}`" if lock.name else f"a {lock.kind}"
+    return f"`{lock.name}`" if lock.name else f"{'an' if lock.kind == 'RLock' else 'a'} {lock.kind}"
 
 
 def hold_of(actor: Actor, lock: Lock) -> Hold | None:
     """Frames from before a fork hold the parent's locks, not this process's."""
-    forks = [index for index, frame in enumerate(actor.frames) if _FORK.matches(frame)]
     holds = (
-        h for h in actor.thread.holds if h.key == lock.key and h.frame > max(forks, default=-1)
+        h for h in actor.thread.holds if h.key == lock.key and h.frame >= own_start(actor.frames)
     )
     return next((hold for hold in holds if hold.frame < len(actor.frames)), None)
 

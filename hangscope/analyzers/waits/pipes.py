@@ -21,28 +21,33 @@ def is_writing_to_pipe(actor: Actor) -> bool:
 
 
 def _other_ends(actor: Actor, end: str) -> list[Process]:
-    """A fork copies every descriptor, so of those that have the end, parent and children count."""
+    """A fork copies every descriptor, so not all that have an end use it. Output most often goes
+    up to a parent, and a parent reads from its children."""
     job, process = actor.job, actor.process
-    family = [*filter(None, [job.parent(process)]), *job.descendants(process)]
-    family = [other for other in family if not is_helper(job.main(other))]
-    pipes = [
-        descriptor.target for descriptor in actor.thread.descriptors if descriptor.kind == "pipe"
+    parents, children = list(job.ancestors(process)), list(job.descendants(process))
+    siblings = [
+        other for parent in parents[:1] for other in job.children(parent) if other is not process
     ]
-    if not pipes:  # a multiprocessing Pipe is a pair of sockets
-        return [other for other in family if other.is_python and other.role != "launcher"]
-    has_end = [other for other in family if any(end in other.pipes.get(pipe, "") for pipe in pipes)]
-    children = [other for other in has_end if other is not job.parent(process)]
-    return has_end if end == "r" or not children else children
+    pipes = [d.target for d in actor.thread.descriptors if d.kind == "pipe"]
+
+    def has_end(other: Process) -> bool:
+        if is_helper(job.main(other)):
+            return False
+        if not pipes:  # a multiprocessing Pipe is a pair of sockets
+            return other.is_python and other.role != "launcher"
+        return any(end in other.pipes.get(pipe, "") for pipe in pipes)
+
+    parent, children = list(filter(has_end, parents))[:1], list(filter(has_end, children))
+    return (parent or children if end == "r" else children or parent) or list(
+        filter(has_end, siblings)
+    )
 
 
 def pipe_wait(actor: Actor) -> Wait | None:
     job = actor.job
     if is_writing_to_pipe(actor):
-        readers = _other_ends(actor, "r")
-        parent = [process for process in readers if process is job.parent(actor.process)]
-        return Wait(
-            list(map(job.main, parent or readers)), "writes to a full pipe", kind="full pipe"
-        )
+        readers = list(map(job.main, _other_ends(actor, "r")))
+        return Wait(readers, "writes to a full pipe", kind="full pipe")
     kinds = {descriptor.kind for descriptor in actor.thread.descriptors}
     is_message = actor.is_in(known.PROCESS_MESSAGE) and bool(kinds & {"pipe", "socket"})
     is_output = kinds == {"pipe"} and all(d.number != 0 for d in actor.thread.descriptors)

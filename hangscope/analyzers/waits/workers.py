@@ -5,6 +5,7 @@ from __future__ import annotations
 from hangscope import frames as known
 from hangscope.analyzers.graph import Wait
 from hangscope.analyzers.job import Actor
+from hangscope.analyzers.waits.locks import holders, wanted_lock
 
 POOL_RESULT = known.FramePattern("multiprocessing/pool.py", "get", "wait", "next", "join")
 _FUTURES = known.FramePattern("concurrent/futures/_base.py", "result", "wait", "as_completed")
@@ -45,7 +46,9 @@ def is_idle_worker(worker: Actor) -> bool:
     loops = [callee for caller, callee in calls if any(p.matches(caller) for p in _PROCESS_WORKERS)]
     in_simple_queue = any(pattern.matches(worker.frames[-1]) for pattern in _PROCESS_WORKERS)
     asks = in_simple_queue or (bool(loops) and any(p.matches(loops[-1]) for p in _NEXT_TASK))
-    return worker.is_alive and asks and not worker.motion.is_work
+    # Idle workers queue up for the task queue's lock, which the first of them must hold.
+    is_locked_out = (lock := wanted_lock(worker)) is not None and not holders(worker, lock)
+    return worker.is_alive and asks and not is_locked_out and not worker.motion.is_work
 
 
 def pool_wait(actor: Actor) -> Wait | None:

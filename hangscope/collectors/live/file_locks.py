@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from hangscope import frames as known
 from hangscope.collectors.live import procfs
@@ -14,7 +14,8 @@ from hangscope.collectors.live.deadline import call_within
 from hangscope.collectors.live.memory import Unreadable
 from hangscope.collectors.live.pyframes import LiveFrame
 from hangscope.collectors.live.pyobjects import Interpreter
-from hangscope.model import FileLock
+from hangscope.collectors.lock_sites import LockSites
+from hangscope.model import FileLock, Frame
 
 _DEADLINE = 1.5
 # filelock 3 and 4, and torch's lock for building extensions.
@@ -28,7 +29,12 @@ def blocking_lock(pid: int, descriptor: int) -> FileLock:
     return _examine(pid, procfs.link(f"/proc/{pid}/fd/{descriptor}"), is_kernel_lock=True)
 
 
-def polled_lock(pid: int, python: Interpreter, frames: Sequence[LiveFrame]) -> FileLock | None:
+def polled_lock(
+    pid: int,
+    python: Interpreter,
+    frames: Sequence[LiveFrame],
+    sites_of: Callable[[Frame], LockSites | None],
+) -> FileLock | None:
     """For a thread that sleeps between tries."""
     for live in frames:
         if _POLLERS.search(live.frame.file) and (
@@ -36,6 +42,8 @@ def polled_lock(pid: int, python: Interpreter, frames: Sequence[LiveFrame]) -> F
         ):
             return call_within(_DEADLINE, lambda: _examine(pid, _absolute(pid, path)))
     if known.blocking_frames([live.frame for live in frames]):
+        return None
+    if not ((sites := sites_of(frames[-1].frame)) and sites.retries_a_file):
         return None
     paths = [_absolute(pid, text) for text in _strings(python, frames[-1]) if _is_lock_name(text)]
     opened = (procfs.link(f"/proc/{pid}/fd/{fd}") for fd in procfs.numbered(f"/proc/{pid}/fd"))

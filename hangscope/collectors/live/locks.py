@@ -82,6 +82,9 @@ class LockReader:
                 if _CONDITION_WAIT.matches(live.frame):  # waiting gives up the condition's lock
                     released = self._find(live.variables.get("self"))
                     holds = [hold for hold in holds if not released or hold.key != released.key]
+                elif _is_interrupted_entry(frames, index):
+                    if found := self._find(live.variables.get("self")):
+                        holds.append(Hold(found.key, index, live.frame.line, is_inferred=True))
                 else:
                     holds += self._held_in(live, index, wanted)
         return holds
@@ -196,3 +199,11 @@ class LockReader:
         with contextlib.suppress(OSError, Unreadable), Memory(self.forked_from) as parent:
             return parent.read(address, size) == self.python.memory.read(address, size)
         return False
+
+
+def _is_interrupted_entry(frames: Sequence[LiveFrame], index: int) -> bool:
+    """A lock's own `__enter__` or `__exit__`, in which a signal handler or finalizer has begun."""
+    if known.bare_name(frames[index].frame) not in ("__enter__", "__exit__"):
+        return False
+    library = known.blocking_frames([live.frame for live in frames])
+    return index < len(frames) - len(library) - 1

@@ -62,7 +62,7 @@ def read_waits(
                 thread.lock = locks.wanted(live, syscall)
                 thread.handoff = None if thread.lock else handoffs.awaited(python, live)
             elif syscall and syscall.name == "sleep":
-                thread.file_lock = file_locks.polled_lock(member.pid, python, live)
+                thread.file_lock = file_locks.polled_lock(member.pid, python, live, sites_of)
             if thread.handoff or any(known.PROCESS_MESSAGE.matches(f) for f in thread.frames):
                 interior.ended_workers += handoffs.ended_workers(python, live, threads.keys())
 
