@@ -18,6 +18,7 @@ lint: .venv/installed
 benchmark: .venv/installed
 	$(BIN)/python benchmarks/attach.py
 	$(BIN)/python benchmarks/watchdog.py
+	$(BIN)/python benchmarks/accuracy
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -242,6 +242,7 @@ class Process(Record):
     state: ProcessState = "alive"
     exit_status: int | None = None  # negative for a signal
     crash: Crash | None = None
+    is_in_program: bool = False  # known not to have begun its shutdown
     exception: str | None = None  # the kind of one that ended its program
     tracer: int | None = None
     threads: list[Thread] = []

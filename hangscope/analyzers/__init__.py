@@ -2,10 +2,18 @@
 
 from hangscope.analyzers.sampling import (
     has_advanced,
+    has_ended,
     is_coming_to_a_halt,
     needs_more_samples,
     worth_pausing,
 )
 from hangscope.analyzers.verdict import diagnose
 
-__all__ = ["diagnose", "has_advanced", "is_coming_to_a_halt", "needs_more_samples", "worth_pausing"]
+__all__ = [
+    "diagnose",
+    "has_advanced",
+    "has_ended",
+    "is_coming_to_a_halt",
+    "needs_more_samples",
+    "worth_pausing",
+]

@@ -14,6 +14,10 @@ _SERVER_LOOPS = [
     FramePattern("grpc/_server.py", "wait_for_termination"),
 ]
 _DEBUGGERS = [FramePattern("bdb.py"), FramePattern("pdb.py")]
+_HOUSEKEEPING = [
+    FramePattern("concurrent/futures/thread.py", "_worker"),
+    FramePattern("tqdm/_monitor.py"),
+]
 _PARKED = [FramePattern("queue.py", "get"), FramePattern("threading.py", "wait", "join")]
 
 
@@ -60,3 +64,10 @@ def is_at_prompt(actor: Actor) -> bool:
     is_terminal = any(descriptor.kind == "terminal" for descriptor in actor.thread.descriptors)
     asks = "input(" in text or "readline(" in text or bool(blocking_frames(actor.frames))
     return is_reading_input(actor) and (is_terminal or asks)
+
+
+def is_parked(actor: Actor) -> bool:
+    """Whether a thread only waits to be handed something, as an idle pool's or tqdm's does."""
+    if actor.is_in(*_HOUSEKEEPING):
+        return not actor.user_frames
+    return actor.thread.handoff is not None and actor.motion is Motion.BLOCKED

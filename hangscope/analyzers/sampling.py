@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hangscope.analyzers import motion
 from hangscope.analyzers.calls import DEVICE, held_call
-from hangscope.analyzers.job import Actor, Job
+from hangscope.analyzers.job import GONE, Actor, Job
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.verdict import STILL_SECONDS, diagnose, judge
 from hangscope.analyzers.waits import build_graph
@@ -79,3 +79,7 @@ def is_coming_to_a_halt(capture: Capture) -> bool:
     """Whether only the early part of the samples keeps this from being a hang."""
     period = max((motion.span(lead.samples) for lead in Job(capture).leads), default=0.0)
     return judge(Job(capture, max(period / 3, STILL_SECONDS))).status == "hang"
+
+
+def has_ended(capture: Capture) -> bool:
+    return all(lead.process.state in GONE for lead in Job(capture).leads)

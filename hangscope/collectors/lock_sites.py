@@ -17,6 +17,7 @@ class LockSites:
     entering: list[ast.expr] = field(default_factory=list)  # those of the line itself
     acquired: list[ast.expr] = field(default_factory=list)  # earlier, and not released since
     acquiring: list[ast.expr] = field(default_factory=list)
+    is_one_line: bool = False  # `with lock: work()`, so the line may be past entering
     retries_a_file: bool = False  # the line is in a loop that tests for, makes or locks a file
 
 
@@ -29,6 +30,7 @@ def lock_sites(body: Sequence[ast.stmt], line: int) -> LockSites:
         if isinstance(inner, (ast.With, ast.AsyncWith)) and inner.lineno <= line <= (
             inner.end_lineno or 0
         ):
+            sites.is_one_line |= inner.body[0].lineno == line == inner.lineno
             is_header = line < inner.body[0].lineno or line == inner.lineno
             (sites.entering if is_header else sites.entered).extend(
                 i.context_expr for i in inner.items

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable, Mapping
 
@@ -17,11 +18,12 @@ Finder = Callable[[Mapping[int, Member]], list[Member]]
 
 
 class Evidence:
-    def __init__(self, find: Finder, channel: Channel, helpers: Helpers, pid: int) -> None:
-        self._find, self._channel, self._helpers, self._pid = find, channel, helpers, pid
+    def __init__(
+        self, find: Finder, channel: Channel, helpers: Helpers, departed: Mapping[int | None, Peer]
+    ) -> None:
+        self._find, self._channel, self._helpers, self._departed = find, channel, helpers, departed
         self._live: LiveCapture | None = None
         self.began = time.monotonic()
-        self.departed: dict[int | None, Peer] = {}  # by rank
 
     @property
     def is_empty(self) -> bool:
@@ -35,7 +37,7 @@ class Evidence:
         if self._live is None:
             self.began = time.monotonic()
             witness = AgentWitness(self._channel)
-            self._live = LiveCapture(self._find({}), self._helpers, self._pid, witness=witness)
+            self._live = LiveCapture(self._find({}), self._helpers, os.getpid(), witness=witness)
             for peer in self._channel.ranks:
                 peer.dumps = []  # what was pending then is not now
         else:
@@ -62,7 +64,7 @@ class Evidence:
         capture = self._live.snapshot()
         capture.hosts[0].incident = incident
         present = {p.rank for p in capture.processes if p.role == "rank" and p.threads}
-        for rank, peer in self.departed.items():
+        for rank, peer in self._departed.items():
             if rank not in present:
                 gone = departed_process(peer)
                 zombie = next((p for p in capture.processes if p.pid == gone.pid), None)

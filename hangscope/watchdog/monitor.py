@@ -12,13 +12,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
-from hangscope.analyzers import diagnose, has_advanced, is_coming_to_a_halt
+from hangscope.analyzers import diagnose, has_advanced, has_ended, is_coming_to_a_halt
 from hangscope.analyzers.verdict import STILL_SECONDS
 from hangscope.analyzers.wording import duration
+from hangscope.collectors.live import procfs
 from hangscope.collectors.live.helpers import Helpers
 from hangscope.diagnosis import Diagnosis, Status
-from hangscope.model import Capture, Crash, Incident, Trigger
-from hangscope.watchdog.channel import Channel, Peer
+from hangscope.model import Capture, Incident, Trigger
+from hangscope.watchdog.channel import Channel, Peer, wait_for
+from hangscope.watchdog.departures import Departures
 from hangscope.watchdog.evidence import Evidence, Finder
 from hangscope.watchdog.incidents import Publisher, say
 from hangscope.watchdog.probes import ProbeSchedule
@@ -43,13 +45,13 @@ class Monitor:
         self._settings, self._end_job = settings, end_job
         self._requests: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self.channel = Channel(listener, self._queue_departure)
-        self._evidence = Evidence(find, self.channel, helpers, os.getpid())
+        self._departures = Departures()
+        self._evidence = Evidence(find, self.channel, helpers, self._departures.by_rank)
         self._publisher = Publisher(settings, helpers)
         self._progress_at = self._sampled_at = time.monotonic()
         self._probes = ProbeSchedule(self._progress_at)
         self._allowed = 0.0
         self._reported: Status | None = None  # of the open incident
-        self._suspected_crash: Capture | None = None
         self._is_ending = False
         threading.Thread(target=self._run, daemon=True).start()
 
@@ -131,11 +133,14 @@ class Monitor:
         if latest > self._progress_at:
             self._progress(latest)
             self._evidence.discard()
-        if any(peer.rank in self._evidence.departed for peer in channel.ranks):  # a restart
-            self._evidence.departed.clear()
-            self._conclude(1, was_ending=False)
+        if again := [peer for peer in channel.ranks if peer.rank in self._departures.by_rank]:
+            restarts = procfs.environment(again[0].pid).get("TORCHELASTIC_RESTART_COUNT", "0")
+            self._conclude(1 if restarts != "0" else None, was_ending=False)
+            self._departures.forget()
         interval = self._timeout / _SAMPLES_PER_TIMEOUT
         pids = [peer.pid for peer in channel.ranks or channel.peers]
+        if self._reported == "failed" and not self._incident("stall").is_overdue:
+            return  # its launcher is ending the rest
         if self._reported != "hang" and self._probes.is_due(now, self._silence, pids):
             self._probe()
         elif min(self._silence, now - self._sampled_at) >= min(max(interval, 0.5), 60.0):
@@ -143,9 +148,10 @@ class Monitor:
             self._review()
 
     def _progress(self, at: float) -> None:
-        if self._reported:
+        if self._reported and self._reported != "failed":
             say(f"the job has recovered, after {duration(at - self._progress_at)} without progress")
-        self._progress_at, self._reported = at, None
+        self._progress_at = at
+        self._reported = "failed" if self._reported == "failed" else None
         self._probes.progress()
 
     def _sample(self) -> None:
@@ -153,7 +159,7 @@ class Monitor:
         self._sampled_at = time.monotonic()
 
     def _pause(self, seconds: float) -> bool:
-        """Wait between two samples. False if something more urgent came up, or progress."""
+        """Wait between two samples. False if something more urgent came up."""
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline and self._requests.empty():
             time.sleep(0.05)
@@ -161,6 +167,7 @@ class Monitor:
 
     def _has_new_progress(self) -> bool:
         self.channel.ask_for_progress()
+        wait_for(lambda: not any(peer.is_asked for peer in self.channel.ranks), 0.2)
         return (self.channel.heartbeat_at or self.channel.collective_at or 0.0) > self._progress_at
 
     def _probe(self) -> None:
@@ -195,6 +202,7 @@ class Monitor:
         diagnosis = diagnose(capture)
         if diagnosis.status != "hang" and (
             self._reported
+            or has_ended(capture)
             or (diagnosis.status == "healthy" and incident.measure != "heartbeat")
             or is_coming_to_a_halt(capture)
         ):
@@ -254,49 +262,51 @@ class Monitor:
 
     def _on_departure(self, peer: Peer) -> None:
         """The first rank to leave may be crashing, and its launcher about to end the rest."""
-        is_first = not self._evidence.departed
-        self._evidence.departed[peer.rank] = peer
-        others = [other for other in self.channel.peers if other.rank not in (None, peer.rank)]
-        # After a reported hang, the ranks that time out are its victims.
-        is_suspect = peer.error is not None or (is_first and bool(self.channel.ranks))
+        before = (
+            None if self._evidence.is_empty else self._evidence.capture(self._incident("crash"))
+        )
+        is_suspect = self._departures.add(peer, others_remain=bool(self.channel.ranks))
+        if not self.channel.ranks and not self._reported:
+            self._progress(time.monotonic())  # shutting down is a phase of its own
         try:
+            # After a reported hang, the ranks that time out are its victims.
             if self._is_ending or self._reported in ("hang", "failed") or not is_suspect:
                 return
-            if not self._evidence.is_empty and self._gave_up_waiting(peer):
+            if before and self._gave_up_waiting(peer, before):
                 return
             self._evidence.discard()
             self._burst(2, 0.15, 0.3)
         finally:
             self.channel.release(peer)
-        crashes = {other.pid: other.error for other in (peer, *others) if other.error}
-        first = next(iter(self._evidence.departed.values()))
-        if first.farewell is None or not crashes:
-            crashes.setdefault(first.pid, Crash())
-        self._suspected_crash = self._evidence.capture(self._incident("crash"), crashes)
+        crashes = self._departures.crashes(self.channel.peers)
+        self._departures.capture = self._evidence.capture(self._incident("crash"), crashes)
         self._evidence.discard()
         if peer.error:
             self._conclude(1, was_ending=False)
             self._reported = "failed"
 
-    def _gave_up_waiting(self, peer: Peer) -> bool:
+    def _gave_up_waiting(self, peer: Peer, before: Capture) -> bool:
         """A rank that had long been waiting ended by its own timeout, and is no culprit."""
-        departed, self._evidence.departed = self._evidence.departed, {}
-        capture = self._evidence.capture(self._incident("crash"))
-        self._evidence.departed = departed
-        cause = diagnose(capture).root_cause
-        is_recent = time.monotonic() - self._sampled_at < self._silence
+        cause = diagnose(before).root_cause
         has_failed = peer.error is not None or peer.farewell is None
-        if not (cause and is_recent and has_failed and cause.status == "hang"):
+        if not (
+            cause
+            and has_failed
+            and cause.status == "hang"
+            and peer.rank in cause.waiting_ranks | cause.ranks
+        ):
             return False
+        if peer.rank in cause.ranks and cause.confidence != "confirmed":
+            return False  # it was the one awaited, and its failure says more
         self._publisher.publish(
-            capture, f"rank {peer.rank} ended after {duration(self._silence)} in a hang"
+            before, f"rank {peer.rank} ended after {duration(self._silence)} in a hang"
         )
         self._reported = "hang"
         return True
 
     def _conclude(self, exit_code: int | None, was_ending: bool) -> None:
         """Whether a rank's leaving was a crash shows only in what became of the job."""
-        capture, self._suspected_crash = self._suspected_crash, None
+        capture = self._departures.take_capture()
         if capture and exit_code and not was_ending:
             self._publisher.publish(capture, "a rank has failed; the others were captured")
         elif exit_code == 0 and self._reported in ("hang", "slow", "inconclusive", "healthy"):

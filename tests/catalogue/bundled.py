@@ -95,7 +95,8 @@ CASES = [
         twin=[
             (
                 "print(connection.recv(1024))",
-                "import os; os.dup2(server.accept()[0].detach(), 1); os.system('while echo; do sleep 1; "
+                "import os; os.dup2(server.accept()[0].detach(), 1); "
+                "os.system('while echo; do sleep 1; "
                 "done &'); connection.makefile().read()",
             )
         ],

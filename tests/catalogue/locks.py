@@ -158,6 +158,20 @@ CASES = [
         work()
         """,
     ),
+    Case(
+        "threads that contend for a lock in endless loops",
+        None,
+        """
+        lock = Lock()
+        def work():
+            while True:
+                with lock:
+                    time.sleep(3)
+        Thread(target=work).start()
+        time.sleep(0.1); ready()
+        work()
+        """,
+    ),
     NESTED,
     NESTED.twin(("Executor(2)", "Executor(3)")),
     Case(

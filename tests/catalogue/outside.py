@@ -22,7 +22,8 @@ CASES = [
         """
         import socket, urllib.request
         server = socket.create_server(("127.0.0.1", 0))
-        batches, direct = queue.Queue(), urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        batches = queue.Queue()
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         def prefetch():
             batches.put(direct.open("http://127.0.0.1:%d" % server.getsockname()[1]))  # culprit
         rank == 1 and Thread(target=prefetch).start()

@@ -125,6 +125,38 @@ CASES = [
         ready()
         """,
     ),
+    Case(
+        "a pool that is fed slowly",
+        None,
+        """
+        ready()
+        list(mp.Pool(2).imap(abs, (time.sleep(20) or n for n in range(99))))
+        """,
+    ),
+    Case(
+        "a child's output that a thread reads slowly",
+        None,
+        """
+        child = subprocess.Popen("yes", stdout=subprocess.PIPE)
+        def drain():
+            while child.stdout.read(8192):
+                time.sleep(0.2)
+        Thread(target=drain).start(); ready()
+        child.wait()
+        """,
+    ),
+    Case(
+        "ranks that take turns at a FileLock",
+        None,
+        """
+        from filelock import FileLock
+        ready()
+        for step in range(10**6):
+            with FileLock("cache.lock"):
+                time.sleep(0.03)
+        """,
+        ranks=2,
+    ),
     FLOCK,
     FLOCK.twin(("time.sleep(1000)", "sum(i for i in range(10**12))")),
     Case(

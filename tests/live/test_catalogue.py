@@ -51,8 +51,8 @@ def test_independent_causes_are_separate_findings(ranks):
         if rank == 1:
             os.mkfifo("fifo"); open("fifo")
         if rank == 2:
-            with (lock := threading.Lock()), lock:
-                pass
+            with (lock := threading.Lock()):
+                lock.acquire()
         dist.barrier()
     """)
     found = [(f["code"], f["culprits"][0]["rank"]) for f in job.diagnose().findings]

@@ -213,6 +213,12 @@ def test_a_job_that_ends_well_has_no_incident(new_job):
     assert (job.exit_code(), job.out.exists(), "hangscope" in job.output) == (0, False, False)
 
 
+def test_a_later_commands_failure_is_not_laid_on_a_rank(new_job):
+    job = new_job().write("dist.barrier(); time.sleep(2 + rank)", TORCH + JOINED + "import time\n")
+    job.start([*watchdog(), "sh", "-c", '"$@"; exit 3', "sh", *torchrun(2)])
+    assert (job.exit_code(), job.incidents) == (3, [])
+
+
 def test_sigterm_captures_first_and_still_arrives(new_job):
     job = under_torchrun(new_job, ABSENT)
     os.kill(job.pid, signal.SIGTERM)

@@ -55,7 +55,10 @@ def explain_stuck_lock_holder(actor: Actor, graph: WaitGraph) -> Cause | None:
         or context.ends_soon(actor)
     ):
         return None
-    return held_by_job([actor], waiters[0], "likely" if context.is_lasting(actor) else "possible")
+    is_lasting = context.is_lasting(actor) and not (
+        actor.motion is Motion.POLLING and actor.has_moved
+    )
+    return held_by_job([actor], waiters[0], "likely" if is_lasting else "possible")
 
 
 def held_by_job(culprits: Sequence[Actor], waiter: Actor, confidence: Confidence) -> Cause:

@@ -171,6 +171,17 @@ def explain_ownerless_lock(actor: Actor, graph: WaitGraph) -> Cause | None:
     )
 
 
+def _releases_soon(holder: Actor, lock: Lock) -> bool:
+    """A short wait inside a `with` that is itself inside the loop."""
+    hold, loop = hold_of(holder, lock), holder.innermost_loop
+    if not (
+        hold and loop and holder.wakes_in is not None and holder.wakes_in <= context.SHORT_WAIT
+    ):
+        return False
+    depth = next(index for index, frame in enumerate(holder.frames) if frame is loop[0])
+    return (depth, loop[1].start) < (hold.frame, hold.line)
+
+
 def explain_stuck_holder(actor: Actor, graph: WaitGraph) -> Cause | None:
     """The end of the chain holds a lock, or keeps its holder waiting, and has no better reason."""
     waiters = context.waiters_by("lock", actor, graph)
@@ -184,6 +195,8 @@ def explain_stuck_holder(actor: Actor, graph: WaitGraph) -> Cause | None:
     waiter = waiters[0]
     holder = next((t for t in graph.targets(waiter) if t is actor), graph.targets(waiter)[0])
     if not (lock := waiter.thread.lock) or not isinstance(holder, Actor):
+        return None
+    if holder is actor and _releases_soon(actor, lock):
         return None
     # Workers take turns at a queue under its lock, so all but one wait for that lock when idle.
     if lock.is_shared and not lock.name:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from hangscope.analyzers import wording
+from hangscope.analyzers import idle, wording
 from hangscope.analyzers.causes import context
 from hangscope.analyzers.causes.cause import Cause
 from hangscope.analyzers.graph import WaitGraph
@@ -12,9 +13,10 @@ from hangscope.analyzers.job import Actor
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.waits.workers import POOL_RESULT, pool_workers
 from hangscope.diagnosis import Confidence
-from hangscope.frames import PROCESS_MESSAGE
+from hangscope.frames import PROCESS_MESSAGE, blocking_frames
 
 _REPLACED_SECONDS = 0.1  # a pool's first workers all start within moments of each other
+_STANDARD_HANDOFFS = ("/queue.py", "/threading.py", "/futures/_base.py")
 _WATCH_WORKERS = "wait with a timeout and check that the worker is alive, or use concurrent.futures"
 
 
@@ -34,62 +36,83 @@ def explain_dead_worker(actor: Actor, graph: WaitGraph) -> Cause | None:
 
 def explain_lost_result(actor: Actor, graph: WaitGraph) -> Cause | None:
     """The worker is gone without a trace in the process table, so the waiter stands for it."""
-    if actor.motion is not Motion.BLOCKED and not actor.innermost_loop:
-        return None
-    if context.ends_soon(actor) or actor.motion.is_work or not actor.is_alive:
-        return None
-    kind, handoff, ended = (
-        context.own_wait(actor, graph),
-        actor.thread.handoff,
-        actor.process.ended_workers,
+    is_waiting = actor.motion is Motion.BLOCKED or (
+        actor.motion is Motion.POLLING and actor.innermost_loop
     )
-    confidence: Confidence = "likely"
-    if kind == "pool":
-        ages = sorted(worker.process.age for worker in pool_workers(actor))
-        evidence = ["every worker of the pool is idle, so none has the task"]
-        if ages and ages[-1] - ages[0] > _REPLACED_SECONDS:
-            evidence.append("the pool has replaced a worker; how that one died is not recorded")
-        else:
-            confidence = "possible"
-        what, advice = "a pool worker", "find out why it ended, and wait with a timeout"
-        if actor.is_in(POOL_RESULT):
-            advice = "use ProcessPoolExecutor, which raises when a worker dies"
-    elif kind == "message":
-        children = [worker for worker in ended if worker.pid]
-        evidence = [f"{w.name} (pid {w.pid}) {wording.ended(w.exit_status)}" for w in children[:2]]
-        evidence = evidence or ["no other process has the sending end"]
-        confidence = "likely" if children else "possible"
-        what, advice = "a process", _WATCH_WORKERS
-    elif handoff and not any(
-        other.user_frames and handoff.key in other.thread.serves and other.thread.handoff != handoff
-        for other in actor.siblings
-    ):
-        threads = [worker.name for worker in ended if not worker.pid]
-        is_alone = not any(other.user_frames and not other.is_main for other in actor.siblings)
-        if not (
-            threads or (handoff.kind != "event" and is_alone and actor.process.has_started_threads)
-        ):
-            return None
-        if not actor.is_main and not graph.waiters.get(actor):
-            return None
-        evidence = [
-            f"thread {name} has ended; an error of its would be in the log" for name in threads[:2]
-        ]
-        evidence = evidence or ["no thread is left that uses this queue"]
-        confidence = "likely" if threads and is_alone else "possible"
-        what, advice = (
-            "a thread",
-            "pass the thread's exception on to its waiter, as concurrent.futures does",
-        )
-    else:
+    if not is_waiting or context.ends_soon(actor) or idle.is_serving(actor):
+        return None
+    finder = {"pool": _lost_task, "message": _lost_sender}.get(
+        context.own_wait(actor, graph), _lost_thread
+    )
+    if (loss := finder(actor)) is None:
         return None
     return Cause(
         "worker-lost",
-        confidence,
+        "likely" if loss.is_sure else "possible",
         [actor],
-        lambda culprits, _: f"{culprits.waits} for {what} that has ended",
-        evidence=evidence,
-        help=[advice],
+        lambda culprits, _: f"{culprits.waits} for {loss.what} that has ended",
+        evidence=loss.evidence,
+        help=[loss.advice],
+    )
+
+
+class _Loss(NamedTuple):
+    what: str
+    is_sure: bool
+    evidence: list[str]
+    advice: str
+
+
+def _lost_task(actor: Actor) -> _Loss | None:
+    ages = sorted(worker.process.age for worker in pool_workers(actor))
+    was_replaced = bool(ages) and ages[-1] - ages[0] > _REPLACED_SECONDS
+    evidence = ["no worker of the pool has the task"]
+    evidence += ["the pool has replaced a worker; how that one died is not recorded"] * was_replaced
+    if actor.is_in(POOL_RESULT):
+        return _Loss(
+            "a pool worker",
+            was_replaced,
+            evidence,
+            "use ProcessPoolExecutor, which raises when a worker dies",
+        )
+    return _Loss("a pool worker", False, evidence, "find out why it ended, and wait with a timeout")
+
+
+def _lost_sender(actor: Actor) -> _Loss | None:
+    children = [worker for worker in actor.process.ended_workers if worker.pid]
+    evidence = [f"{w.name} (pid {w.pid}) {wording.ended(w.exit_status)}" for w in children[:2]]
+    if not children and not any(
+        descriptor.kind == "pipe" for descriptor in actor.thread.descriptors
+    ):
+        return None  # a socket may lead out of the job
+    return _Loss(
+        "a process",
+        bool(children),
+        evidence or ["no other process has the sending end"],
+        _WATCH_WORKERS,
+    )
+
+
+def _lost_thread(actor: Actor) -> _Loss | None:
+    library, handoff = blocking_frames(actor.frames), actor.thread.handoff
+    if handoff is None or (library and not library[0].file.endswith(_STANDARD_HANDOFFS)):
+        return None
+    # Any thread may yet serve it, a library's too, unless that waits in the same way itself.
+    others = [other for other in actor.siblings if other.frames and not idle.is_parked(other)]
+    threads = [worker.name for worker in actor.process.ended_workers if not worker.pid]
+    if any(handoff.key in other.thread.serves for other in others):
+        return None
+    if not threads and (others or handoff.kind == "event" or not actor.process.has_started_threads):
+        return None
+    evidence = [
+        f"thread {name} has ended; an error of its would be in the log" for name in threads[:2]
+    ]
+    advice = "pass the thread's exception on to its waiter, as concurrent.futures does"
+    return _Loss(
+        "a thread",
+        bool(threads) and not others,
+        evidence or ["no thread is left to serve it"],
+        advice,
     )
 
 
@@ -101,9 +124,17 @@ def explain_pipe_cycle(members: Sequence[Actor], graph: WaitGraph) -> Cause:
     child = wording.subject([writer.job.main(writer.process)])
     parent = wording.subject(readers)
     advice = "read the output while waiting: `communicate()` or `subprocess.run`, not `wait()`"
+    confidence: Confidence = "confirmed" if all(a.wakes_in is None for a in members) else "likely"
+    if any(
+        other.user_frames and not idle.is_parked(other)
+        for r in readers
+        for other in r.siblings
+        if other not in members
+    ):
+        confidence = "possible"  # another thread may be reading, slowly
     return Cause(
         "pipe-full",
-        "confirmed" if all(actor.wakes_in is None for actor in members) else "likely",
+        confidence,
         # The parent first: its line is the one to change.
         [*readers, writer],
         lambda *_: (

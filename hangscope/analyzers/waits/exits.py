@@ -8,15 +8,18 @@ from hangscope.analyzers.job import Actor
 
 _SHUTDOWN = known.FramePattern("threading.py", "_shutdown")
 _EXIT_FUNCTION = known.FramePattern("multiprocessing/util.py", "_exit_function")
-_ENTRY_POINTS = ("<module>", "_run_module_as_main")
+_ENTRY_POINTS = ("<module>", "_run_module_as_main", "interactive_console")
 
 
 def is_exiting(actor: Actor) -> bool:
     """An atexit handler or a finalizer shows as a stack with no program under it."""
     if not (actor.is_main and actor.frames and actor.process.is_python) or actor.process.crash:
         return False
-    # Not so in a program that embeds Python, or in the fork of a thread.
-    has_no_program = actor.frames[0].function not in _ENTRY_POINTS and not actor.process.is_fork
+    # Not so in a greenlet, the fork of a thread, a program that embeds Python, or its start-up.
+    outermost, process = actor.frames[0], actor.process
+    has_no_program = outermost.function not in _ENTRY_POINTS and not (
+        process.is_in_program or process.is_fork or outermost.file.startswith("<frozen")
+    )
     is_interpreter = any("python" in word for word in actor.process.command[:1])
     is_leaving = any(p.find(actor.frames) for p in (_SHUTDOWN, _EXIT_FUNCTION))
     return is_leaving or (has_no_program and is_interpreter)

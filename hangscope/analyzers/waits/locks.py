@@ -11,10 +11,10 @@ from hangscope.model import Hold, Lock
 
 
 def wanted_lock(actor: Actor) -> Lock | None:
-    is_waiting = actor.motion in (Motion.BLOCKED, Motion.POLLING) and actor.is_alive
-    # A thread that woke from an untimed wait got the lock, and has come back for it again.
-    has_had_it = actor.motion is Motion.POLLING and actor.wakes_in is None and actor.has_moved
-    return actor.thread.lock if is_waiting and not has_had_it else None
+    # A thread that woke from an untimed wait has seen the lock released, so it is only contended.
+    is_retrying = actor.motion is Motion.POLLING and actor.wakes_in is not None
+    is_waiting = actor.is_alive and (actor.motion is Motion.BLOCKED or is_retrying)
+    return actor.thread.lock if is_waiting else None
 
 
 def lock_name(lock: Lock) -> str:

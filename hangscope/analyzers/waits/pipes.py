@@ -5,19 +5,17 @@ from __future__ import annotations
 from hangscope import frames as known
 from hangscope.analyzers.graph import Wait
 from hangscope.analyzers.job import Actor
+from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.waits.workers import is_helper, lost_children
 from hangscope.model import Process
 
 _WRITES = ("write", "writev", "sendto", "sendmsg")
 
 
-def is_writing_to_pipe(actor: Actor) -> bool:
+def _is_writing_to_pipe(actor: Actor) -> bool:
     kinds = {descriptor.kind for descriptor in actor.thread.descriptors}
     is_pipe = "pipe" in kinds or ("socket" in kinds and actor.is_in(known.PROCESS_MESSAGE))
-    in_fifo = actor.thread.syscall is not None and "pipe_write" in (
-        actor.thread.syscall.kernel_function or ""
-    )
-    return actor.syscall in _WRITES and (is_pipe or (in_fifo and "file" not in kinds))
+    return actor.syscall in _WRITES and is_pipe
 
 
 def _other_ends(actor: Actor, end: str) -> list[Process]:
@@ -45,7 +43,9 @@ def _other_ends(actor: Actor, end: str) -> list[Process]:
 
 def pipe_wait(actor: Actor) -> Wait | None:
     job = actor.job
-    if is_writing_to_pipe(actor):
+    if _is_writing_to_pipe(actor):
+        if actor.motion is not Motion.BLOCKED:
+            return None  # someone reads, however slowly
         readers = list(map(job.main, _other_ends(actor, "r")))
         return Wait(readers, "writes to a full pipe", kind="full pipe")
     kinds = {descriptor.kind for descriptor in actor.thread.descriptors}

@@ -5,10 +5,12 @@ from __future__ import annotations
 from hangscope import frames as known
 from hangscope.analyzers.graph import Wait
 from hangscope.analyzers.job import Actor
+from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.waits.locks import holders, wanted_lock
 
 POOL_RESULT = known.FramePattern("multiprocessing/pool.py", "get", "wait", "next", "join")
 _FUTURES = known.FramePattern("concurrent/futures/_base.py", "result", "wait", "as_completed")
+_POOL_THREADS = known.FramePattern("multiprocessing/pool.py", "_handle_tasks", "_handle_results")
 _MANAGER = known.FramePattern("concurrent/futures/process.py", "wait_result_broken_or_wakeup")
 _PROCESS_WORKERS = [
     known.FramePattern("multiprocessing/pool.py", "worker"),
@@ -48,7 +50,12 @@ def is_idle_worker(worker: Actor) -> bool:
     asks = in_simple_queue or (bool(loops) and any(p.matches(loops[-1]) for p in _NEXT_TASK))
     # Idle workers queue up for the task queue's lock, which the first of them must hold.
     is_locked_out = (lock := wanted_lock(worker)) is not None and not holders(worker, lock)
-    return worker.is_alive and asks and not is_locked_out and not worker.motion.is_work
+    return worker.is_alive and asks and not is_locked_out and worker.motion is Motion.BLOCKED
+
+
+def _feeds_pool(actor: Actor) -> bool:
+    """A pool's own thread runs the user's generator of tasks, and the user's callbacks."""
+    return bool(actor.user_frames) and _POOL_THREADS.find(actor.frames) is not None
 
 
 def pool_wait(actor: Actor) -> Wait | None:
@@ -59,7 +66,7 @@ def pool_wait(actor: Actor) -> Wait | None:
         return None
     workers = pool_workers(actor)
     busy = [worker for worker in workers if worker is not actor and not is_idle_worker(worker)]
-    busy = busy or [other for other in actor.siblings if other.motion.is_work]
+    busy = busy or [other for other in actor.siblings if other.motion.is_work or _feeds_pool(other)]
     return (
         Wait(busy, "a result from its pool", len(busy) == 1, kind="pool")
         if busy or not actor.is_in(_FUTURES)

@@ -8,7 +8,7 @@ from hangscope.collectors.live import procfs
 from hangscope.model import Gap
 
 _CAP_SYS_PTRACE = 19
-_SUDO = 'run `sudo "$(command -v hangscope)" attach {pid}`'
+_SUDO = 'run `sudo "$(command -v hangscope)" attach {pid}`, or start the job with `hangscope run`'
 _CONTAINER = "start the container with `--cap-add SYS_PTRACE`, or attach from the host"
 
 

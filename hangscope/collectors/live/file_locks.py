@@ -7,6 +7,7 @@ import os
 import re
 import stat
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from hangscope import frames as known
 from hangscope.collectors.live import procfs
@@ -37,10 +38,11 @@ def polled_lock(
 ) -> FileLock | None:
     """For a thread that sleeps between tries."""
     for live in frames:
-        if _POLLERS.search(live.frame.file) and (
-            path := _path_of(python, live.variables.get("self"))
-        ):
-            return call_within(_DEADLINE, lambda: _examine(pid, _absolute(pid, path)))
+        lock = live.variables.get("self") if _POLLERS.search(live.frame.file) else None
+        if lock and (path := _path_of(python, lock)):
+            is_kernel_lock = python.type_name(lock).startswith("Unix")
+            examine = partial(_examine, pid, _absolute(pid, path), is_kernel_lock=is_kernel_lock)
+            return call_within(_DEADLINE, examine)
     if known.blocking_frames([live.frame for live in frames]):
         return None
     if not ((sites := sites_of(frames[-1].frame)) and sites.retries_a_file):

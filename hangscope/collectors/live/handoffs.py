@@ -92,3 +92,8 @@ def daemon_idents(python: Interpreter) -> set[int | None]:
 def unhandled_exception(python: Interpreter) -> str | None:
     error = python.module("sys").get("last_value")
     return python.type_name(error) if error else None
+
+
+def is_in_program(python: Interpreter) -> bool:
+    flag = python.module("threading").get("_SHUTTING_DOWN")
+    return flag is not None and not python.is_true(flag)

@@ -99,7 +99,10 @@ class LockReader:
         if (sites := self.sites_of(live.frame)) is None:
             return
         # Of `with a, b:`, all but the last may be held while the line still runs.
-        statements = [*sites.entered, *sites.entering[:-1]]
+        statements = [
+            *sites.entered,
+            *(sites.entering if sites.is_one_line else sites.entering[:-1]),
+        ]
         for position, (expression, manager) in enumerate(
             zip(statements, self._managers(live), strict=False)
         ):

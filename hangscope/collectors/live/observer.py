@@ -63,6 +63,7 @@ class Observer:
         self._issued: dict[str, list[tuple[float, int]]] = {}
         self._variables: dict[int, tuple[Hashable, int]] = {}
         self._agent_tid: int | None = None
+        self._file_locks: dict[int, tuple[str, int | None]] = {}
         self._by_ident: dict[int, Thread] = {}  # those with a stack in the last sample
 
     @property
@@ -143,9 +144,19 @@ class Observer:
                 lambda frame: shared.sources.lock_sites(frame, pid, member.stat.started_at),
                 wants_holds=shared.is_shared_lock_wanted,
             )
+            self._forget_passing_waits()
             shared.is_shared_lock_wanted |= any(
                 t.lock and t.lock.is_shared for t in self._by_ident.values()
             )
+
+    def _forget_passing_waits(self) -> None:
+        """A polled lock is free for a moment whenever it changes hands, and would look stale."""
+        earlier, self._file_locks = self._file_locks, {}
+        for thread in self._by_ident.values():
+            if thread.file_lock and thread.syscall and thread.syscall.name == "sleep":
+                seen = self._file_locks[thread.tid] = thread.file_lock.path, thread.file_lock.holder
+                if earlier.get(thread.tid) != seen:
+                    thread.file_lock = None
 
     def _count_traffic(self, descriptors: list[int]) -> int:
         targets = (procfs.link(f"/proc/{self.member.pid}/fd/{fd}") for fd in descriptors)

@@ -150,6 +150,7 @@ class LiveCapture:
             age=round(self._began_at - member.stat.started_at, 2),
             meeting_point=redactor.text(identity.meeting_point(member) or "") or None,
             exception=observer.interior.exception,
+            is_in_program=observer.interior.is_in_program,
             has_started_threads=observer.interior.has_started_threads,
             ended_workers=[
                 replace(w, name=redactor.text(w.name)) for w in observer.interior.ended_workers

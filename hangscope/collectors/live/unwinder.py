@@ -94,11 +94,14 @@ def _foreign_namespaces(pid: int) -> list[str]:
 def _load_optional_libraries() -> None:
     """libdw loads libdebuginfod on first use. Inside a container, that would be the container's
     code, run with our rights; so use it once out here, on a process of our own."""
+    is_ready, say_ready = os.pipe()
     if (sleeper := os.fork()) == 0:
         _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        os.write(say_ready, b".")
         time.sleep(60)
         os._exit(0)
     try:
+        os.read(is_ready, 1)  # until then its interpreter may be in no state to be read
         with _paused(sleeper):
             get_process_threads(sleeper, stop_process=False, native_mode=NativeReportingMode.ALL)
     finally:

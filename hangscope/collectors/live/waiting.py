@@ -26,6 +26,7 @@ class Interior:
     """What was read of the process as a whole."""
 
     exception: str | None = None
+    is_in_program: bool = False
     has_started_threads: bool = False
     ended_workers: list[EndedWorker] = field(default_factory=list)
 
@@ -44,6 +45,7 @@ def read_waits(
     frames: dict[int, list[LiveFrame]] = {}
     with contextlib.suppress(*_UNEXPECTED):
         interior.exception = handoffs.unhandled_exception(python)
+        interior.is_in_program = handoffs.is_in_program(python)
         interior.has_started_threads = handoffs.has_started_threads(python)
     with contextlib.suppress(*_UNEXPECTED):
         daemons = handoffs.daemon_idents(python)

@@ -1,0 +1,51 @@
+"""Ranks that leave: which one may have crashed, and whether that turns out to be so."""
+
+from __future__ import annotations
+
+import time
+
+from hangscope.model import Capture, Crash
+from hangscope.watchdog.channel import Peer
+
+# A launcher ends the other ranks within moments of a failure.
+_AFTERMATH_SECONDS = 5.0
+
+
+class Departures:
+    """An exit code is only the parent's to see, so a rank that leaves without an exception is
+    captured on suspicion, and reported if the job then fails."""
+
+    def __init__(self) -> None:
+        self.by_rank: dict[int | None, Peer] = {}
+        self.capture: Capture | None = None  # of the suspect's leaving
+        self._suspect: Peer | None = None
+        self._suspected_at = 0.0
+
+    def add(self, peer: Peer, *, others_remain: bool) -> bool:
+        """Whether the job should be captured for this one."""
+        self.by_rank[peer.rank] = peer
+        is_orderly = peer.farewell is not None and peer.error is None
+        is_late = time.monotonic() - self._suspected_at > _AFTERMATH_SECONDS
+        if self._suspect and self._suspect.farewell and (is_orderly or is_late):
+            self.capture = self._suspect = None  # the others outlived it, so it did no harm
+            if is_orderly:
+                return False
+        if self._suspect is None and (others_remain or peer.error):
+            self._suspect, self._suspected_at = peer, time.monotonic()
+            return True
+        return peer.error is not None
+
+    def crashes(self, peers: list[Peer]) -> dict[int, Crash]:
+        """By pid: each rank that raised, and the suspect if nothing else explains its leaving."""
+        raised = {peer.pid: peer.error for peer in (*self.by_rank.values(), *peers) if peer.error}
+        if self._suspect and (self._suspect.farewell is None or not raised):
+            raised.setdefault(self._suspect.pid, Crash())
+        return raised
+
+    def take_capture(self) -> Capture | None:
+        capture, self.capture = self.capture, None
+        return capture
+
+    def forget(self) -> None:
+        self.by_rank.clear()
+        self.capture = self._suspect = None
