@@ -234,7 +234,7 @@ class Process(Record):
     environment: dict[str, str] = {}
     is_python: bool = True
     is_fork: bool = False
-    age: float = 0.0  # seconds, when the capture began
+    age: float = 0.0  # seconds, when the capture began; negative if it began later
     role: Role = "main"
     rank: Rank | None = None  # a worker carries the rank that owns it
     world_size: Rank | None = None

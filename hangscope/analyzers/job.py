@@ -106,6 +106,8 @@ class Actor:
             return Motion.UNKNOWN
         if self.process.state in HALTED:
             return Motion.BLOCKED
+        if self._is_newborn:
+            return Motion.ADVANCING
         if self.samples and not motion.has_run(self.samples):  # most threads, and cheap
             return motion.classify(self.samples, in_while_loop=False, communicates=False)
         return motion.classify(
@@ -113,6 +115,15 @@ class Actor:
             in_while_loop=self.stays_in_while_loop,
             communicates=bool(self.frames) and self.issued_collectives,
         )
+
+    @property
+    def _is_newborn(self) -> bool:
+        """A child that began while its parent was watched has not had time to be stuck."""
+        if self.process.age >= 0 or self.process.role != "worker":
+            return False
+        parent = self.job.parent(self.process)
+        watched = self.job.main(parent).samples if parent else []
+        return bool(watched) and -self.process.age > watched[0].at
 
     @property
     def issued_collectives(self) -> bool:

@@ -56,6 +56,8 @@ def is_busy(samples: Sequence[Sample]) -> bool:
 
 def bytes_written(samples: Sequence[Sample]) -> int:
     """Zero where it is no more than chatter."""
+    if not samples:
+        return 0
     written = samples[-1].written_bytes - samples[0].written_bytes
     writes = samples[-1].writes - samples[0].writes
     return written if written >= max(_LEAST_WRITTEN, _LEAST_WRITE * writes) else 0
@@ -66,7 +68,7 @@ def uses_network(samples: Sequence[Sample]) -> bool:
 
 
 def bytes_read(samples: Sequence[Sample]) -> int:
-    read = samples[-1].read_bytes - samples[0].read_bytes
+    read = samples[-1].read_bytes - samples[0].read_bytes if samples else 0
     return read if read > _READING_BYTES_PER_SECOND * span(samples) else 0
 
 

@@ -128,7 +128,11 @@ def activity(party: Party) -> str:
     if not party.is_alive:
         halted = {"stopped": "stopped", "frozen": "frozen", "traced": "held by a debugger"}
         return halted.get(process.state) or ending(process.exit_status)
-    if party.motion is Motion.UNKNOWN or (process.is_python and party.is_main and not party.frames):
+    if (
+        party.motion is Motion.UNKNOWN
+        or not party.samples
+        or (process.is_python and party.is_main and not party.frames)
+    ):
         return "not readable"
     if party.motion.is_work:
         if motion.bytes_written(party.samples):

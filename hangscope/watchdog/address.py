@@ -3,18 +3,34 @@
 from __future__ import annotations
 
 import contextlib
+import errno
+import glob
 import os
+import shutil
 import socket
 import stat
+import time
 from collections.abc import Iterator
 
 _LONGEST_PATH = 100  # of a Unix socket
 _BACKLOG = 4096
+_ABANDONED_SECONDS = 60
+
+
+def _remove_abandoned(parent: str) -> None:
+    """A supervisor that was killed could not remove its folder."""
+    for path in glob.glob(os.path.join(parent, f"hangscope-{os.geteuid()}-*", "socket")):
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            is_old = time.time() - os.lstat(path).st_mtime > _ABANDONED_SECONDS
+            if is_old and probe.connect_ex(path) == errno.ECONNREFUSED:
+                shutil.rmtree(os.path.dirname(path))
 
 
 def private_folders(name: str) -> Iterator[str]:
     """Candidates, made as they are asked for. Memory comes first, since a disk can be full."""
     for parent in ("/dev/shm", "/tmp", os.environ.get("TMPDIR", "/var/tmp")):
+        _remove_abandoned(parent)
         folder = os.path.join(parent, f"hangscope-{os.geteuid()}-{name}")
         with contextlib.suppress(OSError):
             with contextlib.suppress(FileExistsError):

@@ -21,9 +21,8 @@ class Departures:
         self._suspect: Peer | None = None
         self._suspected_at = 0.0
 
-    def add(self, peer: Peer, *, others_remain: bool) -> bool:
+    def is_suspect(self, peer: Peer, *, others_remain: bool) -> bool:
         """Whether the job should be captured for this one."""
-        self.by_rank[peer.rank] = peer
         is_orderly = peer.farewell is not None and peer.error is None
         is_late = time.monotonic() - self._suspected_at > _AFTERMATH_SECONDS
         if self._suspect and self._suspect.farewell and (is_orderly or is_late):

@@ -64,7 +64,7 @@ class Evidence:
         capture = self._live.snapshot()
         capture.hosts[0].incident = incident
         present = {p.rank for p in capture.processes if p.role == "rank" and p.threads}
-        for rank, peer in self._departed.items():
+        for rank, peer in list(self._departed.items()):
             if rank not in present:
                 gone = departed_process(peer)
                 zombie = next((p for p in capture.processes if p.pid == gone.pid), None)

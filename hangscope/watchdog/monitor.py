@@ -258,6 +258,7 @@ class Monitor:
         if self._is_ending:
             self.channel.release(peer)
         else:
+            self._departures.by_rank[peer.rank] = peer  # a capture under way needs it already
             self._requests.put(partial(self._on_departure, peer))
 
     def _on_departure(self, peer: Peer) -> None:
@@ -265,7 +266,7 @@ class Monitor:
         before = (
             None if self._evidence.is_empty else self._evidence.capture(self._incident("crash"))
         )
-        is_suspect = self._departures.add(peer, others_remain=bool(self.channel.ranks))
+        is_suspect = self._departures.is_suspect(peer, others_remain=bool(self.channel.ranks))
         if not self.channel.ranks and not self._reported:
             self._progress(time.monotonic())  # shutting down is a phase of its own
         try:

@@ -7,7 +7,18 @@ import sys
 import time
 
 import pytest
-from harness import JOINED, PYTHON, READY, TORCH, needs, needs_root, torchrun, wait_until, watchdog
+from harness import (
+    JOINED,
+    PYTHON,
+    READY,
+    TORCH,
+    meeting_point,
+    needs,
+    needs_root,
+    torchrun,
+    wait_until,
+    watchdog,
+)
 
 KILL = ("--on-stall", "kill", "--grace", "2")
 ABSENT = """
@@ -77,6 +88,7 @@ LONG_PHASES = {
     "checkpoint": "rank == 0 and [(torch.save(big, 'ckpt'), time.sleep(0.5)) for _ in range(16)]",
     "evaluation": "t = time.time()\nwhile time.time() < t + 8: (big[:9999] * 2).sum()",
     "evaluation on one rank": "t = time.time()\nwhile rank and time.time() < t + 8: big.sum()",
+    "one command after another": "[os.system('sleep 0.8') for _ in range(10 * rank)]",
     "nap": "time.sleep(8 * rank)",
 }
 
@@ -114,6 +126,15 @@ def test_a_plain_script_that_stands_still_is_killed(script):
     job = script(program, prefix=watchdog("--timeout", 2, *KILL))
     assert job.exit_code() == 124
     assert job.latest_incident().blames == ("no-progress", {None: job.line()})
+
+
+def test_attach_sees_through_the_supervisor(script):
+    program = (
+        "import threading; ready()\nwith (lock := threading.Lock()):\n    lock.acquire()  # culprit"
+    )
+    job = script(program, prefix=watchdog())
+    verdict = job.diagnose()
+    assert (verdict.blames, verdict.gaps) == (("lock-deadlock", {None: job.line()}), "")
 
 
 def test_an_idle_server_is_left_alone(script):
@@ -206,6 +227,23 @@ def test_a_rank_that_times_out_is_no_culprit(new_job, seconds):
     job = under_torchrun(new_job, program)
     assert job.exit_code() == 1
     assert job.latest_incident().blames == ("rank-absent", {1: job.line()})
+
+
+def test_an_exception_that_spawn_catches_is_still_a_crash(new_job):
+    program = """
+        def main(rank):
+            dist.init_process_group("gloo", rank=rank, world_size=2)
+            time.sleep(2)
+            if rank == 1:
+                raise KeyError("label")  # culprit
+            dist.barrier()
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(main, nprocs=2)
+    """
+    job = new_job().write(program, READY + TORCH)
+    assert job.start([*watchdog(), PYTHON, "train.py"], meeting_point()).exit_code() == 1
+    verdict = job.latest_incident()
+    assert (verdict.status, verdict.blames) == ("failed", ("rank-exited", {1: job.line()}))
 
 
 def test_a_job_that_ends_well_has_no_incident(new_job):

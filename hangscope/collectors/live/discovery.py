@@ -75,7 +75,13 @@ def find_job(pids: Sequence[int], known: Mapping[int, Member] | None = None) -> 
     found = set().union(*(table.tree(_top(pid, table)) for pid in given))
     found = _one_job(found | _slurm_tasks(found, table), given, table)
     found |= _peers(found, table)
-    members = table.members(found)
+    # The watchdog keeps an idle `cat` beside the job, to see how signals are addressed.
+    supervisors = {member.pid for member in table.members(found) if member.is_supervisor}
+    members = [
+        m
+        for m in table.members(found)
+        if not (m.stat.parent in supervisors and m.command == ["cat"])
+    ]
     identity.assign_roles(members)
     return members
 
@@ -123,6 +129,8 @@ def _top(pid: int, table: _Table) -> int:
         if ancestor.is_launcher:
             # slurmstepd is also above everything typed into an interactive Slurm shell.
             is_direct = child is top and ancestor.stat.name != "slurmstepd"
+            if ancestor.is_supervisor:
+                break
             return ancestor.pid if is_direct or identity.has_launcher_rank(child) else top.pid
         if ancestor.is_python and child is top and top.is_multiprocessing_child:
             top = ancestor

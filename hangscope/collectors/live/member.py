@@ -46,11 +46,18 @@ class Member:
 
     @property
     def is_launcher(self) -> bool:
+        return self.is_supervisor or any(map(_LAUNCHER.fullmatch, self._program_names))
+
+    @property
+    def is_supervisor(self) -> bool:
+        return "hangscope" in self._program_names and "run" in self.command
+
+    @property
+    def _program_names(self) -> list[str]:
         words = self.command[:1]
         if self.is_python:  # the script or module, which is the first word that is no option
             words += [word for word in self.command[1:] if not word.startswith("-")][:1]
-        names = [self.stat.name, *(word.rpartition("/")[2] for word in words)]
-        return any(map(_LAUNCHER.fullmatch, names))
+        return [self.stat.name, *(word.rpartition("/")[2] for word in words)]
 
     @property
     def is_multiprocessing_child(self) -> bool:

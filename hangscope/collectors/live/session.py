@@ -37,9 +37,9 @@ class LiveCapture:
     ) -> None:
         """`given_pid` is the one to name where a remedy is to attach again."""
         self._given_pid = given_pid
-        self._began_at = time.time()
         self._captured_at = datetime.datetime.now(datetime.timezone.utc).isoformat("T", "seconds")
         self._shared = Shared(helpers, keep_locals, witness)
+        self._began_at = time.time()
         self._observers: dict[int, Observer] = {}
         self.follow(members)
 

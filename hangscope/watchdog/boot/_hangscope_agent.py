@@ -244,15 +244,36 @@ def _describe(error: BaseException | None) -> dict[str, object] | None:
     return {"kind": type(error).__name__, "message": str(error)[:2000], "frames": frames[-200:]}
 
 
+def _spawn_error() -> dict[str, object] | None:
+    """`mp.spawn` catches a rank's exception, and leaves its text in a file for the parent."""
+    spawn = sys.modules.get("torch.multiprocessing.spawn")
+    process = sys.modules["multiprocessing"].current_process() if spawn else None
+    if process is None or getattr(process, "_target", None) is not getattr(spawn, "_wrap", 0):
+        return None
+    import pickle
+    import re
+
+    try:
+        with open(process._args[3], "rb") as file:
+            text = pickle.load(file).rpartition("Traceback (most recent call last):\n")[2]
+    except Exception:  # there is no such file after a success
+        return None
+    places = re.findall(r'^  File "(.*)", line (\d+), in (.*)', text, re.MULTILINE)
+    frames = [
+        {"file": name, "line": int(line), "function": function} for name, line, function in places
+    ]
+    kind, _, message = next(row for row in text.split("\n") if row[:1] != " ").partition(": ")
+    return {"kind": kind.rpartition(".")[2], "message": message[:2000], "frames": frames[-200:]}
+
+
 def say_goodbye(error: BaseException | None = None) -> None:
     """Leave this rank's record, and stay until the others are captured, should it have failed."""
     try:
         if not (_service and (farewell := _connect())):
             return
         farewell.settimeout(_SEND_SECONDS)
-        goodbye = _encode(
-            {"kind": "goodbye", "error": _describe(error or getattr(sys, "last_value", None))}
-        )
+        failure = _describe(error or getattr(sys, "last_value", None)) or _spawn_error()
+        goodbye = _encode({"kind": "goodbye", "error": failure})
         farewell.sendall(_record() + goodbye, _socket.MSG_NOSIGNAL)
         farewell.settimeout(_EXIT_SECONDS)
         farewell.recv(1)
