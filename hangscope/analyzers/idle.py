@@ -27,7 +27,9 @@ def _accepts(actor: Actor) -> bool:
     is_reading = actor.syscall not in ("write", "writev", "sendto", "sendmsg")
     if "listener" in kinds or (kinds == {"client"} and is_reading):
         return True
-    return actor.syscall in ("epoll_wait", "poll", "select") and actor.is_in(*_SERVER_LOOPS)
+    # Its listener may be a native thread's, as with ZeroMQ. A connection marks a client.
+    is_selecting = actor.syscall in ("epoll_wait", "poll", "select") and "connection" not in kinds
+    return is_selecting and actor.is_in(*_SERVER_LOOPS)
 
 
 def is_serving(actor: Actor) -> bool:

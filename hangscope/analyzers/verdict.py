@@ -115,6 +115,9 @@ def _state(job: Job, graph: WaitGraph) -> tuple[Status, str]:
         return "healthy", f"{wording.subject(servers[:1]).is_} a server, waiting for requests"
     if any(a.process.has_attended_terminal and idle.is_reading_input(a) for a in actors):
         return "healthy", f"{who.is_} waiting for input at its terminal"
+    is_served = any(lead.motion is Motion.POLLING and lead.wakes_in is None for lead in leads)
+    if is_served and actors and all(map(idle.is_sleeping, actors)) and not job.is_overdue:
+        return "healthy", f"{who.is_} being served by {wording.subject(actors)}, between sleeps"
     if all(map(idle.is_sleeping, leads)) and not job.is_overdue:
         return "healthy", f"{who.is_} in a sleep of {who.verb('its', 'their')} own"
     if job.unseen and any(isinstance(node, Meeting) for node in graph.nodes):

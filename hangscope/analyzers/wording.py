@@ -69,7 +69,7 @@ def subject(parties: Sequence[Party], *, with_owner: bool = True) -> Subject:
     owner = f" of {ranks.phrase()}" if ranks and with_owner else ""
     if len(parts) == 2 and parts[0].process is parts[1].process:
         names = " and ".join(_short_name(part) for part in parts)
-        return Subject(f"threads {names}{owner}", True)
+        return Subject(f"threads {names}{owner}" if len(names) <= 24 else f"2 threads{owner}", True)
     if len(parts) > 1:
         kind = "thread" if len({id(part.process) for part in parts}) < len(parts) else kind
         kind = (

@@ -74,7 +74,7 @@ class Redactor:
 
     def source(self, line: str) -> str:
         """A line that mentions a secret loses its strings, long numbers and comment."""
-        if is_secret_name(line):
+        if is_secret_name(re.sub(r"\bpass$", "", line)):  # the statement is no password
             line = _STRING.sub(rf"\1{MASK}\1", line).partition("#")[0].rstrip()
             line = re.sub(r"\b\d{4,}\b", MASK, line)
         return _SECRET_SHAPE.sub(MASK, self.path(line))

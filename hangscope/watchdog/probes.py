@@ -28,7 +28,7 @@ class ProbeSchedule:
         is_quiet = self._is_quiet(now, pids)
         self._has_probed_quiet &= is_quiet
         is_wanted = silence >= self._next_silence or (is_quiet and not self._has_probed_quiet)
-        if not is_wanted or now < self._paid_until:
+        if not is_wanted or now < self._paid_until or _all_sleep(pids):
             return False
         self._next_silence = max(self._next_silence, 2 * silence)
         self._has_probed_quiet = is_quiet
@@ -48,3 +48,8 @@ class ProbeSchedule:
             if not is_busy and now - since > 2 * _QUIET_SECONDS:  # forget the distant past
                 self._cpu[pid] = (now - _QUIET_SECONDS, total)
         return bool(pids) and all(now - since >= _QUIET_SECONDS for since, _ in self._cpu.values())
+
+
+def _all_sleep(pids: Sequence[int]) -> bool:
+    """Several processes that all merely sleep wait for nobody. One alone may have other threads."""
+    return len(pids) > 1 and all("nanosleep" in procfs.read(f"/proc/{pid}/wchan") for pid in pids)

@@ -33,6 +33,22 @@ void hold(int seconds) { pthread_mutex_lock(&mutex); sleep(seconds); pthread_mut
 void call_back(void (*function)(void)) { pthread_mutex_lock(&mutex); sleep(1); function(); }
 """
 
+GUARDS = {
+    "a generator": """
+import contextlib
+@contextlib.contextmanager
+def Guard(lock):
+    with lock:  # culprit
+        yield
+""",
+    "a class": """
+class Guard:
+    def __init__(self, inner): self.inner = inner
+    def __enter__(self): self.inner.acquire()  # culprit
+    def __exit__(self, *_): self.inner.release()
+""",
+}
+
 CONSUMER = Case(
     "a producer thread that died",
     "worker-lost",
@@ -85,6 +101,35 @@ CASES = [
             time.sleep(1)
         """,
         "inferred",
+    ),
+    *(
+        Case(
+            f"locks inside {name}",
+            "lock-deadlock",
+            f"""{guard}
+def work(first, second):
+    with Guard(first):
+        time.sleep(0.2)
+        with Guard(second): pass
+a, b = Lock(), Lock()
+Thread(target=work, args=(a, b)).start(); ready()
+work(b, a)
+""",
+            "inferred",
+        )
+        for name, guard in GUARDS.items()
+    ),
+    Case(
+        "a queue joined without task_done",
+        "lock-deadlock",
+        """
+        tasks = queue.Queue()
+        def work():
+            while True: tasks.get()  # culprit
+        Thread(target=work).start(); tasks.put(1); ready()
+        tasks.join()  # culprit
+        """,
+        "task_done",
     ),
     Case(
         "two processes and two locks",

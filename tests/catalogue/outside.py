@@ -35,6 +35,19 @@ CASES = [
         ranks=2,
     ),
     Case(
+        "an asyncio client",
+        "network-wait",
+        """
+        import asyncio, socket
+        server = socket.create_server(("127.0.0.1", 0))
+        async def fetch():
+            reader, writer = await asyncio.open_connection(*server.getsockname())
+            await reader.read(1)
+        ready()
+        asyncio.run(fetch())  # culprit
+        """,
+    ),
+    Case(
         "a request with a short timeout",
         None,
         """

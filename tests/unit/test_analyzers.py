@@ -2,12 +2,12 @@
 
 import random
 
-from built import at, blames, call, capture, group, on_gpu, one_odd_rank, rank
+from built import at, blames, call, capture, group, on_gpu, one_odd_rank, rank, thread
 from hypothesis import given
 from hypothesis import strategies as st
 
 from hangscope.analyzers import diagnose, needs_more_samples, worth_pausing
-from hangscope.model import Gap
+from hangscope.model import Frame, Gap, Process
 from hangscope.ranks import RankSet
 
 
@@ -150,6 +150,16 @@ def test_one_wrong_dump_of_a_thread_that_never_ran_changes_nothing():
     processes[0].threads[0].stacks.append([at(99)])
     processes[0].threads[0].samples[1].stack = 1
     assert blames(processes) == [("collective-mismatch", "1")]
+
+
+def test_a_stack_cut_short_by_a_running_thread_makes_no_deadlock():
+    futures = "/usr/lib/python3.13/concurrent/futures"
+    waits = [at(1), Frame(f"{futures}/_base.py", 1, "result")]
+    task = [Frame(f"{futures}/thread.py", 1, name) for name in ("_worker", "run")]
+    process = Process("n0", 1, threads=[thread(1, waits), thread(2, task + waits)])
+    assert blames([process]) == [("lock-deadlock", "")]
+    process.threads.append(thread(3, [at(9, "<genexpr>")], busy=True))
+    assert blames([process]) == []
 
 
 def test_a_gap_that_many_ranks_share_is_told_once():

@@ -35,6 +35,7 @@ def test_a_command_line_keeps_only_its_shape(command, kept):
         ('use("hf_abcDEF1234567890")', 'use("***")'),
         ('tokenizer(batch["text"], max_tokens=9)', None),
         ("sorted(shards, key=len)", None),
+        ('with open("data"): pass', None),
     ],
 )
 def test_a_source_line_loses_its_secrets_and_no_more(line, kept):

@@ -46,12 +46,14 @@ def explain_blocked_exit(actor: Actor, graph: WaitGraph) -> Cause | None:
     )
     if main is None or not is_still or context.ends_soon(actor) or idle.is_serving(actor):
         return None
-    return exit_blocked(main, [actor], is_sure=context.is_lasting(actor))
+    return exit_blocked(
+        main, [actor], is_sure=actor.motion is Motion.BLOCKED and context.is_lasting(actor)
+    )
 
 
 def exit_blocked(main: Actor, keepers: Sequence[Actor], *, is_sure: bool) -> Cause:
     error, who = main.process.exception, wording.subject([main])
-    ended = f"raised {error}" if error else "has finished"
+    ended = f"raised {error}" if error else "is exiting"
     keeper = keepers[0]
     if keeper is main:
         what, advice = "an exit handler", "make the handler return, or give its wait a timeout"

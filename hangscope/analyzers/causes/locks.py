@@ -28,7 +28,7 @@ _OPENMP = ("libgomp", "libomp", "libiomp")
 def _holding(holder: Actor, lock: Lock) -> str:
     hold = hold_of(holder, lock)
     where = f", taken at {taken_at(holder, hold)}" if hold else ""
-    doubt = "" if is_owner_known(holder, lock) else " (inferred from its acquire call)"
+    doubt = "" if is_owner_known(holder, lock) else " (inferred from the source)"
     return f"{wording.thread_name(holder)} holds {lock_name(lock)}{where}{doubt}"
 
 
@@ -55,12 +55,14 @@ def explain_deadlock(members: Sequence[Actor], graph: WaitGraph) -> Cause | None
     elif wants:
         what = "wait for each other, one of them holding a lock"
         advice = "release the lock before waiting for another thread or process"
-    elif any("task" in graph.waits[actor].reason for actor in members):
+    elif any(graph.waits[actor].kind == "task" for actor in members):
         what = f"{'waits' if len(members) == 1 else 'wait'} for tasks queued behind, in one pool"
         advice = "do not wait for a future inside a task of the same executor; use a second one"
     else:
         what = "wait for each other"
-        advice = "give one of these waits a way to end, such as a sentinel on the queue"
+        advice = (
+            "let one of these waits end: by a sentinel on the queue, `task_done()` or a timeout"
+        )
     return Cause(
         "lock-deadlock",
         confidence,

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from hangscope.analyzers.graph import Wait
 from hangscope.analyzers.job import Actor
-from hangscope.analyzers.motion import Motion
+from hangscope.analyzers.motion import Motion, span
 
 _SWITCH_INTERVAL = 0.01  # a thread that wants the GIL asks for it every 5 ms
+_FEWEST_ASKS_PER_SECOND = 20
 
 
 def keeps_gil(actor: Actor) -> bool:
@@ -19,9 +20,15 @@ def keeps_gil(actor: Actor) -> bool:
 
 
 def wants_gil(actor: Actor) -> bool:
-    is_asking = actor.syscall == "futex" and actor.wakes_in is not None
+    if actor.motion is not Motion.POLLING or not actor.frames or actor.has_moved:
+        return False
+    if actor.syscall is None:  # caught between two waits
+        wakings = actor.samples[-1].switches - actor.samples[0].switches
+        return wakings > _FEWEST_ASKS_PER_SECOND * span(actor.samples)
     return (
-        is_asking and actor.motion is Motion.POLLING and (actor.wakes_in or 0) <= _SWITCH_INTERVAL
+        actor.syscall == "futex"
+        and actor.wakes_in is not None
+        and actor.wakes_in <= _SWITCH_INTERVAL
     )
 
 

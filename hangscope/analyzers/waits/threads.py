@@ -12,6 +12,7 @@ from hangscope.analyzers.waits.locks import wanted_lock
 
 _FUTURES = known.FramePattern("concurrent/futures/_base.py", "result", "wait", "as_completed")
 _EXECUTOR_THREAD = known.FramePattern("concurrent/futures/thread.py", "_worker")
+_THREAD_START = known.FramePattern("threading.py", "_bootstrap")
 _REASONS = {
     "queue item": "an item from a queue",
     "queue space": "room in a queue",
@@ -38,8 +39,15 @@ def future_wait(actor: Actor) -> Wait | None:
     # A task that has not begun waits for any thread of its pool to come free.
     pool = [other for other in threads if _EXECUTOR_THREAD.find(other.frames)]
     busy = [other for other in pool if known.EXECUTOR_TASK.find(other.frames)]
+    # The stack of a thread that ran while it was read may be cut short, and hide what it is.
+    cut_short = [
+        o
+        for o in actor.siblings
+        if o.motion.is_work and not _THREAD_START.find(o.frames) and not o.is_main
+    ]
+    busy += [other for other in cut_short if busy and other.frames]
     is_certain = len(busy) == len(pool) and actor.wakes_in is None
-    return Wait(busy, "a task that has no free thread", is_certain) if busy else None
+    return Wait(busy, "a task that has no free thread", is_certain, kind="task") if busy else None
 
 
 def handoff_wait(actor: Actor) -> Wait | None:

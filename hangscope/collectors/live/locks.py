@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from hangscope import frames as known
 from hangscope.collectors.live import procfs
 from hangscope.collectors.live.memory import Memory, Unreadable, looks_like_pointer
-from hangscope.collectors.live.pyframes import LiveFrame
+from hangscope.collectors.live.pyframes import LiveFrame, generator_slots
 from hangscope.collectors.live.pyobjects import Interpreter
 from hangscope.collectors.lock_sites import LockSites
 from hangscope.model import Frame, Hold, Lock, Syscall
@@ -110,6 +110,9 @@ class LockReader:
                 if position >= len(sites.entered) and wanted and found.key == wanted.key:
                     break
                 yield Hold(found.key, index, expression.lineno)
+            elif position < len(sites.entered):
+                for key in self._locks_inside(manager):
+                    yield Hold(key, index, expression.lineno, is_inferred=True)
         for expression in sites.acquired:
             if found := self._find(live.evaluate(expression)):
                 yield Hold(found.key, index, expression.lineno, is_inferred=True)
@@ -122,6 +125,17 @@ class LockReader:
                 yield self.python.memory.word(slot + 24)
             elif self.python.minor >= 14 and kind in ("method_descriptor", "function"):
                 yield following
+
+    def _locks_inside(self, manager: int) -> set[str]:
+        """A manager of the user's probably holds the one lock that it, or its generator, has."""
+        with contextlib.suppress(Unreadable):
+            attributes = self.python.attributes(manager)
+            inside = list(attributes.values())
+            if generator := attributes.get("gen"):  # of contextlib.contextmanager
+                inside = generator_slots(self.python, generator)
+            keys = {found.key for value in inside if (found := self._find(value))}
+            return keys if len(keys) == 1 else set()
+        return set()
 
     def _find(self, address: int | None, depth: int = 3) -> _Found | None:
         """The lock that an object is, wraps, or is a method of."""

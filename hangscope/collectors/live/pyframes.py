@@ -125,6 +125,16 @@ class LiveFrame:
         return items.get(key)
 
 
+def generator_slots(python: Interpreter, generator: int) -> list[int]:
+    """A suspended generator's variables and evaluation stack, among other words of its frame."""
+    if python.minor >= 11:  # the frame is part of the generator
+        start = generator + 72
+    else:
+        start = python.memory.word(generator + 16) + _LAYOUTS[10].variables
+    slots = python.memory.words_or_none(start, _STACK_SLOTS)
+    return [slot & _UNTAGGED for slot in slots if looks_like_pointer(slot & _UNTAGGED)]
+
+
 def thread_states(python: Interpreter, idents: Sequence[int]) -> dict[int, int]:
     """The address of each thread's state, by `threading.get_ident()`."""
     states, state, wanted = {}, python.first_thread_state(), set(idents)
