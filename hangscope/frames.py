@@ -37,6 +37,8 @@ SPAWNED_RANK = FramePattern("torch/multiprocessing/spawn.py", "_wrap")
 SPAWNER = FramePattern("torch/multiprocessing/spawn.py", "start_processes")
 LOADER_WORKER = FramePattern("torch/utils/data/_utils/worker.py", "_worker_loop")
 # Python 3.9 to 3.14.
+FUTURE_WAIT = FramePattern("concurrent/futures/_base.py", "result", "wait", "as_completed")
+EXECUTOR_THREAD = FramePattern("concurrent/futures/thread.py", "_worker")
 EXECUTOR_TASK = FramePattern("concurrent/futures/thread.py", "run")
 PROCESS_MESSAGE = FramePattern("multiprocessing/connection.py")
 THREAD_JOIN = FramePattern("threading.py", "join")

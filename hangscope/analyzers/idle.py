@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hangscope.analyzers.job import Actor
 from hangscope.analyzers.motion import Motion
-from hangscope.frames import FramePattern, blocking_frames
+from hangscope.frames import EXECUTOR_THREAD, FramePattern, blocking_frames
 
 _SERVER_LOOPS = [
     FramePattern("socketserver.py", "serve_forever", "handle_request"),
@@ -15,7 +15,7 @@ _SERVER_LOOPS = [
 ]
 _DEBUGGERS = [FramePattern("bdb.py"), FramePattern("pdb.py")]
 _HOUSEKEEPING = [
-    FramePattern("concurrent/futures/thread.py", "_worker"),
+    EXECUTOR_THREAD,
     FramePattern("tqdm/_monitor.py"),
 ]
 _PARKED = [FramePattern("queue.py", "get"), FramePattern("threading.py", "wait", "join")]
@@ -24,8 +24,7 @@ _PARKED = [FramePattern("queue.py", "get"), FramePattern("threading.py", "wait",
 def _accepts(actor: Actor) -> bool:
     # Every rank listens for its peers, so only the thread's own wait makes it a server.
     kinds = {descriptor.kind for descriptor in actor.thread.descriptors}
-    is_reading = actor.syscall not in ("write", "writev", "sendto", "sendmsg")
-    if "listener" in kinds or (kinds == {"client"} and is_reading):
+    if "listener" in kinds or (kinds == {"client"} and not actor.is_in_write):
         return True
     # Its listener may be a native thread's, as with ZeroMQ. A connection marks a client.
     is_selecting = actor.syscall in ("epoll_wait", "poll", "select") and "connection" not in kinds

@@ -52,6 +52,14 @@ class Actor:
         return self.thread.syscall.name if self.thread.syscall and not self.process.crash else None
 
     @property
+    def is_in_write(self) -> bool:
+        return self.syscall in ("write", "writev", "sendto", "sendmsg")
+
+    @property
+    def is_in_while_loop(self) -> bool:
+        return self.innermost_loop is not None and self.innermost_loop[1].kind == "while"
+
+    @property
     def wakes_in(self) -> float | None:
         return self.thread.syscall.wakes_in if self.thread.syscall else None
 

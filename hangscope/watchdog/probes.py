@@ -41,7 +41,7 @@ class ProbeSchedule:
     def _is_quiet(self, now: float, pids: Sequence[int]) -> bool:
         earlier, self._cpu = self._cpu, {}
         for pid in pids:
-            total = int(procfs.read(f"/proc/{pid}/schedstat").partition(" ")[0] or 0)
+            total = procfs.cpu_nanoseconds(pid, pid)
             since, then = earlier.get(pid, (now, total))
             is_busy = (total - then) / 1e9 > _QUIET_SHARE * max(now - since, 1.0)
             self._cpu[pid] = (now, total) if is_busy else (since, then)

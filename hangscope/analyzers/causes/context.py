@@ -35,8 +35,9 @@ def own_wait(actor: Actor, graph: WaitGraph) -> str:
 
 def ends_soon(actor: Actor) -> bool:
     """Whether it is in one short timed wait, as opposed to a loop of them."""
-    is_looping = actor.innermost_loop is not None and actor.innermost_loop[1].kind == "while"
-    return actor.wakes_in is not None and actor.wakes_in <= SHORT_WAIT and not is_looping
+    return (
+        actor.wakes_in is not None and actor.wakes_in <= SHORT_WAIT and not actor.is_in_while_loop
+    )
 
 
 def is_lasting(actor: Actor) -> bool:

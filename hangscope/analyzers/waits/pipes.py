@@ -9,13 +9,11 @@ from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.waits.workers import is_helper, lost_children
 from hangscope.model import Process
 
-_WRITES = ("write", "writev", "sendto", "sendmsg")
-
 
 def _is_writing_to_pipe(actor: Actor) -> bool:
     kinds = {descriptor.kind for descriptor in actor.thread.descriptors}
     is_pipe = "pipe" in kinds or ("socket" in kinds and actor.is_in(known.PROCESS_MESSAGE))
-    return actor.syscall in _WRITES and is_pipe
+    return actor.is_in_write and is_pipe
 
 
 def _other_ends(actor: Actor, end: str) -> list[Process]:

@@ -10,8 +10,6 @@ from hangscope.analyzers.job import Actor
 from hangscope.analyzers.waits.gil import keeps_gil
 from hangscope.analyzers.waits.locks import wanted_lock
 
-_FUTURES = known.FramePattern("concurrent/futures/_base.py", "result", "wait", "as_completed")
-_EXECUTOR_THREAD = known.FramePattern("concurrent/futures/thread.py", "_worker")
 _THREAD_START = known.FramePattern("threading.py", "_bootstrap")
 _REASONS = {
     "queue item": "an item from a queue",
@@ -28,7 +26,7 @@ def join_wait(actor: Actor) -> Wait | None:
 
 
 def future_wait(actor: Actor) -> Wait | None:
-    if not actor.is_in(_FUTURES):
+    if not actor.is_in(known.FUTURE_WAIT):
         return None
     threads, handoff = actor.job.actors(actor.process), actor.thread.handoff
     running = [
@@ -37,7 +35,7 @@ def future_wait(actor: Actor) -> Wait | None:
     if running:
         return Wait(running, "a future's result", actor.wakes_in is None)
     # A task that has not begun waits for any thread of its pool to come free.
-    pool = [other for other in threads if _EXECUTOR_THREAD.find(other.frames)]
+    pool = [other for other in threads if known.EXECUTOR_THREAD.find(other.frames)]
     busy = [other for other in pool if known.EXECUTOR_TASK.find(other.frames)]
     # The stack of a thread that ran while it was read may be cut short, and hide what it is.
     cut_short = [
@@ -71,8 +69,9 @@ def handoff_wait(actor: Actor) -> Wait | None:
 def unnamed_wait(actor: Actor) -> Wait | None:
     """Where nothing says who will end a wait, whoever is at work may, or is visibly held up."""
     loop = actor.innermost_loop[1] if actor.innermost_loop else None
-    is_polling = loop is not None and loop.kind == "while"
-    if actor.thread.descriptors or not (actor.syscall in ("futex", "pause") or is_polling):
+    if actor.thread.descriptors or not (
+        actor.syscall in ("futex", "pause") or actor.is_in_while_loop
+    ):
         return None
     others = [*actor.siblings, *map(actor.job.main, actor.job.descendants(actor.process))]
     can_end = not (loop and loop.endless and actor.syscall == "sleep")
@@ -83,7 +82,7 @@ def unnamed_wait(actor: Actor) -> Wait | None:
 
 
 def _is_held_up(other: Actor, is_needed: bool) -> bool:
-    if other.user_frames and (keeps_gil(other) or other.is_in(_FUTURES)):
+    if other.user_frames and (keeps_gil(other) or other.is_in(known.FUTURE_WAIT)):
         return True
     if (lock := wanted_lock(other)) and other.user_frames and not lock.is_shared:
         return True

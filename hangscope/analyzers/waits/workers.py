@@ -9,7 +9,6 @@ from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.waits.locks import holders, wanted_lock
 
 POOL_RESULT = known.FramePattern("multiprocessing/pool.py", "get", "wait", "next", "join")
-_FUTURES = known.FramePattern("concurrent/futures/_base.py", "result", "wait", "as_completed")
 _POOL_THREADS = known.FramePattern("multiprocessing/pool.py", "_handle_tasks", "_handle_results")
 _MANAGER = known.FramePattern("concurrent/futures/process.py", "wait_result_broken_or_wakeup")
 _PROCESS_WORKERS = [
@@ -61,7 +60,9 @@ def _feeds_pool(actor: Actor) -> bool:
 def pool_wait(actor: Actor) -> Wait | None:
     is_pool = actor.is_in(POOL_RESULT)
     has_manager = any(_MANAGER.find(other.frames) for other in actor.siblings)
-    is_executor = (has_manager and actor.is_in(_FUTURES)) or _MANAGER.find(actor.frames) is not None
+    is_executor = (has_manager and actor.is_in(known.FUTURE_WAIT)) or _MANAGER.find(
+        actor.frames
+    ) is not None
     if not (is_pool or is_executor):
         return None
     workers = pool_workers(actor)
@@ -69,6 +70,6 @@ def pool_wait(actor: Actor) -> Wait | None:
     busy = busy or [other for other in actor.siblings if other.motion.is_work or _feeds_pool(other)]
     return (
         Wait(busy, "a result from its pool", len(busy) == 1, kind="pool")
-        if busy or not actor.is_in(_FUTURES)
+        if busy or not actor.is_in(known.FUTURE_WAIT)
         else None
     )

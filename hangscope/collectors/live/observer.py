@@ -159,8 +159,7 @@ class Observer:
                     thread.file_lock = None
 
     def _count_traffic(self, descriptors: list[int]) -> int:
-        targets = (procfs.link(f"/proc/{self.member.pid}/fd/{fd}") for fd in descriptors)
-        inodes = (int(target[8:-1]) for target in targets if target.startswith("socket:["))
+        inodes = procfs.socket_inodes(self.member.pid, descriptors)
         return sum(self._shared.traffic[i].bytes for i in inodes if i in self._shared.traffic)
 
     def _read_python(

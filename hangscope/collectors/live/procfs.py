@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from hangscope.model import Sample
@@ -120,6 +121,16 @@ class ThreadLook:
     sample: Sample
 
 
+def cpu_nanoseconds(pid: int, tid: int) -> int:
+    """Exact, but zero on kernels without schedstat."""
+    return int(read(f"/proc/{pid}/task/{tid}/schedstat").partition(" ")[0] or 0)
+
+
+def socket_inodes(pid: int, descriptors: Iterable[int]) -> list[int]:
+    targets = (link(f"/proc/{pid}/fd/{number}") for number in descriptors)
+    return [int(target[8:-1]) for target in targets if target.startswith("socket:[")]
+
+
 def look_at_threads(pid: int, at: float) -> dict[int, ThreadLook]:
     looks = {}
     for tid in numbered(f"/proc/{pid}/task"):
@@ -127,8 +138,7 @@ def look_at_threads(pid: int, at: float) -> dict[int, ThreadLook]:
         status, transferred = fields(f"{folder}/status"), fields(f"{folder}/io")
         if not (thread := stat(pid, tid)) or not status:
             continue
-        # schedstat is exact, but absent or zero on some kernels.
-        exact_cpu = int(read(f"{folder}/schedstat").partition(" ")[0] or 0)
+        exact_cpu = cpu_nanoseconds(pid, tid)
         sample = Sample(
             at=at,
             state=thread.state,

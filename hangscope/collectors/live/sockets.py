@@ -29,8 +29,7 @@ class Sockets:
 
 
 def read_sockets(pid: int) -> Sockets:
-    targets = (procfs.link(f"/proc/{pid}/fd/{fd}") for fd in procfs.numbered(f"/proc/{pid}/fd"))
-    own = {target[8:-1] for target in targets if target.startswith("socket:[")}
+    own = set(map(str, procfs.socket_inodes(pid, procfs.numbered(f"/proc/{pid}/fd"))))
     sockets = Sockets()
     if not own:
         return sockets
