@@ -1,4 +1,4 @@
-"""Telling frames apart: the user's from a library's, and one library function from another."""
+"""Telling the user's frames from a library's, and the library functions that many modules know."""
 
 from __future__ import annotations
 
@@ -6,38 +6,9 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
+from hangscope import frameworks
 from hangscope.model import Frame
-
-
-class FramePattern:
-    """Functions of one library file, or of a folder, matched wherever that is installed."""
-
-    def __init__(self, file: str, *functions: str, calling: str = "") -> None:
-        """With `calling`, `find` takes only a frame that is in a call of that function."""
-        self.file = file
-        self._folder = f"/{file}" if file.endswith("/") else None
-        # `multiprocess` is a copy of `multiprocessing` that pickles more; datasets uses it.
-        self._suffixes = (f"/{file}", f"/{file}".replace("/multiprocessing/", "/multiprocess/"))
-        self._functions = frozenset(functions)
-        self._callee = calling
-
-    def matches(self, frame: Frame) -> bool:
-        file = frame.file
-        is_here = self._folder in file if self._folder else file.endswith(self._suffixes)
-        return is_here and (not self._functions or bare_name(frame) in self._functions)
-
-    def find(self, frames: Sequence[Frame]) -> Frame | None:
-        """The outermost frame that matches."""
-        if self._callee:
-            calls = zip(frames, frames[1:], strict=False)
-            frames = [caller for caller, callee in calls if bare_name(callee) == self._callee]
-        return next(filter(self.matches, frames), None)
-
-
-def bare_name(frame: Frame) -> str:
-    """`join` for `Thread.join`: py-spy gives qualified names on Python 3.11 and later only."""
-    return frame.function.rpartition(".")[2]
-
+from hangscope.patterns import FramePattern
 
 # torch 1.13 to 2.14.
 C10D = FramePattern("torch/distributed/distributed_c10d.py")
@@ -92,10 +63,7 @@ _LIBRARY = re.compile(
     r"|/[a-z2-7]{2}/(c[a-z2-7]{51}|\*\*\*)\.py$"
 )
 _FRAMEWORK = re.compile(
-    r"-packages/(accelerate|datasets|deepspeed|(pytorch_)?lightning(_fabric|_utilities)?|megatron"
-    r"|torchmetrics|transformers|vllm)/"
-    r"|/src/(accelerate|transformers|lightning/(pytorch|fabric))/|/megatron/core/"
-    r"|/deepspeed/(comm|runtime|utils)/|/vllm/(distributed|v1)/"
+    "|".join([*(f"-packages/{name}/" for name in frameworks.PACKAGES), *frameworks.CHECKOUTS])
 )
 _ENTRY_SCRIPT = re.compile(r"(^|/)bin/[^/.]+$")
 # How likely a file is to hold the user's own code.

@@ -13,7 +13,9 @@ from hangscope.analyzers.stacks import NativeStack
 from hangscope.analyzers.torch_facts import COMMUNICATION_ERROR
 from hangscope.device_messages import JAX_GAVE_UP
 from hangscope.diagnosis import Location
+from hangscope.frameworks import POOL_WAITS
 from hangscope.model import Block, Frame, Process, Sample, Thread
+from hangscope.patterns import FramePattern
 
 if TYPE_CHECKING:
     from hangscope.analyzers.job import Job
@@ -111,7 +113,7 @@ class Actor:
         site = self.job.site(self.process, frame)
         return site.blocks if site and not site.stale else []
 
-    def is_in(self, *patterns: known.FramePattern) -> bool:
+    def is_in(self, *patterns: FramePattern) -> bool:
         """Whether the library call under the user's innermost line goes through any of these."""
         return self.stack.is_in(patterns)
 
@@ -172,7 +174,7 @@ class Actor:
     @property
     def _awaits_newborn(self) -> bool:
         """A build starts one child after another, and the latest may be too new to be captured."""
-        awaits_any = self.syscall in ("wait4", "waitid") or self.is_in(*frameworks.POOL_WAITS)
+        awaits_any = self.syscall in ("wait4", "waitid") or self.is_in(*POOL_WAITS)
         call = known.SUBPROCESS_WAIT.find(self.frames)
         pid = call.integer("pid") if call else None
         if not (awaits_any or pid) or self.stays_in_while_loop:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from hangscope import frames as known
-from hangscope.analyzers import frameworks, motion
+from hangscope.analyzers import motion
 from hangscope.analyzers import torch_facts as torch
 from hangscope.analyzers.actor import Actor
 from hangscope.analyzers.call import DEVICE, Call
@@ -13,6 +13,7 @@ from hangscope.analyzers.jax_calls import jax_call
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.logged import logged_call
 from hangscope.analyzers.motion import Motion
+from hangscope.frameworks import HANDLE_WAITS
 from hangscope.model import Frame, Group
 
 
@@ -157,7 +158,7 @@ def may_wait_on_handle(actor: Actor) -> bool:
     if actor.motion.is_work:
         return False
     if library := actor.stack.library:
-        is_known = any(pattern.matches(library[-1]) for pattern in frameworks.HANDLE_WAITS)
+        is_known = any(pattern.matches(library[-1]) for pattern in HANDLE_WAITS)
         return is_known or "/torch/" in library[-1].file
     return actor.location is not None and ".wait(" in (actor.location.text or ".wait(")
 

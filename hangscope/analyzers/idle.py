@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from hangscope.analyzers.actor import Actor
-from hangscope.analyzers.frameworks import IDLE_THREADS, REQUEST_WAITS
 from hangscope.analyzers.motion import Motion
-from hangscope.frames import EXECUTOR_THREAD, FramePattern
+from hangscope.frames import EXECUTOR_THREAD
+from hangscope.frameworks import IDLE_THREADS, REQUEST_WAITS
+from hangscope.patterns import FramePattern
 
 _SERVER_LOOPS = [
     FramePattern("socketserver.py", "serve_forever", "handle_request"),

@@ -9,8 +9,8 @@ from hangscope.analyzers import motion
 from hangscope.analyzers.actor import Actor
 from hangscope.analyzers.call import DEVICE, Call
 from hangscope.analyzers.motion import Motion
-from hangscope.frames import FramePattern, bare_name
 from hangscope.model import Group, Process
+from hangscope.patterns import FramePattern, bare_name
 from hangscope.ranks import RankSet
 
 INITIALIZE = FramePattern("jax/_src/distributed.py", "initialize")

@@ -9,6 +9,7 @@ from functools import cache, cached_property
 from hangscope import frames as known
 from hangscope.analyzers import torch_facts as torch
 from hangscope.model import Frame, NativeFrame
+from hangscope.patterns import FramePattern
 
 
 def place(frame: Frame) -> tuple[str, str, int]:
@@ -50,13 +51,13 @@ class PythonStack:
     def path(self) -> tuple[Hashable, ...]:
         return tuple(map(place, self.own))
 
-    def has(self, pattern: known.FramePattern) -> bool:
+    def has(self, pattern: FramePattern) -> bool:
         """Anywhere, and not only under the user's innermost line."""
         if pattern not in self._found:
             self._found[pattern] = pattern.find(self._frames) is not None
         return self._found[pattern]
 
-    def is_in(self, patterns: tuple[known.FramePattern, ...]) -> bool:
+    def is_in(self, patterns: tuple[FramePattern, ...]) -> bool:
         if patterns not in self._found:
             self._found[patterns] = any(pattern.find(self.library) for pattern in patterns)
         return self._found[patterns]

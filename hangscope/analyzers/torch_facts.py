@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from hangscope.frames import FramePattern
+from hangscope.patterns import FramePattern
 
 # Each public function of torch.distributed that can block, and the operation it comes down to.
 # Those for objects make several; the innermost frame then says which one is under way.

@@ -4,8 +4,9 @@ import pytest
 from built import at, blames, call, capture, rank, thread
 
 from hangscope.analyzers import diagnose
-from hangscope.analyzers.frameworks import FRAMEWORKS, in_use
+from hangscope.analyzers.frameworks import in_use
 from hangscope.frames import user_frames
+from hangscope.frameworks import FRAMEWORKS
 from hangscope.model import Frame, Process, Sample
 
 SOURCE = """\

@@ -9,9 +9,9 @@ from hangscope.analyzers import alignment, control_flow, frameworks, wording
 from hangscope.analyzers.actor import Actor
 from hangscope.analyzers.call import Call
 from hangscope.analyzers.causes.cause import Cause
-from hangscope.analyzers.frameworks.framework import Collective, Mistake
 from hangscope.analyzers.graph import Meeting, WaitGraph
 from hangscope.diagnosis import Location
+from hangscope.frameworks.framework import Collective, Mistake
 from hangscope.model import Frame
 
 _MISTAKES = {"uneven-work": Mistake.UNEVEN_STEPS, "fork-inherited-lock": Mistake.FORKED}

@@ -6,8 +6,9 @@ from hangscope import frames as known
 from hangscope.analyzers.actor import Actor
 from hangscope.analyzers.graph import Wait
 from hangscope.analyzers.torch_facts import BATCH_WAIT
+from hangscope.patterns import FramePattern
 
-_QUEUE_READ = known.FramePattern("multiprocessing/queues.py", "get")
+_QUEUE_READ = FramePattern("multiprocessing/queues.py", "get")
 
 
 def batch_wait(actor: Actor) -> Wait | None:

@@ -7,8 +7,9 @@ from hangscope.analyzers.actor import GONE, Actor
 from hangscope.analyzers.graph import Wait
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.waits.workers import is_helper
+from hangscope.patterns import FramePattern
 
-_SPAWN_JOIN = known.FramePattern("torch/multiprocessing/spawn.py", "join")
+_SPAWN_JOIN = FramePattern("torch/multiprocessing/spawn.py", "join")
 
 
 def child_wait(actor: Actor) -> Wait | None:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from hangscope import frames as known
 from hangscope.analyzers.actor import Actor
 from hangscope.analyzers.graph import Wait
+from hangscope.patterns import FramePattern
 
-_SHUTDOWN = known.FramePattern("threading.py", "_shutdown")
-_EXIT_FUNCTION = known.FramePattern("multiprocessing/util.py", "_exit_function")
+_SHUTDOWN = FramePattern("threading.py", "_shutdown")
+_EXIT_FUNCTION = FramePattern("multiprocessing/util.py", "_exit_function")
 _ENTRY_POINTS = ("<module>", "_run_module_as_main", "interactive_console")
 
 

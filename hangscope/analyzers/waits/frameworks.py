@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from hangscope.analyzers.actor import GONE, Actor
-from hangscope.analyzers.frameworks import WORKER_WAITS
 from hangscope.analyzers.graph import Wait
 from hangscope.analyzers.waits.workers import is_helper, is_idle_worker, pool_workers
 from hangscope.frames import LOADER_WORKER
+from hangscope.frameworks import WORKER_WAITS
 
 
 def worker_wait(actor: Actor) -> Wait | None:

@@ -9,8 +9,9 @@ from hangscope.analyzers.calls import held_call
 from hangscope.analyzers.graph import Wait
 from hangscope.analyzers.waits.gil import keeps_gil
 from hangscope.analyzers.waits.locks import wanted_lock
+from hangscope.patterns import FramePattern
 
-_THREAD_START = known.FramePattern("threading.py", "_bootstrap")
+_THREAD_START = FramePattern("threading.py", "_bootstrap")
 _REASONS = {
     "queue item": "an item from a queue",
     "queue space": "room in a queue",

@@ -7,21 +7,22 @@ from hangscope.analyzers.actor import Actor
 from hangscope.analyzers.graph import Wait
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.waits.locks import holders, wanted_lock
+from hangscope.patterns import FramePattern
 
-POOL_RESULT = known.FramePattern("multiprocessing/pool.py", "get", "wait", "next", "join")
-_POOL_THREADS = known.FramePattern("multiprocessing/pool.py", "_handle_tasks", "_handle_results")
-_MANAGER = known.FramePattern("concurrent/futures/process.py", "wait_result_broken_or_wakeup")
+POOL_RESULT = FramePattern("multiprocessing/pool.py", "get", "wait", "next", "join")
+_POOL_THREADS = FramePattern("multiprocessing/pool.py", "_handle_tasks", "_handle_results")
+_MANAGER = FramePattern("concurrent/futures/process.py", "wait_result_broken_or_wakeup")
 _PROCESS_WORKERS = [
-    known.FramePattern("multiprocessing/pool.py", "worker"),
-    known.FramePattern("concurrent/futures/process.py", "_process_worker"),
+    FramePattern("multiprocessing/pool.py", "worker"),
+    FramePattern("concurrent/futures/process.py", "_process_worker"),
 ]
 _NEXT_TASK = [
-    known.FramePattern("multiprocessing/queues.py", "get"),
-    known.FramePattern("queue.py", "get"),
+    FramePattern("multiprocessing/queues.py", "get"),
+    FramePattern("queue.py", "get"),
 ]
 _HELPERS = [
-    known.FramePattern("multiprocessing/resource_tracker.py", "main"),
-    known.FramePattern("multiprocessing/forkserver.py", "main"),
+    FramePattern("multiprocessing/resource_tracker.py", "main"),
+    FramePattern("multiprocessing/forkserver.py", "main"),
 ]
 
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hangscope.frames import LOADER_WORKER, FramePattern, own_start
+from hangscope import frameworks
+from hangscope.frames import LOADER_WORKER, own_start
 from hangscope.model import Frame, Origin, Process, Role, Sample, Thread
+from hangscope.patterns import FramePattern
 
 _LAUNCHERS = [
     FramePattern("torch/distributed/launcher/api.py"),
     FramePattern("torch/multiprocessing/spawn.py", "start_processes", "join"),
-    FramePattern("accelerate/commands/launch.py"),
-    FramePattern("deepspeed/launcher/launch.py"),
-    FramePattern("deepspeed/launcher/runner.py"),
+    *frameworks.LAUNCHER_FRAMES,
 ]
 _WORKERS = [LOADER_WORKER, FramePattern("multiprocessing/pool.py", "worker")]
 _HELPERS = [

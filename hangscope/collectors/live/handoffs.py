@@ -10,13 +10,14 @@ from hangscope.collectors.live.memory import Unreadable
 from hangscope.collectors.live.pyframes import LiveFrame
 from hangscope.collectors.live.pyobjects import Interpreter
 from hangscope.model import EndedWorker, Handoff
+from hangscope.patterns import FramePattern
 
 _WAITS = [
-    (known.FramePattern("queue.py", "get"), "queue item"),
-    (known.FramePattern("queue.py", "put"), "queue space"),
-    (known.FramePattern("queue.py", "join"), "queue tasks"),
-    (known.FramePattern("concurrent/futures/_base.py", "result", "exception"), "future"),
-    (known.FramePattern("threading.py", "wait", "wait_for"), "event"),
+    (FramePattern("queue.py", "get"), "queue item"),
+    (FramePattern("queue.py", "put"), "queue space"),
+    (FramePattern("queue.py", "join"), "queue tasks"),
+    (FramePattern("concurrent/futures/_base.py", "result", "exception"), "future"),
+    (FramePattern("threading.py", "wait", "wait_for"), "event"),
 ]
 
 

@@ -16,6 +16,7 @@ from hangscope.collectors.live.pyframes import LiveFrame, generator_slots
 from hangscope.collectors.live.pyobjects import Interpreter
 from hangscope.collectors.lock_sites import LockSites
 from hangscope.model import Frame, Hold, Lock, Syscall
+from hangscope.patterns import FramePattern, bare_name
 
 _KINDS = {
     "_thread.lock": "Lock",
@@ -25,12 +26,10 @@ _KINDS = {
 _SEMAPHORES = ("Semaphore", "BoundedSemaphore")
 _WRAPPED_AS = ("_semlock", "_lock", "lock")  # by multiprocessing, Condition and logging
 _BOUND = ("builtin_function_or_method", "method")
-_SEMAPHORE_WAIT = known.FramePattern("threading.py", "acquire")
+_SEMAPHORE_WAIT = FramePattern("threading.py", "acquire")
 # These block on a lock of their own, which stands for an event and is held by nobody.
-_SIGNAL_WAIT = known.FramePattern(
-    "threading.py", "wait", "_wait_for_tstate_lock", "join", "_shutdown"
-)
-_CONDITION_WAIT = known.FramePattern("threading.py", "wait")
+_SIGNAL_WAIT = FramePattern("threading.py", "wait", "_wait_for_tstate_lock", "join", "_shutdown")
+_CONDITION_WAIT = FramePattern("threading.py", "wait")
 _IMPORTLIB = "<frozen importlib._bootstrap>"
 _CONTENDED_MUTEX = 2
 
@@ -53,7 +52,7 @@ class LockReader:
 
     def wanted(self, frames: Sequence[LiveFrame], syscall: Syscall) -> Lock | None:
         innermost, futex = frames[-1], syscall.argument or 0
-        if innermost.frame.file == _IMPORTLIB and known.bare_name(innermost.frame) == "acquire":
+        if innermost.frame.file == _IMPORTLIB and bare_name(innermost.frame) == "acquire":
             return self._import_lock(innermost.variables["self"])
         if len(frames) > 1 and _SEMAPHORE_WAIT.matches(frames[-2].frame):
             semaphore = self._find(frames[-2].variables.get("self"))
@@ -91,7 +90,7 @@ class LockReader:
 
     def _held_in(self, live: LiveFrame, index: int, wanted: Lock | None) -> Iterator[Hold]:
         if live.frame.file == _IMPORTLIB:
-            if known.bare_name(live.frame) == "_find_and_load" and "name" in live.variables:
+            if bare_name(live.frame) == "_find_and_load" and "name" in live.variables:
                 key = f"import {self.python.string(live.variables['name'])}"
                 if wanted is None or wanted.key != key:
                     yield Hold(key, index, live.frame.line)
@@ -227,7 +226,7 @@ def _is_framework(frame: Frame) -> bool:
 
 def _is_interrupted_entry(frames: Sequence[LiveFrame], index: int) -> bool:
     """A lock's own `__enter__` or `__exit__`, in which a signal handler or finalizer has begun."""
-    if known.bare_name(frames[index].frame) not in ("__enter__", "__exit__"):
+    if bare_name(frames[index].frame) not in ("__enter__", "__exit__"):
         return False
     library = known.blocking_frames([live.frame for live in frames])
     return index < len(frames) - len(library) - 1

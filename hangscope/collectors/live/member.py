@@ -6,6 +6,7 @@ import contextlib
 import re
 from dataclasses import dataclass, field
 
+from hangscope import frameworks
 from hangscope.collectors.live import procfs
 from hangscope.collectors.live.c10d import TorchWorld, read_world
 from hangscope.collectors.live.jax_state import JaxState, read_jax
@@ -15,7 +16,7 @@ from hangscope.model import Frame, Role
 
 _PYTHON = re.compile(r"(lib)?python[\d.]*[a-z]?(\.so.*)?")
 _LAUNCHER = re.compile(
-    r"torchrun|torch\.distributed\.(run|launch)|accelerate(-launch)?|deepspeed(\.launcher\.launch)?"
+    r"torchrun|torch\.distributed\.(run|launch)"
     r"|(mpirun|mpiexec)(\.\w+)?|orterun|orted|prterun|prted?|hydra_pmi_proxy|srun|slurmstepd"
 )
 
@@ -52,7 +53,10 @@ class Member:
 
     @property
     def is_launcher(self) -> bool:
-        return self.is_supervisor or any(map(_LAUNCHER.fullmatch, self._program_names))
+        return self.is_supervisor or any(
+            name in frameworks.LAUNCHERS or _LAUNCHER.fullmatch(name)
+            for name in self._program_names
+        )
 
     @property
     def is_supervisor(self) -> bool:

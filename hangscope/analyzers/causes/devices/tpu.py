@@ -18,9 +18,10 @@ from hangscope.analyzers.wording import Subject
 from hangscope.devices import TPU_LOCK_FILE, TpuSlice, hosts_of_tpu, tpu_slice
 from hangscope.diagnosis import Confidence, Status
 from hangscope.model import FileLock, Host, Process
+from hangscope.patterns import FramePattern
 
 _JAX_WARNS_AFTER = 60.0  # seconds, by a Timer that it starts just before the TPU
-_TIMER_WAIT = known.FramePattern("threading.py", "run", "wait", "_bootstrap", "_bootstrap_inner")
+_TIMER_WAIT = FramePattern("threading.py", "run", "wait", "_bootstrap", "_bootstrap_inner")
 _LONGEST_COMMAND = 60
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 
+from hangscope import frameworks
 from hangscope.collectors.files.logs.notes import NOBODY, Line, Note, Speaker, Stack
 from hangscope.collectors.files.logs.tracebacks import DEEPEST
 from hangscope.model import Frame, NativeFrame
@@ -140,8 +141,8 @@ _STANDARD = re.compile(
     r"|(multiprocessing|concurrent|asyncio|http|urllib|logging|importlib|json)/.*"
 )
 _INSTALLED = re.compile(
-    r"(torch\w*|jax\w*|numpy|orbax|flax|tqdm|accelerate|transformers|datasets|deepspeed|ray"
-    r"|(pytorch_)?lightning\w*|huggingface_hub|filelock|requests|urllib3|fsspec|wandb|hydra|absl)/.*"
+    r"(torch\w*|jax\w*|numpy|orbax|flax|tqdm|ray|huggingface_hub|filelock|requests|urllib3|fsspec"
+    rf"|wandb|hydra|absl|{'|'.join(frameworks.PACKAGES)})/.*"
 )
 
 

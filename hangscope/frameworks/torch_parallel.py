@@ -1,7 +1,7 @@
 """FSDP, tensor and pipeline parallelism, and distributed checkpoints, as of torch 2.13."""
 
-from hangscope.analyzers.frameworks.framework import Collective, Framework, Mistake
-from hangscope.frames import FramePattern
+from hangscope.frameworks.framework import Collective, Framework, Mistake
+from hangscope.patterns import FramePattern
 
 _CHECKPOINT, _FSDP = "torch/distributed/checkpoint/", "torch/distributed/fsdp/"
 _ALONE = "to use it on one rank alone, pass `no_dist=True` and whole tensors"

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from hangscope.frames import FramePattern
+from hangscope.patterns import FramePattern
 
 
 class Mistake(Enum):
@@ -48,6 +48,12 @@ class WorkerWait:
 class Framework:
     name: str
     files: Sequence[FramePattern]  # a frame in any of these shows that it is in use
+    # Its frames are not the user's: where it is installed, and where it runs from its source.
+    packages: Sequence[str] = ()
+    checkouts: Sequence[str] = ()
+    # The scripts and modules that start its ranks, and where they then wait.
+    launchers: Sequence[str] = ()
+    launcher_frames: Sequence[FramePattern] = ()
     collectives: Sequence[Collective] = ()
     fixes: Mapping[Mistake, str] = field(default_factory=dict)
     # Its own loop over batches, and what it runs once that is over.

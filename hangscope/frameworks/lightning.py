@@ -1,13 +1,15 @@
 """Lightning 2.6, as `lightning` or `pytorch_lightning`, with Fabric and torchmetrics 1.9."""
 
-from hangscope.analyzers.frameworks.framework import Collective, Framework, Mistake
-from hangscope.frames import FramePattern
+from hangscope.frameworks.framework import Collective, Framework, Mistake
+from hangscope.patterns import FramePattern
 
 _LOGGING = "to log on one rank alone, pass `rank_zero_only=True` and drop `sync_dist=True`"
 
 LIGHTNING = Framework(
     "Lightning",
     [FramePattern("lightning/pytorch/"), FramePattern("pytorch_lightning/")],
+    packages=["lightning", "pytorch_lightning", "lightning_utilities"],
+    checkouts=["/src/lightning/pytorch/"],
     collectives=[
         Collective(
             FramePattern("core/module.py", "log", "log_dict"), prefix="self.", hint=_LOGGING
@@ -63,6 +65,8 @@ LIGHTNING = Framework(
 FABRIC = Framework(
     "Fabric",
     [FramePattern("lightning/fabric/"), FramePattern("lightning_fabric/")],
+    packages=["lightning_fabric"],
+    checkouts=["/src/lightning/fabric/"],
     collectives=[
         Collective(
             FramePattern("fabric.py", "save", "load"),
@@ -79,6 +83,7 @@ FABRIC = Framework(
 TORCHMETRICS = Framework(
     "torchmetrics",
     [FramePattern("torchmetrics/")],
+    packages=["torchmetrics"],
     collectives=[
         Collective(
             FramePattern("torchmetrics/metric.py", "sync"),

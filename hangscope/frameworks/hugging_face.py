@@ -1,7 +1,7 @@
 """Accelerate 1.16, transformers 5.27 and datasets 5.2."""
 
-from hangscope.analyzers.frameworks.framework import Collective, Framework, Mistake, WorkerWait
-from hangscope.frames import FramePattern
+from hangscope.frameworks.framework import Collective, Framework, Mistake, WorkerWait
+from hangscope.patterns import FramePattern
 
 _ACCELERATOR, _STATE = "accelerate/accelerator.py", "accelerate/state.py"
 _TRAINER = "transformers/trainer.py"
@@ -14,6 +14,15 @@ _MAP = FramePattern("datasets/utils/py_utils.py", "iflatmap_unordered")
 ACCELERATE = Framework(
     "Accelerate",
     [FramePattern("accelerate/")],
+    packages=["accelerate"],
+    checkouts=["/src/accelerate/"],
+    launchers=[
+        "accelerate",
+        "accelerate-launch",
+        "accelerate.commands.launch",
+        "accelerate.commands.accelerate_cli",
+    ],
+    launcher_frames=[FramePattern("accelerate/commands/launch.py")],
     collectives=[
         Collective(
             FramePattern(_ACCELERATOR, "gather", "gather_for_metrics", "reduce"),
@@ -62,6 +71,8 @@ ACCELERATE = Framework(
 TRAINER = Framework(
     "the Trainer",
     [FramePattern(_TRAINER), FramePattern("transformers/training_args.py")],
+    packages=["transformers"],
+    checkouts=["/src/transformers/"],
     collectives=[
         Collective(
             FramePattern(_TRAINER, "_maybe_log_save_evaluate"),
@@ -105,6 +116,7 @@ TRAINER = Framework(
 DATASETS = Framework(
     "datasets",
     [FramePattern("datasets/arrow_dataset.py"), FramePattern("datasets/builder.py")],
+    packages=["datasets"],
     fixes={
         Mistake.FORKED: (
             "`num_proc` forks: map before anything starts threads, leave `num_proc` out, or call "

@@ -1,7 +1,7 @@
 """Megatron Core 0.16, from its source."""
 
-from hangscope.analyzers.frameworks.framework import Collective, Framework, Mistake, WorkerWait
-from hangscope.frames import FramePattern
+from hangscope.frameworks.framework import Collective, Framework, Mistake, WorkerWait
+from hangscope.patterns import FramePattern
 
 _CORE = "megatron/core/"
 _ASYNC_SAVE = f"{_CORE}dist_checkpointing/strategies/async_utils.py"
@@ -11,6 +11,8 @@ _MICROBATCHES = "every stage must run the same `num_microbatches`, and skip the 
 MEGATRON = Framework(
     "Megatron",
     [FramePattern(_CORE)],
+    packages=["megatron"],
+    checkouts=[f"/{_CORE}"],
     collectives=[
         Collective(
             FramePattern(f"{_CORE}dist_checkpointing/serialization.py", "save", "load"),

@@ -1,7 +1,7 @@
 """DeepSpeed 0.19, from its source."""
 
-from hangscope.analyzers.frameworks.framework import Collective, Framework, Mistake, WorkerWait
-from hangscope.frames import FramePattern
+from hangscope.frameworks.framework import Collective, Framework, Mistake, WorkerWait
+from hangscope.patterns import FramePattern
 
 _ENGINE, _ZERO = "deepspeed/runtime/engine.py", "deepspeed/runtime/zero/"
 _WRITER = FramePattern("decoupled_checkpoint_engine.py", "_wait_for_event_with_timeout")
@@ -9,6 +9,13 @@ _WRITER = FramePattern("decoupled_checkpoint_engine.py", "_wait_for_event_with_t
 DEEPSPEED = Framework(
     "DeepSpeed",
     [FramePattern("deepspeed/")],
+    packages=["deepspeed"],
+    checkouts=["/deepspeed/comm/", "/deepspeed/runtime/", "/deepspeed/utils/"],
+    launchers=["deepspeed", "deepspeed.launcher.launch"],
+    launcher_frames=[
+        FramePattern("deepspeed/launcher/launch.py"),
+        FramePattern("deepspeed/launcher/runner.py"),
+    ],
     collectives=[
         Collective(
             FramePattern(_ENGINE, "save_checkpoint", "load_checkpoint", "save_16bit_model"),

@@ -1,7 +1,7 @@
 """vLLM 0.35, from its source."""
 
-from hangscope.analyzers.frameworks.framework import Framework, WorkerWait
-from hangscope.frames import FramePattern
+from hangscope.frameworks.framework import Framework, WorkerWait
+from hangscope.patterns import FramePattern
 
 _CORE, _CLIENT = "vllm/v1/engine/core.py", "vllm/v1/engine/core_client.py"
 _EXECUTOR = "vllm/v1/executor/multiproc_executor.py"
@@ -10,6 +10,8 @@ _QUEUE = "vllm/distributed/device_communicators/shm_broadcast.py"
 VLLM = Framework(
     "vLLM",
     [FramePattern("vllm/")],
+    packages=["vllm"],
+    checkouts=["/vllm/distributed/", "/vllm/v1/"],
     worker_waits=[
         WorkerWait(FramePattern(_CLIENT, "get_output"), "output from its engine"),
         WorkerWait(FramePattern(_EXECUTOR, "get_response"), "a reply from its workers"),

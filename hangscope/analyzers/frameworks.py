@@ -1,0 +1,43 @@
+"""What the frameworks in a stack say of it: the call that it is in, and their words for a fix."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+
+from hangscope.frames import blocking_frames, is_framework
+from hangscope.frameworks import FRAMEWORKS, TIME_MARKERS
+from hangscope.frameworks.framework import Collective, Framework, Mistake
+from hangscope.model import Frame
+from hangscope.patterns import bare_name
+
+
+def in_use(frames: Iterable[Frame]) -> list[Framework]:
+    # An environment or a project may be named after a framework, too.
+    paths = {f.file for f in frames if is_framework(f) or "/torch/distributed/" in f.file}
+    files = [Frame(path.rpartition("-packages")[2], 0, "") for path in paths]
+    return [known for known in FRAMEWORKS if any(p.find(files) for p in known.files)]
+
+
+def fix_for(mistake: Mistake, frames: Iterable[Frame]) -> str | None:
+    return next((known.fixes[mistake] for known in in_use(frames) if mistake in known.fixes), None)
+
+
+def collective_in(frames: Sequence[Frame]) -> tuple[Collective, str] | None:
+    """The one that the user's innermost line has led to, and its name."""
+    library = blocking_frames(frames)
+    candidates = [collective for known in in_use(library) for collective in known.collectives]
+    for frame in library:
+        if found := next((c for c in candidates if c.pattern.matches(frame)), None):
+            return found, found.name or f"`{found.prefix}{bare_name(frame)}()`"
+    return None
+
+
+def marks_time(frames: Sequence[Frame]) -> bool:
+    """Whether a stack is in a loop that runs without getting anything done."""
+    return any(_marks_time(frame.file, frame.function) for frame in blocking_frames(frames))
+
+
+@lru_cache(maxsize=1 << 14)
+def _marks_time(file: str, function: str) -> bool:
+    return any(pattern.matches(Frame(file, 0, function)) for pattern in TIME_MARKERS)

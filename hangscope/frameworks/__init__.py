@@ -1,0 +1,37 @@
+"""What is known of the frameworks above torch.distributed, as data."""
+
+from __future__ import annotations
+
+from hangscope.frameworks.deepspeed import DEEPSPEED
+from hangscope.frameworks.hugging_face import ACCELERATE, DATASETS, TRAINER
+from hangscope.frameworks.lightning import FABRIC, LIGHTNING, TORCHMETRICS
+from hangscope.frameworks.megatron import MEGATRON
+from hangscope.frameworks.torch_parallel import (
+    CHECKPOINT,
+    FSDP,
+    PIPELINE,
+    TENSOR_PARALLEL,
+)
+from hangscope.frameworks.vllm import VLLM
+from hangscope.patterns import FramePattern
+
+# Those that drive others come first: the user knows the fix by the outer one's name for it.
+FRAMEWORKS = [
+    *(TRAINER, LIGHTNING, FABRIC, VLLM, MEGATRON, DEEPSPEED, ACCELERATE),
+    *(PIPELINE, FSDP, CHECKPOINT, TENSOR_PARALLEL, DATASETS, TORCHMETRICS),
+]
+IDLE_THREADS = [
+    FramePattern("tqdm/_monitor.py"),
+    FramePattern("rich/live.py", "run"),
+    FramePattern("torch/_inductor/compile_worker/subproc_pool.py", "_read_thread"),
+    *(pattern for framework in FRAMEWORKS for pattern in framework.idle_threads),
+]
+HANDLE_WAITS = [pattern for framework in FRAMEWORKS for pattern in framework.handle_waits]
+REQUEST_WAITS = [pattern for framework in FRAMEWORKS for pattern in framework.request_waits]
+WORKER_WAITS = [wait for framework in FRAMEWORKS for wait in framework.worker_waits]
+POOL_WAITS = [wait.pattern for wait in WORKER_WAITS if wait.is_pool]
+TIME_MARKERS = [*IDLE_THREADS, *(p for framework in FRAMEWORKS for p in framework.polls)]
+LAUNCHER_FRAMES = [pattern for framework in FRAMEWORKS for pattern in framework.launcher_frames]
+CHECKOUTS = [folder for framework in FRAMEWORKS for folder in framework.checkouts]
+PACKAGES = [package for framework in FRAMEWORKS for package in framework.packages]
+LAUNCHERS = [program for framework in FRAMEWORKS for program in framework.launchers]
