@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct
 
@@ -10,6 +10,7 @@ from hangscope.ranks import RankSet
 
 Status = Literal["hang", "slow", "healthy", "failed", "inconclusive"]
 Confidence = Literal["confirmed", "likely", "possible"]
+CONFIDENCES = get_args(Confidence)  # the surest first
 
 
 class Location(Struct, frozen=True):

@@ -6,6 +6,7 @@ removing one needs a new format version and a migration.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -192,7 +193,6 @@ class Operation(Record):
     place: int = 0  # goes up through all of the rank's groups
     transfer: int = 0  # of a send or recv, how many the rank has issued on the group
     frames: list[Frame] = []  # where it was issued, if it is unfinished or the last
-    timed_out_after: float | None = None  # seconds
     has_started: bool = False  # on the GPU; torch records that only with TORCH_NCCL_ENABLE_TIMING
 
 
@@ -246,6 +246,10 @@ class LogEvent(Record):
     file: str
     line: int
     fields: dict[str, str] = {}  # what the line says, by the names that its form gives
+
+    @property
+    def place(self) -> str:
+        return f"{self.file.rpartition('/')[2]}:{self.line}"
 
 
 class Gap(Record):
@@ -388,3 +392,12 @@ class Capture(Record):
     processes: list[Process] = []
     log: list[LogEvent] = []  # lines that do not say whose they are
     gaps: list[Gap] = []
+
+    @property
+    def ranks(self) -> RankSet:
+        return ranks_among(self.processes)
+
+
+def ranks_among(processes: Iterable[Process]) -> RankSet:
+    """Those that are ranks themselves, and no workers of one."""
+    return RankSet(p.rank for p in processes if p.role == "rank" and p.rank is not None)

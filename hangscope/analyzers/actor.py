@@ -217,3 +217,8 @@ class Actor:
     @property
     def siblings(self) -> list[Actor]:
         return [actor for actor in self.job.actors(self.process) if actor is not self]
+
+    @property
+    def relatives(self) -> list[Actor]:
+        """Whoever may be working for it: its process's other threads, and its descendants."""
+        return [*self.siblings, *map(self.job.main, self.job.descendants(self.process))]

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 from hangscope.analyzers import wording
+from hangscope.analyzers.activity import activity_of
 from hangscope.analyzers.actor import Actor
 from hangscope.analyzers.graph import Meeting, WaitGraph
 from hangscope.analyzers.stacks import place
@@ -64,7 +65,7 @@ def parting(actors: Sequence[Actor]) -> str | None:
 def doing(actor: Actor, graph: WaitGraph, *, briefly: bool = False) -> str:
     """`briefly` leaves out what differs from rank to rank, such as peers and groups."""
     if (wait := graph.waits.get(actor)) is None:
-        return wording.activity(actor)
+        return activity_of(actor)
     if briefly and wait.on and isinstance(meeting := wait.on[0], Meeting):
         return meeting.calls[actor].label
     return wait.reason

@@ -22,7 +22,7 @@ class Call:
     inputs: str = ""  # its tensors' types and sizes, where a Flight Recorder logged them
 
     def numbered(self, number: int | None) -> Call:
-        """`replace` takes ten times as long, for each of 16,000 ranks."""
+        """Not by `replace`, which would run the constructor again for each of 16,000 ranks."""
         (copy := object.__new__(type(self))).__dict__.update(self.__dict__, number=number)
         return copy
 

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
 from hangscope.analyzers import alignment, wording
+from hangscope.analyzers.activity import activity_of, observation
 from hangscope.analyzers.actor import Actor
 from hangscope.analyzers.causes import Cause
 from hangscope.analyzers.graph import Absentee, WaitGraph
@@ -35,7 +36,7 @@ def _signature(cause: Cause, graph: WaitGraph) -> Hashable:
 
 def _doing(party: Party, graph: WaitGraph, *, briefly: bool = False) -> str:
     if isinstance(party, Absentee):
-        return wording.activity(party)
+        return activity_of(party)
     return alignment.doing(party, graph, briefly=briefly)
 
 
@@ -98,7 +99,7 @@ def _stand_in(actor: Actor, graph: WaitGraph) -> Actor:
     """For a culprit that runs none of the user's code, the line to see is its waiter's."""
     if actor.user_frames or wording.is_whole_rank(actor):
         return actor
-    waiting = (node for layer in graph.behind([actor]) for node in layer if isinstance(node, Actor))
+    waiting = graph.actors_behind(actor)
     return next(
         (other for other in waiting if other.user_frames and other.rank == actor.rank), actor
     )
@@ -111,7 +112,7 @@ def _observation(
         return ""
     # A culprit that has exited has no line, and a victim's must not pass for it.
     is_victim = bool(culprits) and shown not in stand_ins.values()
-    return "where the others wait" if is_victim else wording.observation(shown)
+    return "where the others wait" if is_victim else observation(shown)
 
 
 def _parts_above_its_lines(actors: Sequence[Actor]) -> bool:

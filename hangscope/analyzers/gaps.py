@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from hangscope.analyzers import hosts, post_mortem
 from hangscope.analyzers.job import Job
 from hangscope.diagnosis import Finding
-from hangscope.model import Process
-from hangscope.ranks import RankSet
+from hangscope.model import Process, ranks_among
 
 _MOST_PIDS = 3
 
@@ -33,7 +32,7 @@ def describe_gaps(job: Job, findings: Sequence[Finding]) -> list[str]:
 
 
 def _name(processes: list[Process]) -> str:
-    ranks = RankSet(p.rank for p in processes if p.role == "rank" and p.rank is not None)
+    ranks = ranks_among(processes)
     others = [process for process in processes if process.role != "rank"]
     names = [ranks.phrase()] if ranks else []
     names += [f"pid {process.pid} ({process.name})" for process in others[:_MOST_PIDS]]

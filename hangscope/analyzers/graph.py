@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
 
 from hangscope.analyzers.actor import Actor
 from hangscope.analyzers.call import Call
+from hangscope.analyzers.job import Job
 
 
 @dataclass(eq=False)
@@ -15,6 +18,10 @@ class Meeting:
     """The ranks inside one operation. Waiting through it keeps the graph linear in ranks."""
 
     calls: dict[Actor, Call]
+
+    @property
+    def first(self) -> Actor:
+        return next(iter(self.calls))
 
     @property
     def call(self) -> Call:
@@ -32,12 +39,28 @@ class Absentee:
 Node = Actor | Meeting | Absentee
 
 
+def rank_node(job: Job, rank: int) -> Actor | Absentee:
+    return job.main(job.ranks[rank]) if rank in job.ranks else Absentee(rank, rank in job.exited)
+
+
+class Kind(Enum):
+    """The waits that some rule treats apart."""
+
+    GIL = auto()
+    LOCK = auto()
+    FILE_LOCK = auto()
+    FULL_PIPE = auto()
+    MESSAGE = auto()
+    POOL = auto()
+    TASK = auto()  # of an executor that has no free thread
+
+
 @dataclass
 class Wait:
     on: Sequence[Node]
     reason: str = ""
     is_certain: bool = True  # False where `on` are only the candidates
-    kind: str = ""  # for rules that treat some waits apart; `on` may be empty, where it is unknown
+    kind: Kind | None = None  # with one, `on` may be empty: the wait is known, and not for whom
 
 
 class WaitGraph:
@@ -61,6 +84,10 @@ class WaitGraph:
     def targets(self, node: Node) -> Sequence[Node]:
         return self.waits[node].on if node in self.waits else ()
 
+    @cached_property
+    def meetings(self) -> list[Meeting]:
+        return [node for node in self.nodes if isinstance(node, Meeting)]
+
     def ends(self) -> list[Node]:
         """The nodes that wait for nothing."""
         return [node for node in self.nodes if not self.targets(node)]
@@ -80,6 +107,9 @@ class WaitGraph:
             seen.update(layer)
             if layer:
                 yield layer
+
+    def actors_behind(self, root: Node) -> Iterator[Actor]:
+        return (node for layer in self.behind([root]) for node in layer if isinstance(node, Actor))
 
     def cycles(self) -> Iterator[list[Node]]:
         """The strongly connected components (Kosaraju), without recursion: chains get long."""

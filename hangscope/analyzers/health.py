@@ -46,7 +46,7 @@ def state_of(job: Job, graph: WaitGraph) -> tuple[Status, str]:
         return "healthy", f"{who.is_} being served by {wording.subject(actors)}, between sleeps"
     if all(map(idle.is_sleeping, leads)) and not job.is_overdue:
         return "healthy", f"{who.is_} in a sleep of {who.verb('its', 'their')} own"
-    if job.unseen and any(isinstance(node, Meeting) for node in graph.nodes):
+    if job.unseen and graph.meetings:
         return "inconclusive", f"{who.waits} for {job.unseen.phrase()}, which could not be seen"
     return "inconclusive", f"{who.is_} not advancing, and no cause was found"
 

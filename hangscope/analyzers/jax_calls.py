@@ -9,6 +9,7 @@ from hangscope.analyzers import motion
 from hangscope.analyzers.actor import Actor
 from hangscope.analyzers.call import DEVICE, Call
 from hangscope.analyzers.motion import Motion
+from hangscope.device_messages import JAX_GAVE_UP
 from hangscope.model import Group, Process
 from hangscope.patterns import FramePattern, bare_name
 from hangscope.ranks import RankSet
@@ -70,7 +71,8 @@ def jax_call(actor: Actor) -> JaxCall | None:
     if not _stands_still(actor):
         return None
     if _SHUTDOWN.find(frames):
-        return coordinated(SHUTDOWN, "the shutdown barrier")
+        is_cause = has_raised_before_shutdown(actor)
+        return None if is_cause else coordinated(SHUTDOWN, "the shutdown barrier")
     if (wait := actor.thread.xla_wait) and wait.kind != "runtime":
         members = wait.members if (actor.rank or 0) in wait.members else world
         label = f"barrier {wait.name}" if wait.kind == BARRIER else f"a wait for key {wait.name}"
@@ -78,6 +80,14 @@ def jax_call(actor: Actor) -> JaxCall | None:
     if not waits_for_result(actor) or (runs_on_cpu(actor.process) and _has_busy_threads(actor)):
         return None
     return JaxCall(_label(actor), DEVICE, Group("devices", world, "xla", is_default=True))
+
+
+def has_raised_before_shutdown(actor: Actor) -> bool:
+    """With an error of its own, and not one that follows from another process's."""
+    process = actor.process
+    if not process.exception or JAX_GAVE_UP.search(process.exception_message):
+        return False
+    return len(actor.job.world) > 1 and actor.is_in(_SHUTDOWN) and _stands_still(actor)
 
 
 def _stands_still(actor: Actor) -> bool:

@@ -147,6 +147,14 @@ class Job:
     def has_logged(self, *kinds: str) -> bool:
         return bool(self.events(*kinds))
 
+    @property
+    def has_timed_out(self) -> bool:
+        return self.has_logged("timeout", "gave up")
+
+    @cached_property
+    def has_dumps(self) -> bool:
+        return any("dump" in process.origins for process in self.capture.processes)
+
     @cached_property
     def is_post_mortem(self) -> bool:
         """Whether nothing of it was seen live."""
@@ -157,13 +165,17 @@ class Job:
         found = next((group for group in process.groups if group.is_default), None)
         return found or Group("0", self.world, is_default=True)
 
+    @cached_property
+    def watched(self) -> float:
+        """For how many seconds the samples under judgement show it."""
+        return max((motion.span(lead.samples) for lead in self.leads), default=0.0)
+
     @property
     def is_overdue(self) -> bool:
         """Whether a watchdog's timeout has passed, and the samples cover much of that time."""
         if not (self.incident and self.incident.is_overdue and self.leads):
             return False
-        watched = max(motion.span(lead.samples) for lead in self.leads)
-        return watched >= min(self.incident.timeout / 3, 60)
+        return self.watched >= min(self.incident.timeout / 3, 60)
 
     def group_of(self, rank: int, group: Group) -> Group | None:
         """A group as another of its members sees it."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from hangscope.analyzers import wording
-from hangscope.analyzers.causes.dead_job.messages import place, quote
+from hangscope.analyzers.causes.dead_job.messages import quote
 from hangscope.analyzers.job import Job
 from hangscope.diagnosis import Finding
 from hangscope.ranks import RankSet
@@ -23,7 +23,7 @@ def annotate(finding: Finding, job: Job) -> None:
 def _evidence(finding: Finding, job: Job) -> Iterator[str]:
     if timeouts := [e for e in job.events("timeout", "gave up") if e.fields.get("timeout")]:
         seconds = int(timeouts[0].fields["timeout"][:18]) / 1000
-        yield f"the first wait timed out after {wording.duration(seconds)} ({place(timeouts[0])})"
+        yield f"the first wait timed out after {wording.duration(seconds)} ({timeouts[0].place})"
     blamed = (p.rank for p, event in job.log if p and event.kind == "blamed" and p.rank is not None)
     if victims := RankSet(blamed) & finding.waiting_ranks:
         yield f"torchrun's root cause, {victims.phrase()}, only waited: a victim"
@@ -45,7 +45,7 @@ def summary(job: Job) -> str:
     """Of files in which no cause was found."""
     if any(lead.frames for lead in job.leads):
         return "these stacks show no rank that the others wait for"
-    if any("dump" in lead.process.origins for lead in job.leads):
+    if job.has_dumps:
         return "these dumps show no operation that is held up"
     return "these files show no sign of a hang"
 
@@ -63,7 +63,7 @@ def gaps(job: Job, findings: Sequence[Finding]) -> Iterator[str]:
         yield "the stacks do not say which rank each is; put `rank N` before each, or in its name"
     if not has_finding:
         yield f"files cannot show that a job was healthy; next time, {_NEXT_TIME}"
-    if not has_finding and not any("dump" in lead.process.origins for lead in job.leads):
+    if not has_finding and not job.has_dumps:
         yield (
             "of an NCCL job, TORCH_NCCL_DUMP_ON_TIMEOUT=1 and TORCH_FR_BUFFER_SIZE=2000 "
             "leave dumps that `hangscope analyze` reads"

@@ -35,9 +35,8 @@ def remarks_of(job: Job) -> Remarks:
     found: Remarks = defaultdict(list)
     for process, event in job.log:
         if event.kind in _KINDS:
-            place = f"{event.file.rpartition('/')[2]}:{event.line}"
             speaker = job.main(process) if process else None
-            found[event.kind].append(Remark(speaker, event.text, event.fields, place))
+            found[event.kind].append(Remark(speaker, event.text, event.fields, event.place))
     for process in job.capture.processes:
         texts = [process.crash.message if process.crash else process.exception_message]
         texts += process.accelerator.backend_errors if process.accelerator else []

@@ -88,8 +88,7 @@ def has_advanced(capture: Capture) -> bool:
 
 def is_coming_to_a_halt(capture: Capture) -> bool:
     """Whether only the early part of the samples keeps this from being a hang."""
-    period = max((motion.span(lead.samples) for lead in Job(capture).leads), default=0.0)
-    return judge(Job(capture, max(period / 3, STILL_SECONDS))).status == "hang"
+    return judge(Job(capture, max(Job(capture).watched / 3, STILL_SECONDS))).status == "hang"
 
 
 def has_ended(capture: Capture) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hangscope.analyzers import alignment, hosts, motion, post_mortem, wording
+from hangscope.analyzers import alignment, hosts, post_mortem, wording
 from hangscope.analyzers.causes import find_causes
 from hangscope.analyzers.findings import build_findings
 from hangscope.analyzers.gaps import describe_gaps
@@ -11,13 +11,12 @@ from hangscope.analyzers.health import state_of
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.waits import build_graph
-from hangscope.diagnosis import Diagnosis, Finding
+from hangscope.diagnosis import CONFIDENCES, Diagnosis, Finding
 from hangscope.model import Capture
 
 # The least time for which a thread must stand still to count as stuck.
 STILL_SECONDS = 1.4
 _STATUSES = ["failed", "hang", "slow", "inconclusive"]
-_CONFIDENCES = ["confirmed", "likely", "possible"]
 
 
 def diagnose(capture: Capture) -> Diagnosis:
@@ -28,11 +27,10 @@ def examine(capture: Capture) -> tuple[Diagnosis, Job, WaitGraph]:
     """The diagnosis, with the job and the graph from which it was drawn."""
     graph = build_graph(job := Job(capture))
     whole = judge(job, graph)
-    period = max((motion.span(lead.samples) for lead in job.leads), default=0.0)
     if (
         whole.is_proven
         or whole.status == "failed"
-        or period <= STILL_SECONDS
+        or job.watched <= STILL_SECONDS
         or not _has_moved(job)
     ):
         return whole, job, graph
@@ -78,8 +76,7 @@ def judge(job: Job, graph: WaitGraph | None = None) -> Diagnosis:
 
 def _is_long_enough(job: Job, finding: Finding) -> bool:
     """A capture made in haste, before a job is ended, cannot turn a possibility into a hang."""
-    watched = max((motion.span(lead.samples) for lead in job.leads), default=0.0)
-    return finding.confidence != "possible" or job.incident is None or watched >= STILL_SECONDS
+    return finding.confidence != "possible" or job.incident is None or job.watched >= STILL_SECONDS
 
 
 def _root_causes(findings: list[Finding]) -> list[Finding]:
@@ -95,7 +92,7 @@ def _root_causes(findings: list[Finding]) -> list[Finding]:
         findings,
         key=lambda f: (
             _STATUSES.index(f.status),
-            _CONFIDENCES.index(f.confidence),
+            CONFIDENCES.index(f.confidence),
             -len(f.waiting_ranks),
         ),
     )

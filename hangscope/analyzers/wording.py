@@ -1,15 +1,12 @@
-"""The words for who something is and what it is doing."""
+"""The words for who something is, for amounts, and for how a process ended."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from hangscope import frames as known
-from hangscope.analyzers import idle, jax_calls, motion
 from hangscope.analyzers.actor import Actor
 from hangscope.analyzers.graph import Absentee
-from hangscope.analyzers.motion import Motion
 from hangscope.ranks import RankSet
 
 Party = Actor | Absentee
@@ -126,79 +123,3 @@ def thread_name(actor: Actor) -> str:
         if actor.is_main and actor.process.role == "main"
         else str(subject([actor]))
     )
-
-
-def activity(party: Party) -> str:
-    """What something does that waits for nothing in the job."""
-    if isinstance(party, Absentee):
-        return "exited" if party.has_exited else "not seen"
-    process = party.process
-    if process.crash and process.crash.kind and party.is_main:
-        return f"raised {process.crash.kind}"
-    if not party.is_alive:
-        halted = {"stopped": "stopped", "frozen": "frozen", "traced": "held by a debugger"}
-        return halted.get(process.state) or ending(process.exit_status)
-    if party.is_recorded:
-        return _recorded_activity(party)
-    if (
-        party.motion is Motion.UNKNOWN
-        or not party.samples
-        or (process.is_python and party.is_main and not party.frames)
-    ):
-        return "not readable"
-    if jax_calls.is_compiling(party):
-        return "compiling"
-    if known.starts_tpu(party.frames, process.environment) and not party.has_moved:
-        return "starting the TPU"
-    if party.motion.is_work:
-        if motion.bytes_written(party.samples):
-            return "writing"
-        if motion.bytes_read(party.samples) or motion.uses_network(party.samples):
-            return "reading"
-        if party.is_in_idle_loop:
-            return "spinning"
-        return "advancing" if party.motion is Motion.ADVANCING else "computing"
-    if party.samples[-1].state == "D":
-        return "blocked in the kernel"
-    if idle.is_serving(party):
-        return "waiting for requests"
-    if idle.is_reading_input(party):
-        return "at a breakpoint" if idle.is_in_debugger(party) else "waiting for input"
-    if peers := [d.target for d in party.thread.descriptors if d.kind == "connection"]:
-        return f"waiting for {peers[0]}"
-    if party.syscall == "sleep":
-        return "sleeping"
-    if library := party.stack.library:
-        return f"blocked in {library[0].function}" if party.user_frames else "blocked"
-    return "blocked" if party.syscall in (None, "futex") else f"blocked in {party.syscall}"
-
-
-def _recorded_activity(actor: Actor) -> str:
-    if actor.motion is Motion.ADVANCING:
-        return "advancing"
-    if library := actor.stack.library:
-        return f"in {library[0 if actor.user_frames else -1].function}"
-    if actor.frames:
-        return "in its own code"
-    return "in no collective" if actor.process.groups else "silent"
-
-
-def observation(actor: Actor) -> str:
-    """What the samples showed of a thread, to stand under its source line."""
-    samples = actor.samples
-    if actor.process.crash and actor.is_main:
-        return f"raised {actor.process.crash.kind}" if actor.process.crash.kind else ""
-    if actor.motion is Motion.UNKNOWN:
-        return ""
-    if actor.is_recorded:
-        return "interrupted here" if actor.process.exception else ""
-    period = duration(motion.span(samples))
-    if written := motion.bytes_written(samples):
-        return f"wrote {size(written)} in {period}"
-    if actor.motion is Motion.ADVANCING and not actor.is_in_idle_loop:
-        return f"moved on within {period}"
-    if actor.motion.is_work:
-        return f"here for {period}, using {motion.cpu_share(samples):.0%} of a core"
-    if actor.motion is Motion.POLLING:
-        return f"woke and came back here within {period}"
-    return f"unchanged in {len(samples)} samples over {period}"

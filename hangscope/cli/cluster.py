@@ -111,7 +111,8 @@ class Cluster:
 
             return Ray(self.ray, timeout)
         _require_extra("ClusterShell", "ssh")
-        from hangscope.collectors.hosts.ssh import Ssh, read_hostfile
+        from hangscope.collectors.hosts.host_lists import read_hostfile
+        from hangscope.collectors.hosts.ssh import Ssh
 
         listed = read_hostfile(self.hostfile) if self.hostfile else []
         return Ssh([*self.hosts, *listed], extra, timeout)

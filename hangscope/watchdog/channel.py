@@ -72,7 +72,6 @@ class Channel:
         self.heartbeat_at: float | None = None
         self.step: int | None = None
         self.collective_at: float | None = None
-        self.has_been_joined = False
         self._on_departure = on_departure
         self._selector = selectors.DefaultSelector()
         if listener:
@@ -139,7 +138,6 @@ class Channel:
             del self._peers[pid]
         peer = self._peers.setdefault(pid, Peer(pid))
         peer.notes = peer.notes or connection  # an agent opens this one first
-        self.has_been_joined = True
         self._selector.register(connection, selectors.EVENT_READ, (connection, peer, bytearray()))
 
     def _read(self, connection: socket.socket, peer: Peer, unread: bytearray) -> None:

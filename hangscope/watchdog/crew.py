@@ -19,7 +19,6 @@ from msgspec.structs import replace
 from hangscope.collectors.hosts import parts
 from hangscope.collectors.hosts.search import process_table
 from hangscope.model import Capture, Incident
-from hangscope.ranks import RankSet
 from hangscope.watchdog.board import Board, Call, Part
 from hangscope.watchdog.kinship import Share
 from hangscope.watchdog.rulings import Ruling
@@ -164,7 +163,7 @@ class Crew:
                 for who in {who for who, _, kind in names if kind == "part"} - heard.keys():
                     if part := self._board.read(number, f"{who}.part", Part):
                         heard[who] = part
-                        ranks |= _ranks_of(part.capture)
+                        ranks |= part.capture.ranks
             if now > began + (_HURRIED_PART_SECONDS if is_hurried else _PART_SECONDS):
                 break
             if now > came_at + _HEARING_SECONDS and coming <= heard.keys():
@@ -199,10 +198,6 @@ class Crew:
                 deadline = min(deadline, now + _HURRIED_PART_SECONDS + _HURRIED_RULING_SECONDS)
             time.sleep(max(_POLL_SECONDS, len(names) / 2000))  # all hosts list all hosts' files
         return None
-
-
-def _ranks_of(capture: Capture) -> RankSet:
-    return RankSet(p.rank for p in capture.processes if p.role == "rank" and p.rank is not None)
 
 
 def _whole(all_parts: list[Part]) -> Capture:

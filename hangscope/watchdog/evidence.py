@@ -5,26 +5,47 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
-from hangscope.analyzers import worth_pausing
+from hangscope.analyzers import has_advanced, worth_pausing
+from hangscope.analyzers.verdict import STILL_SECONDS
+from hangscope.collectors.launch_variables import RANK_VARIABLES
 from hangscope.collectors.live.helpers import Helpers
 from hangscope.collectors.live.member import Member
 from hangscope.collectors.live.session import LiveCapture
-from hangscope.model import Capture, Crash, Incident
+from hangscope.model import Capture, Crash, Incident, Trigger
 from hangscope.ranks import RankSet
 from hangscope.watchdog.channel import Channel, Peer
+from hangscope.watchdog.progress import Progress
 from hangscope.watchdog.testimony import AgentWitness, departed_process
 
-_TASK_RANKS = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 Finder = Callable[[Mapping[int, Member]], list[Member]]
+
+
+class _Pace(NamedTuple):
+    samples: int
+    interval: float
+    answer_seconds: float  # for the agents' records
+
+
+_UNHURRIED = _Pace(4, 0.5, 1.0)
+_HURRIED = _Pace(3, 0.2, 0.3)  # the job is being ended
+_AT_DEPARTURE = _Pace(2, 0.15, 0.3)  # a rank is held at its exit meanwhile
 
 
 class Evidence:
     def __init__(
-        self, find: Finder, channel: Channel, helpers: Helpers, departed: Mapping[int | None, Peer]
+        self,
+        find: Finder,
+        channel: Channel,
+        helpers: Helpers,
+        progress: Progress,
+        departed: Mapping[int | None, Peer],
     ) -> None:
         self._find, self._channel, self._helpers, self._departed = find, channel, helpers, departed
+        self._progress = progress
         self._live: LiveCapture | None = None
+        self.sampled_at = time.monotonic()
         self._first_done_at = self._last_begun_at = 0.0
 
     @property
@@ -39,8 +60,8 @@ class Evidence:
     def discard(self) -> None:
         self._live = None
 
-    def sample(self, *, keep: float) -> None:
-        """Add a sample, and forget those that are not needed to cover the last `keep` seconds."""
+    def sample(self) -> None:
+        """Add a sample, and forget those that are not needed to cover one timeout."""
         is_first = self._live is None
         if self._live is None:
             witness = AgentWitness(self._channel)
@@ -51,15 +72,39 @@ class Evidence:
             self._live.follow(self._find(self._live.members))
         self._last_begun_at = time.monotonic()
         self._live.sample()
-        self._first_done_at = time.monotonic() if is_first else self._first_done_at
-        self._live.trim(keep + time.monotonic() - self._last_begun_at)
+        self.sampled_at = time.monotonic()
+        self._first_done_at = self.sampled_at if is_first else self._first_done_at
+        self._live.trim(self._progress.timeout + self.sampled_at - self._last_begun_at)
+
+    def sample_for(self, trigger: Trigger) -> None:
+        """As long as that trigger leaves time for."""
+        if trigger != "stall":
+            return self._burst(_UNHURRIED if trigger == "request" else _HURRIED)
+        self.sample()
+        while self.watched < STILL_SECONDS:
+            time.sleep(_UNHURRIED.interval)
+            self.sample()
+        return self.ask_agents()
+
+    def sample_at_departure(self) -> None:
+        self._burst(_AT_DEPARTURE)
+
+    def _burst(self, pace: _Pace) -> None:
+        self.sample()
+        # Earlier samples add weight to a stall, but not those from before it began.
+        if has_advanced(self.capture(self._progress.incident("request"))):
+            self.keep_last_sample()
+        for _ in range(pace.samples - 1):
+            time.sleep(pace.interval)
+            self.sample()
+        self.ask_agents(pace.answer_seconds)
 
     def keep_last_sample(self) -> None:
         assert self._live
         self._live.trim(0)
         self._first_done_at = time.monotonic()
 
-    def ask_agents(self, seconds: float) -> None:
+    def ask_agents(self, seconds: float = _UNHURRIED.answer_seconds) -> None:
         self._channel.ask_for_records(seconds)
 
     def read_native_stacks(self, incident: Incident) -> None:
@@ -93,5 +138,5 @@ def _is_one_task(capture: Capture) -> bool:
     """Whether the supervisor was itself started as one rank, as by `srun -n8 hangscope run`."""
     ranks = [str(process.rank) for process in capture.processes if process.role == "rank"]
     has_launcher = any("LOCAL_RANK" in p.environment for p in capture.processes)
-    is_own = any(ranks == [os.environ.get(name)] for name in _TASK_RANKS)
+    is_own = any(ranks == [os.environ.get(name)] for name, _ in RANK_VARIABLES)
     return is_own and has_launcher == ("LOCAL_RANK" in os.environ)

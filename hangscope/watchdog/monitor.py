@@ -1,4 +1,4 @@
-"""Following a job's progress, and deciding when it has an incident."""
+"""Deciding when a job has an incident."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Literal
 
 from hangscope.analyzers import diagnose, has_advanced
 from hangscope.analyzers.verdict import STILL_SECONDS
@@ -21,18 +20,18 @@ from hangscope.diagnosis import Status
 from hangscope.model import Capture, Incident, Trigger
 from hangscope.watchdog import rulings
 from hangscope.watchdog.board import Call
-from hangscope.watchdog.channel import Channel, Peer, wait_for
+from hangscope.watchdog.channel import Channel, Peer
 from hangscope.watchdog.crew import LONGEST_HURRIED_SECONDS, Crew
 from hangscope.watchdog.departures import Departures
 from hangscope.watchdog.evidence import Evidence, Finder
 from hangscope.watchdog.incidents import Publisher, headline_of, incident_of, say
 from hangscope.watchdog.kinship import find_share
 from hangscope.watchdog.probes import ProbeSchedule
+from hangscope.watchdog.progress import Progress
 from hangscope.watchdog.rulings import Ruling
 from hangscope.watchdog.settings import Settings
 
 _SAMPLES_PER_TIMEOUT = 6
-_ANSWER_SECONDS = 1.0
 _SUSPENSION_SECONDS = 5.0  # a tick this late means that the supervisor itself was stopped
 
 
@@ -51,11 +50,12 @@ class Monitor:
         self._requests: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self.channel = Channel(listener, self._queue_departure)
         self._departures = Departures()
-        self._evidence = Evidence(find, self.channel, helpers, self._departures.by_rank)
+        self._progress = Progress(self.channel, settings.timeout)
+        self._evidence = Evidence(
+            find, self.channel, helpers, self._progress, self._departures.by_rank
+        )
         self._publisher = Publisher(settings, helpers)
-        self._progress_at = self._sampled_at = time.monotonic()
-        self._probes = ProbeSchedule(self._progress_at)
-        self._allowed = 0.0
+        self._probes = ProbeSchedule(self._progress.at)
         self._reported: Status | None = None  # of the open incident
         self._is_reporter = True  # False where another host's supervisor reported it
         self._look_at = 0.0  # the earliest time to ask the other hosts again
@@ -104,7 +104,7 @@ class Monitor:
                     next_tick = max(next_tick, time.monotonic())
                     continue
                 if (late := time.monotonic() - next_tick) > _SUSPENSION_SECONDS:
-                    self._progress_at += late
+                    self._progress.at += late
                     self._evidence.discard()
                 if not self._is_ending:
                     self._tick()
@@ -115,38 +115,11 @@ class Monitor:
                     say(f"a capture failed ({type(error).__name__}: {error}); the job goes on")
                 has_complained = True
                 self._evidence.discard()
-            next_tick = time.monotonic() + min(1.0, self._timeout / 10)
-
-    @property
-    def _timeout(self) -> float:
-        asked = [peer.timeout for peer in self.channel.peers if peer.timeout]
-        return max(asked, default=self._settings.timeout)
-
-    @property
-    def _silence(self) -> float:
-        return time.monotonic() - self._progress_at
-
-    @property
-    def _measure(self) -> Literal["heartbeat", "collective", "activity"]:
-        if self.channel.heartbeat_at is not None:
-            return "heartbeat"
-        return "collective" if self.channel.collective_at and self.channel.ranks else "activity"
-
-    def _incident(self, trigger: Trigger) -> Incident:
-        patience = max(self._timeout, self._allowed)
-        return Incident(
-            trigger, patience, round(self._silence, 1), self._measure, self.channel.step
-        )
+            next_tick = time.monotonic() + min(1.0, self._progress.timeout / 10)
 
     def _note_progress(self) -> None:
-        channel, now = self.channel, time.monotonic()
-        channel.ask_for_progress()
-        allowed = max((peer.allowance for peer in channel.peers), default=0.0)
-        latest = channel.heartbeat_at or channel.collective_at or 0.0
-        if allowed != self._allowed:  # the clock starts anew on entering and on leaving
-            self._allowed, latest = allowed, now
-        if latest > self._progress_at:
-            self._progress(latest)
+        if at := self._progress.poll():
+            self._restart_clock(at)
             self._evidence.discard()
 
     def _tick(self) -> None:
@@ -156,26 +129,24 @@ class Monitor:
             restarts = procfs.environment(again[0].pid).get("TORCHELASTIC_RESTART_COUNT", "0")
             self._conclude(1 if restarts != "0" else None, was_ending=False)
             self._departures.forget()
-        interval = self._timeout / _SAMPLES_PER_TIMEOUT
+        interval = self._progress.timeout / _SAMPLES_PER_TIMEOUT
         pids = [peer.pid for peer in channel.ranks or channel.peers]
-        if self._reported == "failed" and not self._incident("stall").is_overdue:
+        if self._reported == "failed" and not self._progress.incident("stall").is_overdue:
             return  # its launcher is ending the rest
-        if self._reported != "hang" and self._probes.is_due(now, self._silence, pids):
+        if self._reported != "hang" and self._probes.is_due(now, self._progress.silence, pids):
             self._probe()
-        elif min(self._silence, now - self._sampled_at) >= min(max(interval, 0.5), 60.0):
-            self._sample()
+        elif min(self._progress.silence, now - self._evidence.sampled_at) >= min(
+            max(interval, 0.5), 60.0
+        ):
+            self._evidence.sample()
             self._review()
 
-    def _progress(self, at: float) -> None:
+    def _restart_clock(self, at: float) -> None:
         if self._reported and self._reported != "failed" and self._is_reporter:
-            say(f"the job has recovered, after {duration(at - self._progress_at)} without progress")
-        self._progress_at, self._look_at = at, 0.0
+            say(f"the job has recovered, after {duration(at - self._progress.at)} without progress")
+        self._progress.at, self._look_at = at, 0.0
         self._reported = "failed" if self._reported == "failed" else None
         self._probes.progress()
-
-    def _sample(self) -> None:
-        self._evidence.sample(keep=self._timeout)
-        self._sampled_at = time.monotonic()
 
     def _pause(self, seconds: float) -> bool:
         """Wait between two samples. False if something more urgent came up."""
@@ -184,17 +155,12 @@ class Monitor:
             time.sleep(0.05)
         return self._requests.empty()
 
-    def _has_new_progress(self) -> bool:
-        self.channel.ask_for_progress()
-        wait_for(lambda: not any(peer.is_asked for peer in self.channel.ranks), 0.2)
-        return (self.channel.heartbeat_at or self.channel.collective_at or 0.0) > self._progress_at
-
     def _probe(self) -> None:
         before = sum(os.times()[:4])
-        self._sample()
-        if self._pause(STILL_SECONDS) and not self._has_new_progress():
-            self._sample()
-            self._evidence.ask_agents(_ANSWER_SECONDS)
+        self._evidence.sample()
+        if self._pause(STILL_SECONDS) and not self._progress.has_resumed():
+            self._evidence.sample()
+            self._evidence.ask_agents()
             self._review(is_probe=True)
         if not self._reported:
             spent = sum(os.times()[:4]) - before
@@ -203,34 +169,34 @@ class Monitor:
             )
 
     def _review(self, *, is_probe: bool = False) -> None:
-        incident = self._incident("stall")
+        incident = self._progress.incident("stall")
         capture = self._evidence.capture(incident)
-        has_window = self._evidence.watched >= self._timeout / 2
+        has_window = self._evidence.watched >= self._progress.timeout / 2
         is_overdue = incident.is_overdue and has_window
         # A deadlock in two threads stands even while a third advances, so look for it first.
         is_proven = is_probe and diagnose(capture).is_proven
         if not is_proven and incident.measure == "activity" and has_advanced(capture):
             if self._reported != "hang" or diagnose(capture).status != "hang":
-                self._progress(time.monotonic())
+                self._restart_clock(time.monotonic())
             self._evidence.keep_last_sample()
             return
         is_settled = self._reported == "hang" and self._settings.on_stall == "report"
         if is_settled or not (is_proven or is_overdue):
             return
         if not is_probe:
-            self._evidence.ask_agents(_ANSWER_SECONDS)
+            self._evidence.ask_agents()
             capture = self._evidence.capture(incident)
         # This host's part may stay as it was reported, while the whole turns into a hang.
         is_wanted = rulings.is_news(capture, diagnose(capture), self._reported) or (
             self._reported not in (None, "failed") and self._crew.has_others
         )
         is_time = is_proven or time.monotonic() >= self._look_at
-        if not (is_wanted and is_time) or self._has_new_progress():
+        if not (is_wanted and is_time) or self._progress.has_resumed():
             return
         ruling = self._crew.hold(capture, self._judge_look, is_look=True)
         self._obey(ruling)
-        if ruling and ruling.must_report and not self._has_new_progress():
-            self._report_stall(incident)
+        if ruling and ruling.must_report and not self._progress.has_resumed():
+            self._report(incident)
 
     def _judge_look(self, whole: Capture) -> Ruling:
         ruling = rulings.judge_look(whole, self._reported)
@@ -238,9 +204,9 @@ class Monitor:
         return ruling
 
     def _may_end(self) -> bool:
-        return self._settings.on_stall == "kill" and not self._has_new_progress()
+        return self._settings.on_stall == "kill" and not self._progress.has_resumed()
 
-    def _report_stall(self, incident: Incident) -> None:
+    def _report(self, incident: Incident) -> None:
         self._evidence.read_native_stacks(incident)
         self._publish(self._evidence.capture(incident))
         self._evidence.discard()  # the pause woke its threads
@@ -288,46 +254,27 @@ class Monitor:
     def _capture_for(self, call: Call) -> Capture:
         if call.trigger == "crash" and (taken := self._departures.take_capture()):
             return taken
-        if call.trigger in ("crash", "signal"):
-            self._burst(3, 0.2, 0.3)
-            is_crash = call.trigger == "crash"
-            crashes = self._departures.crashes(self.channel.peers) if is_crash else None
-            return self._evidence.capture(self._incident(call.trigger), crashes)
-        if call.trigger == "request":
-            self._burst(4, 0.5, _ANSWER_SECONDS)
-        else:
+        if call.trigger == "stall":
             self._note_progress()
-            self._sample()
-            while self._evidence.watched < STILL_SECONDS:
-                time.sleep(0.5)
-                self._sample()
-            self._evidence.ask_agents(_ANSWER_SECONDS)
-        if not call.is_look:
-            self._evidence.read_native_stacks(self._incident(call.trigger))
-        return self._evidence.capture(self._incident(call.trigger))
+        self._evidence.sample_for(call.trigger)
+        if call.trigger in ("stall", "request") and not call.is_look:
+            self._evidence.read_native_stacks(self._progress.incident(call.trigger))
+        return self._capture(call.trigger)
 
-    def _burst(self, count: int, interval: float, answer_seconds: float) -> None:
-        self._sample()
-        # Earlier samples add weight to a stall, but not those from before it began.
-        if has_advanced(self._evidence.capture(self._incident("request"))):
-            self._evidence.keep_last_sample()
-        for _ in range(count - 1):
-            time.sleep(interval)
-            self._sample()
-        self._evidence.ask_agents(answer_seconds)
+    def _capture(self, trigger: Trigger) -> Capture:
+        crashes = self._departures.crashes(self.channel.peers) if trigger == "crash" else None
+        return self._evidence.capture(self._progress.incident(trigger), crashes)
 
     def _capture_on_request(self) -> None:
-        self._burst(4, 0.5, _ANSWER_SECONDS)
-        self._evidence.read_native_stacks(incident := self._incident("request"))
-        self._publish(self._evidence.capture(incident))
-        self._evidence.discard()
+        self._evidence.sample_for("request")
+        self._report(self._progress.incident("request"))
 
     def _capture_before_end(self, sampled: threading.Event) -> None:
         try:
-            self._burst(3, 0.2, 0.3)
+            self._evidence.sample_for("signal")
         finally:
             sampled.set()
-        self._publish(self._evidence.capture(self._incident("signal")))
+        self._publish(self._capture("signal"))
 
     def _queue_departure(self, peer: Peer) -> None:
         if self._is_ending:
@@ -339,45 +286,32 @@ class Monitor:
     def _on_departure(self, peer: Peer) -> None:
         """The first rank to leave may be crashing, and its launcher about to end the rest."""
         before = (
-            None if self._evidence.is_empty else self._evidence.capture(self._incident("crash"))
+            None
+            if self._evidence.is_empty
+            else self._evidence.capture(self._progress.incident("crash"))
         )
         others_remain = bool(self.channel.ranks) or self._crew.has_others
         is_suspect = self._departures.is_suspect(peer, others_remain=others_remain)
         if not self.channel.ranks and not self._reported:
-            self._progress(time.monotonic())  # shutting down is a phase of its own
+            self._restart_clock(time.monotonic())  # shutting down is a phase of its own
         try:
             # After a reported hang, the ranks that time out are its victims.
             if self._is_ending or self._reported in ("hang", "failed") or not is_suspect:
                 return
-            if before and self._gave_up_waiting(peer, before):
+            if before and rulings.gave_up_waiting(peer, before):
+                waited = duration(self._progress.silence)
+                self._publish(before, f"rank {peer.rank} ended after {waited} in a hang")
+                self._reported = "hang"
                 return
             self._evidence.discard()
-            self._burst(2, 0.15, 0.3)
+            self._evidence.sample_at_departure()
         finally:
             self.channel.release(peer)
-        crashes = self._departures.crashes(self.channel.peers)
-        self._departures.capture = self._evidence.capture(self._incident("crash"), crashes)
+        self._departures.capture = self._capture("crash")
         self._evidence.discard()
         if peer.error:
             self._conclude(1, was_ending=False)
             self._reported = "failed"
-
-    def _gave_up_waiting(self, peer: Peer, before: Capture) -> bool:
-        """A rank that had long been waiting ended by its own timeout, and is no culprit."""
-        cause = diagnose(before).root_cause
-        has_failed = peer.error is not None or peer.farewell is None
-        if not (
-            cause
-            and has_failed
-            and cause.status == "hang"
-            and peer.rank in cause.waiting_ranks | cause.ranks
-        ):
-            return False
-        if peer.rank in cause.ranks and cause.confidence != "confirmed":
-            return False  # it was the one awaited, and its failure says more
-        self._publish(before, f"rank {peer.rank} ended after {duration(self._silence)} in a hang")
-        self._reported = "hang"
-        return True
 
     def _conclude(self, exit_code: int | None, was_ending: bool) -> None:
         """Whether a rank's leaving was a crash shows only in what became of the job."""
@@ -385,5 +319,5 @@ class Monitor:
         if capture and exit_code and not was_ending:
             self._publish(capture)
         elif exit_code == 0 and self._reported in ("hang", "slow", "inconclusive", "healthy"):
-            self._progress(time.monotonic())
+            self._restart_clock(time.monotonic())
         self._reported = None if self._reported == "failed" else self._reported

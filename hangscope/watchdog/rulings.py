@@ -7,6 +7,7 @@ from msgspec import Struct
 from hangscope.analyzers import diagnose, has_ended, is_coming_to_a_halt
 from hangscope.diagnosis import Diagnosis, Status
 from hangscope.model import Capture
+from hangscope.watchdog.channel import Peer
 from hangscope.watchdog.incidents import incident_of
 
 _LONG_REST_SECONDS = 60.0
@@ -54,3 +55,14 @@ def judge_look(whole: Capture, reported: Status | None) -> Ruling:
         if incident.is_overdue
         else min(incident.timeout - incident.silence, _LONG_REST_SECONDS),
     )
+
+
+def gave_up_waiting(peer: Peer, before: Capture) -> bool:
+    """Whether a rank that has left had long been waiting, and ended by its own timeout."""
+    cause = diagnose(before).root_cause
+    has_failed = peer.error is not None or peer.farewell is None
+    if not (cause and has_failed and cause.status == "hang"):
+        return False
+    if peer.rank in cause.ranks:  # it was the one awaited, and its failure may say more
+        return cause.confidence == "confirmed"
+    return peer.rank in cause.waiting_ranks

@@ -11,7 +11,7 @@ from hangscope.collectors import flight_recorder
 from hangscope.collectors.faulthandler_text import parse_stacks
 from hangscope.collectors.live import procfs
 from hangscope.collectors.live.c10d import TorchWorld
-from hangscope.collectors.live.pyspy import SpyFrame, SpyThread
+from hangscope.collectors.spy_format import SpyFrame, SpyThread
 from hangscope.model import Group, Operation, Process
 from hangscope.ranks import RankSet
 from hangscope.watchdog.agent import agent

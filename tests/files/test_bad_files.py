@@ -20,7 +20,7 @@ from test_logs import CASES
 import hangscope
 from hangscope.analyzers import diagnose
 from hangscope.collectors import files
-from hangscope.collectors.files import dumps, sources
+from hangscope.collectors.files import dumps, unpacker
 from hangscope.collectors.files.dump_file import read_dump
 from hangscope.collectors.files.merge import merge
 from hangscope.report.text_report import render
@@ -74,7 +74,11 @@ def test_any_mix_of_log_lines(lines, old, new):
     assert report_of("\n".join(lines).replace(old, new, 3).encode())
 
 
-@pytest.mark.parametrize("original", [STACKS.encode(), SPY_JSON.encode(), gzip.compress(LOG)])
+@pytest.mark.parametrize(
+    "original",
+    [STACKS.encode(), SPY_JSON.encode(), gzip.compress(LOG, mtime=0)],
+    ids=["stacks", "JSON", "gzip"],
+)
 @given(data=st.data())
 def test_any_damage_to_text(original, data):
     assert report_of(data.draw(damaged(original)))
@@ -95,7 +99,7 @@ def test_any_value_in_a_dump(is_pickled, data):
             content = pickle.dumps(own, 2) if is_pickled else json.dumps(own).encode()
             Path(file.name).write_bytes(content)
             try:
-                dump = read_dump(sources.Source("", file.name, len(content)), is_pickled, 8)
+                dump = read_dump(unpacker.Source("", file.name, len(content)), is_pickled, 8)
             except ValueError:  # which becomes a gap
                 continue
             read.append((f"trace_{rank}", dump))
@@ -123,7 +127,7 @@ def test_what_can_be_had_of_an_archive_that_is_cut_short_is_read(tmp_path):
 
 
 def test_an_archive_that_unpacks_too_large_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(sources, "_ALLOWANCE", 1 << 20)
+    monkeypatch.setattr(unpacker, "_ALLOWANCE", 1 << 20)
     with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("a.log", b"a" * (8 << 20))
     with pytest.raises(hangscope.HangscopeError, match="unpacks to over"):
@@ -132,7 +136,7 @@ def test_an_archive_that_unpacks_too_large_is_refused(tmp_path, monkeypatch):
 
 def test_archives_in_archives_are_opened_to_a_depth(tmp_path):
     data = LOG
-    for _ in range(sources.DEEPEST_ARCHIVE):
+    for _ in range(unpacker.DEEPEST_ARCHIVE):
         data = gzip.compress(data)
     (path := tmp_path / "nested").write_bytes(data)
     assert blames(path) == NAMED

@@ -24,8 +24,8 @@ NAMES = st.sets(
 
 @given(NAMES)
 def test_folded_names_are_what_hosts_takes(names):
-    ssh = pytest.importorskip("hangscope.collectors.hosts.ssh")
-    assert set(ssh.expand([hostnames.fold(names, 10_000).replace(", ", ",")])) == names
+    host_lists = pytest.importorskip("hangscope.collectors.hosts.host_lists")
+    assert set(host_lists.expand([hostnames.fold(names, 10_000).replace(", ", ",")])) == names
 
 
 @given(st.binary(max_size=40).filter(lambda noise: b"\n" not in noise), st.integers(0, 3000))

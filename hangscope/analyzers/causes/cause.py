@@ -9,6 +9,8 @@ from hangscope.analyzers.graph import Node
 from hangscope.analyzers.wording import Party, Subject
 from hangscope.diagnosis import Confidence, Location, Status
 
+LET_IT_FINISH = "let it finish; if it may outlast the group's timeout, raise that"
+
 
 @dataclass
 class Cause:

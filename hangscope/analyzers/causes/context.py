@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hangscope.analyzers.actor import Actor
-from hangscope.analyzers.graph import Meeting, Node, WaitGraph
+from hangscope.analyzers.graph import Kind, Meeting, Node, WaitGraph
 
 SHORT_WAIT = 30.0  # a timeout within this many seconds is no hang
 
@@ -20,7 +20,7 @@ def waiting_meeting(party: Node, graph: WaitGraph) -> tuple[Meeting | None, bool
     return None, False
 
 
-def waiters_by(kind: str, party: Node, graph: WaitGraph) -> list[Actor]:
+def waiters_by(kind: Kind, party: Node, graph: WaitGraph) -> list[Actor]:
     """The nearest threads whose wait of this kind leads to `party`."""
     for layer in graph.behind([party]):
         if found := [n for n in layer if isinstance(n, Actor) and graph.waits[n].kind == kind]:
@@ -28,9 +28,9 @@ def waiters_by(kind: str, party: Node, graph: WaitGraph) -> list[Actor]:
     return []
 
 
-def own_wait(actor: Actor, graph: WaitGraph) -> str:
+def own_wait(actor: Actor, graph: WaitGraph) -> Kind | None:
     """The kind of a wait that is known, though whom it waits for is not."""
-    return graph.waits[actor].kind if actor in graph.waits else ""
+    return graph.waits[actor].kind if actor in graph.waits else None
 
 
 def ends_soon(actor: Actor) -> bool:

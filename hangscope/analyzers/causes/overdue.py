@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hangscope.analyzers import idle, motion, wording
+from hangscope.analyzers.activity import activity_of
 from hangscope.analyzers.actor import GONE, Actor
 from hangscope.analyzers.causes.cause import Cause
 from hangscope.analyzers.causes.context import SHORT_WAIT
@@ -24,7 +25,7 @@ def explain_overdue(job: Job, graph: WaitGraph) -> Iterator[Cause]:
     assert job.incident
     silence = wording.duration(job.incident.silence)
     for actor in stuck:
-        doing = wording.activity(actor)
+        doing = activity_of(actor)
         yield Cause(
             "no-progress",
             "possible",

@@ -10,6 +10,7 @@ from operator import or_
 
 from hangscope import frames as known
 from hangscope.analyzers import alignment, wording
+from hangscope.analyzers.activity import activity_of
 from hangscope.analyzers.actor import Actor
 from hangscope.analyzers.call import DEVICE, Call
 from hangscope.analyzers.causes.ranks.disagreement import inputs, signature
@@ -66,7 +67,7 @@ def group_tables(job: Job, graph: WaitGraph, states: States) -> list[GroupTable]
             party, held_call = calls.get(rank) or (lead or Absentee(rank, rank in job.exited), None)
             member = _Member(party, own.get(rank), held_call)
             state = states.ranks.get(rank, "unseen")
-            activity = states.parts[lead][1] if lead else wording.activity(party)
+            activity = states.parts[lead][1] if lead else activity_of(party)
             alike[state, activity, _history(member)].append(member)
         rows = [(_progress(members, how), members[0]) for how, members in alike.items()]
         rows.sort(key=lambda row: (STATES.index(row[0].state), len(row[0].ranks)))

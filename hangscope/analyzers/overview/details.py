@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from hangscope.analyzers import alignment, motion, wording
+from hangscope.analyzers.activity import activity_of
 from hangscope.analyzers.actor import GONE, Actor
 from hangscope.analyzers.graph import Absentee, Meeting, Node, WaitGraph
 from hangscope.analyzers.job import Job
@@ -67,7 +68,7 @@ class Details:
             who, state = f"rank {address.rank}", self._states.ranks.get(address.rank, "unseen")
             own = self._by_rank.get(address.rank, ())
             if address.rank not in self._states.leads:
-                absent = wording.activity(Absentee(address.rank, address.rank in self._job.exited))
+                absent = activity_of(Absentee(address.rank, address.rank in self._job.exited))
                 return Detail(who, "", state, absent, [self._process(p) for p in own])
             lead = self._states.leads[address.rank]
             processes = [lead.process, *(p for p in own if p is not lead.process)]

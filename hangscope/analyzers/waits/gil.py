@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hangscope.analyzers.actor import Actor
-from hangscope.analyzers.graph import Wait
+from hangscope.analyzers.graph import Kind, Wait
 from hangscope.analyzers.motion import Motion, span
 
 _SWITCH_INTERVAL = 0.01  # a thread that wants the GIL asks for it every 5 ms
@@ -36,4 +36,4 @@ def gil_wait(actor: Actor) -> Wait | None:
     # Whatever else a thread waits for, it needs the GIL to go on.
     is_held_up = wants_gil(actor) or (actor.is_main and actor.motion is not Motion.BLOCKED)
     keepers = [other for other in actor.siblings if keeps_gil(other)] if is_held_up else []
-    return Wait(keepers, "wants the GIL", kind="gil") if keepers else None
+    return Wait(keepers, "wants the GIL", kind=Kind.GIL) if keepers else None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hangscope.analyzers.actor import Actor
-from hangscope.analyzers.graph import Wait
+from hangscope.analyzers.graph import Kind, Wait
 from hangscope.analyzers.motion import Motion
 from hangscope.diagnosis import Location
 from hangscope.frames import own_start
@@ -71,4 +71,4 @@ def lock_wait(actor: Actor) -> Wait | None:
         return None
     owners = holders(actor, lock)
     is_certain = actor.wakes_in is None and all(is_owner_known(owner, lock) for owner in owners)
-    return Wait(owners, f"wants {lock_name(lock)}", is_certain, kind="lock")
+    return Wait(owners, f"wants {lock_name(lock)}", is_certain, kind=Kind.LOCK)

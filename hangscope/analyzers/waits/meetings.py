@@ -9,7 +9,7 @@ from dataclasses import replace
 from hangscope.analyzers.actor import Actor
 from hangscope.analyzers.call import DEVICE, Call
 from hangscope.analyzers.calls import held_call
-from hangscope.analyzers.graph import Absentee, Meeting, Node, Wait
+from hangscope.analyzers.graph import Meeting, Node, Wait, rank_node
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.logged import has_queued
 
@@ -36,7 +36,7 @@ def meeting_waits(job: Job) -> dict[Node, Wait]:
         is_certain &= all(call.is_group_known for call in meeting.calls.values())
         if meeting.call.group.has_unknown_members and not ranks:
             ranks, is_certain = _unaccounted(job, calls), False
-        waits[meeting] = Wait([_node(rank, job) for rank in ranks], is_certain=is_certain)
+        waits[meeting] = Wait([rank_node(job, rank) for rank in ranks], is_certain=is_certain)
     return waits
 
 
@@ -69,10 +69,6 @@ def _unaccounted(job: Job, calls: dict[Actor, Call]) -> list[int]:
         return [rank for rank in job.world if rank not in heard]
 
     return job.remembered("unaccounted", work_out)
-
-
-def _node(rank: int, job: Job) -> Node:
-    return job.main(job.ranks[rank]) if rank in job.ranks else Absentee(rank, rank in job.exited)
 
 
 def _meetings(calls: dict[Actor, Call]) -> list[Meeting]:

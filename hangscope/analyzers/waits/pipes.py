@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hangscope import frames as known
 from hangscope.analyzers.actor import Actor
-from hangscope.analyzers.graph import Wait
+from hangscope.analyzers.graph import Kind, Wait
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.waits.workers import is_helper, lost_children
 from hangscope.model import Process
@@ -45,7 +45,7 @@ def pipe_wait(actor: Actor) -> Wait | None:
         if actor.motion is not Motion.BLOCKED:
             return None  # someone reads, however slowly
         readers = list(map(job.main, _other_ends(actor, "r")))
-        return Wait(readers, "writes to a full pipe", kind="full pipe")
+        return Wait(readers, "writes to a full pipe", kind=Kind.FULL_PIPE)
     kinds = {descriptor.kind for descriptor in actor.thread.descriptors}
     is_message = actor.is_in(known.PROCESS_MESSAGE) and bool(kinds & {"pipe", "socket"})
     is_output = kinds == {"pipe"} and all(d.number != 0 for d in actor.thread.descriptors)
@@ -59,4 +59,4 @@ def pipe_wait(actor: Actor) -> Wait | None:
     if not writers and not is_message:
         return None
     reason = "a message from another process" if is_message else "output from another process"
-    return Wait(writers, reason, len(writers) == 1 and actor.wakes_in is None, kind="message")
+    return Wait(writers, reason, len(writers) == 1 and actor.wakes_in is None, kind=Kind.MESSAGE)

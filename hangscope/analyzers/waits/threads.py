@@ -6,7 +6,7 @@ from hangscope import frames as known
 from hangscope.analyzers import idle
 from hangscope.analyzers.actor import Actor
 from hangscope.analyzers.calls import held_call
-from hangscope.analyzers.graph import Wait
+from hangscope.analyzers.graph import Kind, Wait
 from hangscope.analyzers.waits.gil import keeps_gil
 from hangscope.analyzers.waits.locks import wanted_lock
 from hangscope.patterns import FramePattern
@@ -46,7 +46,9 @@ def future_wait(actor: Actor) -> Wait | None:
     ]
     busy += [other for other in cut_short if busy and other.frames]
     is_certain = len(busy) == len(pool) and actor.wakes_in is None
-    return Wait(busy, "a task that has no free thread", is_certain, kind="task") if busy else None
+    return (
+        Wait(busy, "a task that has no free thread", is_certain, kind=Kind.TASK) if busy else None
+    )
 
 
 def handoff_wait(actor: Actor) -> Wait | None:
@@ -74,7 +76,7 @@ def unnamed_wait(actor: Actor) -> Wait | None:
         actor.syscall in ("futex", "pause") or actor.is_in_while_loop
     ):
         return None
-    others = [*actor.siblings, *map(actor.job.main, actor.job.descendants(actor.process))]
+    others = actor.relatives
     can_end = not (loop and loop.endless and actor.syscall == "sleep")
     awaited = [other for other in others if can_end and other.motion.is_work]
     if actor.is_main and not awaited:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hangscope import frames as known
 from hangscope.analyzers.actor import Actor
-from hangscope.analyzers.graph import Wait
+from hangscope.analyzers.graph import Kind, Wait
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.waits.locks import holders, wanted_lock
 from hangscope.patterns import FramePattern
@@ -39,8 +39,9 @@ def lost_children(actor: Actor, *, others_remain: bool) -> list[Actor]:
 
 
 def pool_workers(actor: Actor) -> list[Actor]:
-    candidates = [*map(actor.job.main, actor.job.descendants(actor.process)), *actor.siblings]
-    return [other for other in candidates if any(p.find(other.frames) for p in _PROCESS_WORKERS)]
+    return [
+        other for other in actor.relatives if any(p.find(other.frames) for p in _PROCESS_WORKERS)
+    ]
 
 
 def is_idle_worker(worker: Actor) -> bool:
@@ -70,7 +71,7 @@ def pool_wait(actor: Actor) -> Wait | None:
     busy = [worker for worker in workers if worker is not actor and not is_idle_worker(worker)]
     busy = busy or [other for other in actor.siblings if other.motion.is_work or _feeds_pool(other)]
     return (
-        Wait(busy, "a result from its pool", len(busy) == 1, kind="pool")
+        Wait(busy, "a result from its pool", len(busy) == 1, kind=Kind.POOL)
         if busy or not actor.is_in(known.FUTURE_WAIT)
         else None
     )

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from hangscope import bundle
-from hangscope.collectors.files.sources import Source
+from hangscope.collectors.files.source import Source
 from hangscope.model import Capture, Gap, Host
 
 _SAME_INCIDENT = 600.0  # seconds between two hosts' parts; their clocks may differ too

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from hangscope.collectors.files.logs.thread_dumps import KEPT_LOCALS
 from hangscope.collectors.files.recorded import recorded_process, role_of, still_thread
-from hangscope.collectors.files.sources import Source
+from hangscope.collectors.files.source import Source
 from hangscope.collectors.launch_variables import given_rank
 from hangscope.collectors.redact import Redactor
 from hangscope.model import Crash, Frame, NativeFrame, Process

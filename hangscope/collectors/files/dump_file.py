@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from hangscope.collectors.files.sources import Source
+from hangscope.collectors.files.source import Source
 from hangscope.collectors.flight_recorder import Dump, Entry, by_group, operation
 from hangscope.model import Frame, Group
 from hangscope.ranks import RankSet

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from hangscope.collectors.files import bundles
 from hangscope.collectors.files.kinds import HEAD, PACKED, Kind, kind_of
-from hangscope.collectors.files.sources import DEEPEST_ARCHIVE, Source, Unpacker, unreadable
+from hangscope.collectors.files.source import Source, unreadable
+from hangscope.collectors.files.unpacker import DEEPEST_ARCHIVE, Unpacker
 from hangscope.model import Gap
 
 # Beside a job's logs lie its code and its data, and these may quote any message.

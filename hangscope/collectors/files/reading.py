@@ -15,7 +15,7 @@ from hangscope.collectors.files.logs import attempts, processes, scan
 from hangscope.collectors.files.logs.notes import Note
 from hangscope.collectors.files.logs.roster import speaker_of_file
 from hangscope.collectors.files.merge import scrub
-from hangscope.collectors.files.sources import Source, unreadable
+from hangscope.collectors.files.source import Source, unreadable
 from hangscope.collectors.files.spy_json import read_spy_json
 from hangscope.collectors.files.workers import Failure, Task, run_all
 from hangscope.model import Capture, Gap

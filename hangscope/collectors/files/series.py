@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hangscope import bundle
 from hangscope.collectors.files.bundles import Found, latest_incident
-from hangscope.collectors.files.sources import Source
+from hangscope.collectors.files.source import Source
 
 
 def incidents(folders: Iterable[Path]) -> list[list[Path]]:

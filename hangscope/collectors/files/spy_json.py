@@ -1,4 +1,4 @@
-"""What `py-spy dump --json` prints."""
+"""Files that hold the output of `py-spy dump --json`."""
 
 from __future__ import annotations
 
@@ -12,32 +12,12 @@ import msgspec
 from hangscope.collectors.files.logs.notes import Note, Stack
 from hangscope.collectors.files.logs.thread_dumps import KEPT_LOCALS
 from hangscope.collectors.files.logs.tracebacks import DEEPEST
-from hangscope.collectors.files.sources import Source
+from hangscope.collectors.files.source import Source
+from hangscope.collectors.spy_format import SpyThread
 from hangscope.model import Frame, NativeFrame
 
 LARGEST = 256 << 20
 _START = re.compile(r"\[")
-
-
-class _Local(msgspec.Struct):
-    name: str
-    repr: str | None = None
-
-
-class _Frame(msgspec.Struct):
-    name: str
-    filename: str
-    line: int
-    module: str | None = None
-    locals: list[_Local] | None = None
-
-
-class _Thread(msgspec.Struct):
-    pid: int
-    thread_id: int
-    frames: list[_Frame]
-    thread_name: str | None = None
-    os_thread_id: int | None = None
 
 
 def read_spy_json(source: Source) -> list[Note]:
@@ -57,14 +37,14 @@ def read_spy_json(source: Source) -> list[Note]:
     ]
 
 
-def _documents(text: str) -> Iterator[list[_Thread]]:
+def _documents(text: str) -> Iterator[list[SpyThread]]:
     position = 0
     while start := _START.search(text, position):
         document, position = json.JSONDecoder().raw_decode(text, start.start())
-        yield msgspec.convert(document, list[_Thread])
+        yield msgspec.convert(document, list[SpyThread])
 
 
-def _stack(thread: _Thread) -> Stack:
+def _stack(thread: SpyThread) -> Stack:
     stack = Stack(thread.thread_name or "", thread.os_thread_id or thread.thread_id)
     for frame in reversed(thread.frames[:DEEPEST]):
         if frame.module:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from hangscope.collectors.hosts.messages import Likeness, Offer, Scope
 from hangscope.collectors.live import discovery, identity, procfs
 from hangscope.collectors.live.member import Member
+from hangscope.collectors.live.table import Limit
 from hangscope.collectors.redact import Redactor
 from hangscope.ranks import RankSet
 
@@ -39,7 +40,7 @@ def _names(offer: Offer, job: Sequence[Member]) -> list[str]:
     return [*(" ".join(m.command) for m in job), *filter(None, (offer.meeting_point, offer.step))]
 
 
-def _limit(scope: Scope) -> discovery.Limit | None:
+def _limit(scope: Scope) -> Limit | None:
     if scope.slurm_jobs:
         return _of_slurm_job(scope.slurm_jobs, os.environ.get("SLURMD_NODENAME"))
     if scope.is_ray_node and (raylet := _own_raylet()):

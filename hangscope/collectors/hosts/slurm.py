@@ -9,14 +9,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from hangscope.collectors.hosts import wire
+from hangscope.collectors.hosts.child import Child, end_all
 from hangscope.collectors.hosts.messages import Scope
 from hangscope.collectors.hosts.transport import (
-    Child,
     Ended,
     Line,
     Transport,
     ask,
-    end_all,
     require,
 )
 from hangscope.errors import HangscopeError

@@ -15,7 +15,8 @@ from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
-from hangscope.collectors.hosts.transport import Child, Ended, Line, Transport, end_all, require
+from hangscope.collectors.hosts.child import Child, end_all
+from hangscope.collectors.hosts.transport import Ended, Line, Transport, require
 from hangscope.errors import HangscopeError
 
 _NAME = re.compile(r"(\w[\w.-]*@)?\w[\w./-]*", re.ASCII)

@@ -5,104 +5,32 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from hangscope.collectors.live import identity, procfs
-from hangscope.collectors.live.deadline import map_within
 from hangscope.collectors.live.jobs import is_peer, split_jobs
-from hangscope.collectors.live.member import Member, inspect
+from hangscope.collectors.live.member import Member
 from hangscope.collectors.live.sockets import read_sockets
+from hangscope.collectors.live.table import Limit, Table
 from hangscope.errors import HangscopeError
 from hangscope.ranks import RankSet
 
-_DEADLINE, _SECOND_DEADLINE = 3.0, 15.0
 _HANGSCOPE = re.compile(
     r"[ /]hangscope (attach|run|view|analyze)\b|hangscope\.watchdog\.detached|/live/unwinder\.py"
 )
 # Children that are not the job's. Asked after the processes are listed, so that none is missed.
 Spared = Callable[[], Collection[int | None]]
-# Whether a process, given with its ancestors, may be looked at.
-Limit = Callable[[int, Collection[int]], bool]
-
-
-class _Table:
-    """This host's processes at one moment. Each is inspected only when it is asked for."""
-
-    def __init__(self, known: Mapping[int, Member] | None = None) -> None:
-        self.stats = {pid: stat for pid in procfs.numbered("/proc") if (stat := procfs.stat(pid))}
-        self._children: dict[int, list[int]] = defaultdict(list)
-        for stat in self.stats.values():
-            self._children[stat.parent].append(stat.pid)
-        self._members = {
-            pid: member
-            for pid, member in (known or {}).items()
-            if (stat := self.stats.get(pid))
-            and (stat.start_ticks, stat.name) == (member.stat.start_ticks, member.first_name)
-        }
-        self.own_ancestors = set(self.ancestors(os.getpid()))
-
-    def narrow(self, limit: Limit) -> None:
-        """Forget all but those within the limit, their descendants, and their Slurm steps."""
-        pids = self.others(set())
-        verdicts = map_within(_DEADLINE, lambda p: limit(p, set(self.ancestors(p))), pids, lanes=4)
-        within = (pid for pid, verdict in zip(pids, verdicts, strict=True) if verdict is not False)
-        kept = set().union(*map(self.tree, within))
-        parents = {self.stats[pid].parent for pid in kept} & self.stats.keys()
-        kept |= {pid for pid in parents if self.stats[pid].name == "slurmstepd"}
-        self.stats = {pid: self.stats[pid] for pid in kept}
-        for children in self._children.values():
-            children[:] = [pid for pid in children if pid in kept]
-
-    def members(self, pids: Iterable[int]) -> list[Member]:
-        wanted = sorted(set(pids))
-        new = [self.stats[pid] for pid in wanted if pid not in self._members]
-        for stat, member in zip(new, map_within(_DEADLINE, inspect, new, lanes=4), strict=True):
-            self._members[stat.pid] = member or Member(stat, is_python="python" in stat.name)
-        return [self._members[pid] for pid in wanted]
-
-    def try_again(self) -> None:
-        """On a crowded host, a program that is not stuck can miss the deadline too."""
-        late = [m.stat for m in self._members.values() if m.is_python and not m.command]
-        for member in filter(None, map_within(_SECOND_DEADLINE, inspect, late)):
-            self._members[member.pid] = member
-
-    def member(self, pid: int) -> Member:
-        return self.members([pid])[0]
-
-    def ancestors(self, pid: int) -> Iterator[int]:
-        for _ in self.stats:
-            if pid not in self.stats or (pid := self.stats[pid].parent) not in self.stats:
-                return
-            yield pid
-
-    def tree(self, root: int) -> set[int]:
-        found, waiting = set(), [root]
-        while waiting:
-            if (pid := waiting.pop()) != os.getpid() and pid not in found:
-                found.add(pid)
-                waiting += self._children[pid]
-        return found
-
-    def below(self, parent: int, spared: Collection[int | None]) -> set[int]:
-        return set().union(*(self.tree(pid) for pid in self._children[parent] if pid not in spared))
-
-    def others(self, known: set[int]) -> list[int]:
-        skipped = known | {os.getpid()}
-        return [
-            p for p, stat in self.stats.items() if p not in skipped and not stat.is_kernel_thread
-        ]
 
 
 def find_job(pids: Sequence[int], known: Mapping[int, Member] | None = None) -> list[Member]:
     """`known` are members from an earlier search, which need not be inspected again."""
-    table = _Table(known)
+    table = Table(known)
     return _job_of([_process_of(pid, table) for pid in pids], table)
 
 
 def find_jobs(limit: Limit | None) -> list[list[Member]]:
     """Every Python program and every launcher's task on this host, job by job."""
-    table = _Table()
+    table = Table()
     if limit:
         table.narrow(limit)
     table.members(pids := table.others(table.own_ancestors))
@@ -134,7 +62,7 @@ def _is_hangscope(member: Member) -> bool:
     return member.is_python and _HANGSCOPE.search(" ".join(member.command[:4])) is not None
 
 
-def _job_of(given: Sequence[int], table: _Table) -> list[Member]:
+def _job_of(given: Sequence[int], table: Table) -> list[Member]:
     found = set().union(*(table.tree(_top(pid, table)) for pid in given))
     found = _one_job(found | _slurm_tasks(found, table), given, table)
     found |= _peers(found, table)
@@ -150,21 +78,21 @@ def _job_of(given: Sequence[int], table: _Table) -> list[Member]:
 
 
 def find_trees(roots: Sequence[int], known: Mapping[int, Member]) -> list[Member]:
-    table = _Table(known)
+    table = Table(known)
     return _first_job(set().union(*map(table.tree, set(roots) & table.stats.keys())), table)
 
 
 def find_below(parent: int, spared: Spared, known: Mapping[int, Member]) -> list[Member]:
-    table = _Table(known)
+    table = Table(known)
     return _first_job(table.below(parent, spared()), table)
 
 
 def alive_below(parent: int, spared: Spared) -> set[int]:
-    table = _Table()
+    table = Table()
     return {pid for pid in table.below(parent, spared()) if not table.stats[pid].is_zombie}
 
 
-def _first_job(found: set[int], table: _Table) -> list[Member]:
+def _first_job(found: set[int], table: Table) -> list[Member]:
     """A capture is of one job; where a script runs several at once, of the oldest."""
     members = table.members(found)
     identity.assign_roles(members)
@@ -173,7 +101,7 @@ def _first_job(found: set[int], table: _Table) -> list[Member]:
     return members
 
 
-def _process_of(pid: int, table: _Table) -> int:
+def _process_of(pid: int, table: Table) -> int:
     """The process itself, also where `top -H` gave the id of one of its threads."""
     process = int(procfs.fields(f"/proc/{pid}/status").get("Tgid", 0))
     if process not in table.stats or process == os.getpid():
@@ -183,7 +111,7 @@ def _process_of(pid: int, table: _Table) -> int:
     return process
 
 
-def _top(pid: int, table: _Table) -> int:
+def _top(pid: int, table: Table) -> int:
     """The highest ancestor that is still part of the job."""
     top = child = table.member(pid)
     for ancestor in map(table.member, table.ancestors(pid)):
@@ -205,7 +133,7 @@ def _top(pid: int, table: _Table) -> int:
     return top.pid
 
 
-def _slurm_tasks(found: set[int], table: _Table) -> set[int]:
+def _slurm_tasks(found: set[int], table: Table) -> set[int]:
     """srun's tasks are not its children, but know the port on which it listens for them."""
     sruns = [pid for pid in found if table.stats[pid].name == "srun"]
     ports = {address.rpartition(":")[2] for pid in sruns for address in read_sockets(pid).listening}
@@ -220,7 +148,7 @@ def _slurm_tasks(found: set[int], table: _Table) -> set[int]:
     }
 
 
-def _one_job(found: set[int], given: Sequence[int], table: _Table) -> set[int]:
+def _one_job(found: set[int], given: Sequence[int], table: Table) -> set[int]:
     """Where `found` holds several jobs, the one to which the given processes belong."""
     members = table.members(found)
     identity.assign_roles(members)
@@ -245,7 +173,7 @@ def _one_job(found: set[int], given: Sequence[int], table: _Table) -> set[int]:
 
 
 def _territory(
-    job: list[Member], jobs: list[list[Member]], found: set[int], table: _Table
+    job: list[Member], jobs: list[list[Member]], found: set[int], table: Table
 ) -> set[int]:
     """A job's ranks, the ancestors that it shares with no other job, and all their children."""
     foreign = {m.pid for other in jobs if other is not job for m in other}
@@ -254,7 +182,7 @@ def _territory(
     return set().union(*map(table.tree, roots))
 
 
-def _peers(found: set[int], table: _Table) -> set[int]:
+def _peers(found: set[int], table: Table) -> set[int]:
     """The job's ranks that were started apart: by hand, or by another launcher on this host."""
     ranks = [member for member in table.members(found) if member.role == "rank"]
     if not ranks or len(ranks) >= (ranks[0].world_size or len(ranks) + 1):

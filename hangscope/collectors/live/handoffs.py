@@ -71,37 +71,3 @@ def ended_workers(
                     and (code := python.integer(child["returncode"])) is not None
                 ):
                     yield EndedWorker(name, python.integer(child["pid"]), code)
-
-
-def has_started_threads(python: Interpreter) -> bool:
-    """threading numbers the threads that it names."""
-    counter = python.module("threading").get("_counter")
-    count = python.memory.word(counter + 24) if counter else 0
-    is_count = count and python.type_name(count) == "itertools.count"
-    return bool(is_count) and python.memory.word(count + 16) > 1
-
-
-def daemon_idents(python: Interpreter) -> set[int | None]:
-    active = python.module("threading").get("_active")
-    return {
-        python.integer(ident)
-        for ident, thread in (python.items(active) if active else ())
-        if (flag := python.attributes(thread).get("_daemonic")) and python.is_true(flag)
-    }
-
-
-def unhandled_exception(python: Interpreter) -> str | None:
-    error = python.module("sys").get("last_value")
-    return python.type_name(error) if error else None
-
-
-def exception_message(python: Interpreter) -> str:
-    """The first argument of the exception that ended the program, where that is a string."""
-    error = python.module("sys").get("last_value")
-    arguments = python.elements(python.memory.word(error + 24)) if error else ()
-    return (python.string(arguments[0]) if arguments else None) or ""
-
-
-def is_in_program(python: Interpreter) -> bool:
-    flag = python.module("threading").get("_SHUTTING_DOWN")
-    return flag is not None and not python.is_true(flag)

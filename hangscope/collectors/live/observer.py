@@ -17,6 +17,7 @@ from hangscope.collectors.live.descriptors import describe, has_attended_termina
 from hangscope.collectors.live.file_locks import blocking_lock
 from hangscope.collectors.live.gpus import GpuWatch
 from hangscope.collectors.live.helpers import Helpers
+from hangscope.collectors.live.interior import Interior
 from hangscope.collectors.live.jax_state import read_jax
 from hangscope.collectors.live.member import Member
 from hangscope.collectors.live.memory import Memory, Unreadable
@@ -27,10 +28,11 @@ from hangscope.collectors.live.syscalls import awaited_descriptors, read_syscall
 from hangscope.collectors.live.tcp import Traffic
 from hangscope.collectors.live.variables import StackReader
 from hangscope.collectors.live.versions import read_versions
-from hangscope.collectors.live.waiting import Interior, read_waits
+from hangscope.collectors.live.waiting import read_waits
 from hangscope.collectors.live.witness import AGENT_FILE, Witness
 from hangscope.collectors.redact import Redactor
-from hangscope.model import Accelerator, Frame, Gap, Group, Process, ProcessState, Thread
+from hangscope.collectors.spy_format import SpyThread
+from hangscope.model import Accelerator, Frame, Gap, Group, ProcessState, Thread
 
 
 @dataclass
@@ -66,8 +68,8 @@ class Observer:
         self.gaps: list[Gap] = []
         self.is_unresponsive = False
         self._shared = shared
-        self._accelerator: Accelerator | None = None
-        self._versions: dict[str, str] = {}
+        self.accelerator: Accelerator | None = None
+        self.versions: dict[str, str] = {}
         self._memory = member.interpreter.memory if member.interpreter else Memory(member.pid)
         self._issued: dict[str, list[tuple[float, int]]] = {}
         self._variables: dict[int, tuple[Hashable, int]] = {}
@@ -87,16 +89,6 @@ class Observer:
             )
             for group in (self.member.world.groups.values() if self.member.world else ())
         ]
-
-    def complete(self, process: Process) -> Process:
-        """The process's record, with what was read of its frameworks and devices."""
-        versions = {package: version for package, version in self._versions.items() if version}
-        return msgspec.structs.replace(
-            process,
-            versions=versions,
-            accelerator=self._accelerator,
-            exception_message=self._shared.redactor.message(self.interior.exception_message),
-        )
 
     def trim(self, since: float) -> None:
         """Forget what is not needed to cover the time from `since` on."""
@@ -142,7 +134,7 @@ class Observer:
 
     def _read_devices(self, memory: Memory | None) -> None:
         member, shared = self.member, self._shared
-        self._accelerator = read_accelerator(
+        self.accelerator = read_accelerator(
             member,
             member.interpreter if memory else None,
             self.threads.values(),
@@ -203,7 +195,7 @@ class Observer:
         member.is_denied = memory is None
         interpreter = self._read_frameworks(memory, at) if memory else None
         if interpreter:
-            self._versions = read_versions(interpreter, self._versions)
+            self.versions = read_versions(interpreter, self.versions)
         spied = None
         if memory and not (self.spy_error and self.spy_error.is_final):
             try:
@@ -257,7 +249,7 @@ class Observer:
 
     def _keep_stacks(
         self,
-        spied: list[pyspy.SpyThread],
+        spied: list[SpyThread],
         memory: Memory | None,
         interpreter: Interpreter | None,
         host_tids: dict[int, int],

@@ -16,31 +16,11 @@ import msgspec
 
 from hangscope.collectors.live.helpers import Helpers, end
 from hangscope.collectors.live.memory import Memory, Unreadable
+from hangscope.collectors.spy_format import SpyThread
 
 DEADLINE = 4.0
 _TRIES = 3  # a thread that runs while it is read can make one try fail
 _PTHREAD_BYTES = 1024
-
-
-class SpyLocal(msgspec.Struct):
-    name: str
-    addr: int
-    repr: str | None = None
-
-
-class SpyFrame(msgspec.Struct):
-    name: str
-    filename: str
-    line: int
-    locals: list[SpyLocal] | None = None
-
-
-class SpyThread(msgspec.Struct):
-    thread_id: int  # its pthread_t
-    frames: list[SpyFrame]  # innermost first
-    thread_name: str | None = None
-    os_thread_id: int | None = None
-    owns_gil: bool = False
 
 
 class SpyError(Exception):

@@ -18,9 +18,10 @@ from hangscope.collectors.live.deadline import map_within
 from hangscope.collectors.live.helpers import Helpers
 from hangscope.collectors.live.member import Member
 from hangscope.collectors.live.observer import Observer, Shared
+from hangscope.collectors.live.records import process_record
 from hangscope.collectors.live.witness import Witness
 from hangscope.frames import user_frames
-from hangscope.model import Capture, Crash, Gap, Host, Process, Site, Thread
+from hangscope.model import Capture, Crash, Gap, Host, Site
 
 _SAMPLE_DEADLINE = pyspy.DEADLINE + 3
 _MOST_LANES = 32
@@ -99,7 +100,7 @@ class LiveCapture:
             self._shared.sources.site(
                 frame, pid, observer.member.stat.started_at if observer else 0
             )
-        message = redactor.text(redactor.source(crash.message.strip().partition("\n")[0]))[:300]
+        message = redactor.message(crash.message)
         return Crash(
             crash.kind, message, [replace(f, file=redactor.path(f.file)) for f in crash.frames]
         )
@@ -153,70 +154,11 @@ class LiveCapture:
             gpus=self._shared.gpus.seen(),
             gaps=[Gap(redactor.path(gap.problem), gap.remedy) for gap in sources.gaps],
         )
-        processes = [o.complete(self._process(o, host.name)) for o in self._observers.values()]
-        return Capture([host], processes)
-
-    def _process(self, observer: Observer, host: str) -> Process:
-        member, redactor = observer.member, self._shared.redactor
-        return Process(
-            host=host,
-            pid=member.pid,
-            parent=member.stat.parent,
-            inner_pid=observer.inner_pid if observer.inner_pid != member.pid else None,
-            name=redactor.text(member.stat.name),
-            command=redactor.command(member.command),
-            environment=redactor.environment(member.environment),
-            is_python=member.is_python,
-            is_fork=member.stat.is_fork,
-            age=round(self._began_at - member.stat.started_at, 2),
-            meeting_point=redactor.text(identity.meeting_point(member) or "") or None,
-            exception=observer.interior.exception,
-            is_in_program=observer.interior.is_in_program,
-            has_started_threads=observer.interior.has_started_threads,
-            ended_workers=[
-                replace(w, name=redactor.text(w.name)) for w in observer.interior.ended_workers
-            ],
-            pipes=observer.pipes,
-            has_attended_terminal=observer.has_attended_terminal,
-            role=member.role,
-            rank=member.rank,
-            world_size=member.world_size,
-            state=observer.state,
-            exit_status=observer.exit_status,
-            tracer=observer.tracer,
-            threads=[self._thread(thread) for thread in list(observer.threads.values())],
-            groups=observer.groups,
-            listening=[redactor.text(address) for address in observer.sockets.listening],
-            unanswered=observer.sockets.unanswered,
-            gaps=[*self._sampling_gaps(observer), *observer.gaps],
-        )
-
-    def _thread(self, thread: Thread) -> Thread:
-        redactor = self._shared.redactor
-        samples = [replace(sample) for sample in thread.samples]
-        stacks = [
-            [
-                replace(
-                    frame,
-                    file=redactor.path(frame.file),
-                    locals={name: redactor.path(value) for name, value in frame.locals.items()},
-                )
-                for frame in stack
-            ]
-            for stack in thread.stacks
+        processes = [
+            process_record(o, redactor, host.name, self._began_at, self._sampling_gaps(o))
+            for o in self._observers.values()
         ]
-        syscall, lock = thread.syscall, thread.file_lock
-        return replace(
-            thread,
-            name=redactor.text(thread.name),
-            samples=samples,
-            stacks=stacks,
-            syscall=replace(syscall, path=redactor.path(syscall.path))
-            if syscall and syscall.path
-            else syscall,
-            descriptors=[replace(d, target=redactor.path(d.target)) for d in thread.descriptors],
-            file_lock=lock and replace(lock, path=redactor.path(lock.path)),
-        )
+        return Capture([host], processes)
 
     def _sampling_gaps(self, observer: Observer) -> list[Gap]:
         member = observer.member

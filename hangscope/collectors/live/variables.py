@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from hangscope import frames as known
 from hangscope.collectors.live.memory import Unreadable
 from hangscope.collectors.live.pyobjects import Interpreter
-from hangscope.collectors.live.pyspy import SpyFrame, SpyLocal
 from hangscope.collectors.redact import Redactor, is_secret_name
+from hangscope.collectors.spy_format import SpyFrame, SpyLocal
 from hangscope.model import Frame, Group, Site
 from hangscope.ranks import RankSet
 

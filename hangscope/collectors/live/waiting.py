@@ -4,32 +4,21 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 
 from hangscope import frames as known
 from hangscope.collectors.live import file_locks, handoffs, xla_waits
+from hangscope.collectors.live.interior import Interior, daemon_idents, read_interior
 from hangscope.collectors.live.locks import LockReader
 from hangscope.collectors.live.member import Member
 from hangscope.collectors.live.memory import Unreadable
 from hangscope.collectors.live.pyframes import LiveFrame, live_frames, thread_states
 from hangscope.collectors.live.pyobjects import Interpreter
 from hangscope.collectors.lock_sites import LockSites
-from hangscope.model import EndedWorker, Frame, Thread
+from hangscope.model import Frame, Thread
 
 _MOST_THREADS = 512
 # An object of an unexpected kind lacks the attribute that is looked for.
 _UNEXPECTED = (Unreadable, KeyError)
-
-
-@dataclass
-class Interior:
-    """What was read of the process as a whole."""
-
-    exception: str | None = None
-    exception_message: str = ""
-    is_in_program: bool = False
-    has_started_threads: bool = False
-    ended_workers: list[EndedWorker] = field(default_factory=list)
 
 
 def read_waits(
@@ -42,15 +31,10 @@ def read_waits(
     wants_holds: bool,
 ) -> Interior:
     """Fills in `threads`, which are by ident. `wants_holds`: another process waits for a lock."""
-    interior = Interior()
+    interior = read_interior(python)
     frames: dict[int, list[LiveFrame]] = {}
     with contextlib.suppress(*_UNEXPECTED):
-        interior.exception = handoffs.unhandled_exception(python)
-        interior.is_in_program = handoffs.is_in_program(python)
-        interior.has_started_threads = handoffs.has_started_threads(python)
-        interior.exception_message = handoffs.exception_message(python)
-    with contextlib.suppress(*_UNEXPECTED):
-        daemons = handoffs.daemon_idents(python)
+        daemons = daemon_idents(python)
         for ident, state in list(thread_states(python, list(threads)).items())[-_MOST_THREADS:]:
             threads[ident].is_daemon = ident in daemons
             if live := live_frames(python, state, threads[ident].frames):

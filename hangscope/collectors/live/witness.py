@@ -7,7 +7,7 @@ from typing import Protocol
 
 from hangscope.collectors.live.c10d import TorchWorld
 from hangscope.collectors.live.procfs import ThreadLook
-from hangscope.collectors.live.pyspy import SpyThread
+from hangscope.collectors.spy_format import SpyThread
 from hangscope.model import Operation
 
 AGENT_FILE = "/_hangscope_agent.py"

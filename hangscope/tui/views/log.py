@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import PurePath
 
 from hangscope.analyzers.overview import Inspection
 from hangscope.diagnosis import Address
@@ -17,16 +16,12 @@ from hangscope.tui.views.view import JobView, Shown
 _MOST_ROWS = 4  # of one line, outside its own page
 
 
-def _place(event: LogEvent) -> str:
-    return f"{PurePath(event.file).name}:{event.line}"
-
-
 def event_rows(event: LogEvent, width: int) -> list[Row]:
-    head = line((_place(event), PLACE), (f"  {event.kind}", "dim"))
+    head = line((event.place, PLACE), (f"  {event.kind}", "dim"))
     body = make.wrapped(line(event.text[: _MOST_ROWS * width]), width - 2)
     if len(body) > _MOST_ROWS:
         body[_MOST_ROWS - 1 :] = [body[_MOST_ROWS - 1] + line(" …")]
-    first = make.item(head, event, "whole line", handle=(0, len(_place(event))))
+    first = make.item(head, event, "whole line", handle=(0, len(event.place)))
     return [first, *(Row(line("  ") + row, "more") for row in body)]
 
 
@@ -39,8 +34,8 @@ class Log(JobView):
         def row(index: int) -> Row:
             process, event = log[index]
             owner = f"rank {process.rank}  " if process and process.rank is not None else ""
-            text = line((_place(event), PLACE), "  ", (owner, "bold"), event.text)
-            return make.item(text, event, "whole line", handle=(0, len(_place(event))))
+            text = line((event.place, PLACE), "  ", (owner, "bold"), event.text)
+            return make.item(text, event, "whole line", handle=(0, len(event.place)))
 
         head = make.heading("Log", width, f"{counted(len(log), 'line')} on the hang")
         return LazyRows(head, len(log), row)

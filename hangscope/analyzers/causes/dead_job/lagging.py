@@ -31,7 +31,7 @@ def explain_recorded_meeting(meeting: Meeting, graph: WaitGraph) -> Cause | None
         if 0 < len(odd) <= len(own) / 2:
             return _fell_behind(odd, confidence, evidence)
     is_whole = len(actors) > 1 and not call.group.has_unknown_members
-    if is_whole and (job.has_logged("timeout", "gave up") or not has_complained):
+    if is_whole and (job.has_timed_out or not has_complained):
         cause = explain_full_meeting(meeting, graph)
         if cause and not (has_complained or own):
             cause.confidence, cause.status = (

@@ -94,10 +94,6 @@ def _cause(meaning: _Meaning, event: LogEvent) -> Cause:
     )
 
 
-def place(event: LogEvent) -> str:
-    return f"{event.file.rpartition('/')[2]}:{event.line}"
-
-
 def quote(event: LogEvent) -> str:
     text = event.text if len(event.text) <= _LONGEST_QUOTE else f"…{event.text[-_LONGEST_QUOTE:]}"
-    return f"{place(event)}: {text}"
+    return f"{event.place}: {text}"

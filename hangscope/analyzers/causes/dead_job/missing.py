@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from hangscope.analyzers import wording
 from hangscope.analyzers.actor import Actor
-from hangscope.analyzers.causes.cause import Cause
+from hangscope.analyzers.causes.cause import LET_IT_FINISH, Cause
 from hangscope.analyzers.causes.context import waiting_meeting
 from hangscope.analyzers.graph import Absentee, Meeting, Node, WaitGraph
 from hangscope.analyzers.job import Job
@@ -64,15 +64,14 @@ def _absent(actor: Actor, meeting: Meeting, sign: str, absent: int, waiting: int
             "possible",
             [actor],
             lambda culprits, waiting: f"{waiting.waits} for {culprits}, which moved between dumps",
-            help=["let it finish; if it may outlast the group's timeout, raise that"],
+            help=[LET_IT_FINISH],
             status="slow",
         )
     if sign == "count":
         evidence.append("nothing is pending there, so no other rank's collective holds it up")
     if not is_minority:
         evidence.append(f"those that wait are the fewer: {label} may be theirs alone")
-    has_timed_out = actor.job.has_logged("timeout", "gave up")
-    is_sure = is_minority and (sign != "stack" or has_timed_out)
+    is_sure = is_minority and (sign != "stack" or actor.job.has_timed_out)
     if sign == "count" and absent > 1 and meeting.call.group.backend == "gloo":
         evidence.append("gloo records no send or recv, so one of these may wait for another")
         is_sure = False
@@ -131,8 +130,7 @@ def _silent(suspects: Sequence[Party], meeting: Meeting, job: Job) -> Cause:
             help=["a rank may only return or exit once all ranks have made their last collective"],
             status="failed",
         )
-    has_dumps = any("dump" in process.origins for process in job.ranks.values())
-    silence = "left no dump" if has_dumps else "never reported"
+    silence = "left no dump" if job.has_dumps else "never reported"
     label = meeting.call.label + (f" #{meeting.call.number}" if meeting.call.number else "")
     confidence: Confidence = (
         "likely" if len(suspects) == 1 and len(meeting.calls) > 1 else "possible"

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from hangscope.analyzers.actor import Actor
 from hangscope.analyzers.causes.cause import Cause
-from hangscope.analyzers.causes.devices import gpu_faults, jax, jax_logs, tpu
+from hangscope.analyzers.causes.devices import gpu_faults, jax_logs, tpu
 from hangscope.analyzers.causes.devices.gpu_binding import explain_binding
+from hangscope.analyzers.causes.devices.tpu_in_use import explain_tpu_in_use
 from hangscope.analyzers.causes.devices.xla_threads import explain_shared_group
 from hangscope.analyzers.graph import WaitGraph
 from hangscope.analyzers.job import Job
@@ -26,8 +27,6 @@ def reconsider(job: Job, graph: WaitGraph, causes: list[Cause]) -> list[Cause]:
     )
     if deeper:
         return [deeper]
-    if raised := jax.raised_before_shutdown(graph):
-        return [jax.explain_raised(raised)]
     if logged := gpu_faults.explain_logged_xid(job, graph, remarks["xid"]):
         return [logged] if logged.culprits else [*causes, logged]
     return gpu_faults.weigh_gpu_activity(job, graph, causes) if job.gpus else causes
@@ -50,7 +49,7 @@ def _explain_log(job: Job, causes: list[Cause], remarks: Remarks) -> Cause | Non
 
 def _explain_tpu(job: Job, graph: WaitGraph, causes: list[Cause], remarks: Remarks) -> Cause | None:
     starting = tpu.starters(job, graph)
-    in_use = tpu.explain_tpu_in_use(starting, remarks)
+    in_use = explain_tpu_in_use(starting, remarks)
     if in_use:
         has_failed = in_use.status == "failed" and in_use.confidence != "possible"
         if has_failed or in_use.status == "hang" or not causes:

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from hangscope.analyzers import gpus, jax_calls, wording
 from hangscope.analyzers.actor import GONE, Actor
 from hangscope.analyzers.causes.cause import Cause
-from hangscope.analyzers.graph import Absentee, Meeting, WaitGraph
+from hangscope.analyzers.graph import Absentee, Meeting, WaitGraph, rank_node
 from hangscope.analyzers.jax_calls import JaxCall
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.motion import Motion
@@ -254,11 +254,7 @@ def _told_shared(job: Job, told: Sequence[Remark]) -> Cause:
     pair = told[0].number("first") or 0, told[0].number("second") or 0
     is_global = all(r.speaker is None or r.speaker.rank in (None, r.number("first")) for r in told)
     ranks = {r.number(side) or 0 for r in told for side in ("first", "second")} if is_global else ()
-    culprits: list[Party] = [
-        job.main(job.ranks[rank]) if rank in job.ranks else Absentee(rank, False)
-        for rank in sorted(ranks)
-        if rank < MAX_RANK
-    ]
+    culprits = [rank_node(job, rank) for rank in sorted(ranks) if rank < MAX_RANK]
     return Cause(
         "gpu-binding",
         "confirmed",

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from hangscope.analyzers import gpus, wording
 from hangscope.analyzers.actor import Actor
-from hangscope.analyzers.causes.cause import Cause
+from hangscope.analyzers.causes.cause import LET_IT_FINISH, Cause
 from hangscope.analyzers.graph import Meeting, WaitGraph
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.remarks import Remark
 from hangscope.devices import FATAL_XIDS
-from hangscope.diagnosis import Confidence
+from hangscope.diagnosis import CONFIDENCES, Confidence
 from hangscope.model import Gpu, GpuError
 
 _REPLACE = "restart the job without this GPU's host, and have the GPU reset or replaced"
@@ -70,7 +70,7 @@ def explain_failed_gpu(job: Job, graph: WaitGraph, causes: Sequence[Cause]) -> C
                     found.setdefault(confidence, []).append((lead, gpu, what))
     if not found:
         return None
-    confidence = min(found, key=["confirmed", "likely", "possible"].index)
+    confidence = min(found, key=CONFIDENCES.index)
     faults = found[confidence]
     culprits = list(dict.fromkeys(actor for actor, _, _ in faults))
     verdict = "may have failed" if confidence == "possible" else "has failed"
@@ -128,7 +128,7 @@ def _slow_gpu(actors: list[Actor], job: Job, graph: WaitGraph) -> Cause:
         actors,
         lambda who, waiting: f"{waiting.waits} for {who}, whose GPU is still computing",
         evidence=_spinning(job, actors),
-        help=["let it finish; if it may outlast the group's timeout, raise that"],
+        help=[LET_IT_FINISH],
         status="slow",
         roots=_roots(actors, graph),
     )

@@ -11,10 +11,9 @@ from hangscope.analyzers.actor import Actor
 from hangscope.analyzers.call import DEVICE, Call
 from hangscope.analyzers.causes.cause import Cause
 from hangscope.analyzers.causes.context import waiting_meeting
-from hangscope.analyzers.causes.ranks.mismatch import Side, explain_mismatch, uneven_work
+from hangscope.analyzers.causes.ranks.mismatch import Side, explain_mismatch, first_of, uneven_work
 from hangscope.analyzers.graph import Meeting, Node, WaitGraph
 from hangscope.analyzers.jax_calls import BARRIER, COMPUTATION, KEY, SHUTDOWN, START, JaxCall
-from hangscope.device_messages import JAX_GAVE_UP
 from hangscope.diagnosis import Confidence, Location
 
 _SAME_STEPS = (
@@ -33,10 +32,6 @@ def is_of_jax(nodes: Sequence[Node], graph: WaitGraph) -> bool:
 
 def _kind(call: Call) -> str:
     return call.kind if isinstance(call, JaxCall) else ""
-
-
-def _first(side: Side) -> tuple[Actor, Call]:
-    return next(iter(side.items()))
 
 
 def _sides(meetings: Sequence[Meeting]) -> list[Side]:
@@ -76,8 +71,8 @@ def explain_cycle(cycle: Sequence[Node], graph: WaitGraph) -> Cause | None:
 
 def explain_full_meeting(meeting: Meeting, graph: WaitGraph) -> Cause | None:
     meetings = [meeting]
-    if not _first(meeting.calls)[0].job.ranks:  # stack dumps that do not say whose they are
-        meetings = [node for node in graph.nodes if isinstance(node, Meeting)]
+    if not meeting.first.job.ranks:  # stack dumps that do not say whose they are
+        meetings = graph.meetings
         if meeting is not meetings[0] or sum(len(other.calls) for other in meetings) < 2:
             return None
     sides = _sides(meetings)
@@ -89,7 +84,7 @@ def explain_full_meeting(meeting: Meeting, graph: WaitGraph) -> Cause | None:
 
 def _have_parted(first: Side, second: Side) -> bool:
     """Python runs ahead of its device, so different lines alone show no disagreement."""
-    (ours, our_call), (theirs, their_call) = _first(first), _first(second)
+    (ours, our_call), (theirs, their_call) = first_of(first), first_of(second)
     labels = {our_call.label, their_call.label}
     if len(labels) == 1 and control_flow.belong_together(ours, theirs):
         return False
@@ -129,7 +124,7 @@ def _finished(done: Sequence[Actor]) -> str:
 
 
 def _advice(odd: Side, usual: Side) -> str:
-    pairs = [(*_first(odd), _first(usual)[0]), (*_first(usual), _first(odd)[0])]
+    pairs = [(*first_of(odd), first_of(usual)[0]), (*first_of(usual), first_of(odd)[0])]
     for actor, call, other in pairs:
         if _kind(call) == SHUTDOWN or not (condition := _condition(actor, other)):
             continue
@@ -192,29 +187,20 @@ def _saving(mains: Sequence[Actor]) -> Cause:
     )
 
 
-def raised_before_shutdown(graph: WaitGraph) -> list[Actor]:
+def explain_raised(actor: Actor, graph: WaitGraph) -> Cause | None:
     """An exception does not end a JAX process: its exit handler waits for all the others."""
-    return [
-        actor
-        for node in graph.nodes
-        if isinstance(node, Meeting) and _kind(node.call) == SHUTDOWN and graph.targets(node)
-        for actor in node.calls
-        if actor.process.exception and not JAX_GAVE_UP.search(actor.process.exception_message)
-    ]
-
-
-def explain_raised(actors: Sequence[Actor]) -> Cause:
-    process = actors[0].process
-    error = ": ".join(filter(None, [process.exception, process.exception_message]))
+    if not jax_calls.has_raised_before_shutdown(actor):
+        return None
+    process = actor.process
     return Cause(
         "rank-exited",
         "confirmed",
-        actors,
+        [actor],
         lambda culprits, _: (
             f"{culprits} raised {process.exception}, and {culprits.verb('waits', 'wait')} "
             "at the shutdown barrier"
         ),
-        evidence=[error],
+        evidence=[": ".join(filter(None, [process.exception, process.exception_message]))],
         help=["fix that error; its traceback is in that process's log"],
     )
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from hangscope.analyzers import wording
 from hangscope.analyzers.causes.cause import Cause
-from hangscope.analyzers.graph import Absentee
+from hangscope.analyzers.graph import rank_node
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.remarks import Remark, Remarks
 from hangscope.analyzers.wording import Party
@@ -49,7 +49,7 @@ def _is_shutdown(remark: Remark) -> bool:
 
 
 def _parties(job: Job, ranks: RankSet) -> list[Party]:
-    return [job.main(job.ranks[r]) if r in job.ranks else Absentee(r, False) for r in ranks]
+    return [rank_node(job, rank) for rank in ranks]
 
 
 def _tasks(remarks: Sequence[Remark]) -> RankSet:

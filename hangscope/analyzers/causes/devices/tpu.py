@@ -1,4 +1,4 @@
-"""A TPU that does not start: another process has it, or the slice's other hosts have not come."""
+"""A TPU that does not start, since its slice's other hosts have not come."""
 
 from __future__ import annotations
 
@@ -10,14 +10,15 @@ from hangscope import hostnames
 from hangscope.analyzers import hosts, jax_calls, wording
 from hangscope.analyzers.actor import Actor
 from hangscope.analyzers.causes.cause import Cause
+from hangscope.analyzers.causes.devices.tpu_in_use import holder_of, slice_of
 from hangscope.analyzers.graph import Absentee, WaitGraph
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.motion import Motion
-from hangscope.analyzers.remarks import Remark, Remarks, has_raised, speakers
+from hangscope.analyzers.remarks import Remark, Remarks, speakers
 from hangscope.analyzers.wording import Subject
 from hangscope.devices import TPU_LOCK_FILE, TpuSlice, hosts_of_tpu, tpu_slice
-from hangscope.diagnosis import Confidence, Status
-from hangscope.model import FileLock, Host, Process
+from hangscope.diagnosis import Confidence
+from hangscope.model import Host, Process
 from hangscope.patterns import FramePattern
 
 _JAX_WARNS_AFTER = 60.0  # seconds, by a Timer that it starts just before the TPU
@@ -42,79 +43,9 @@ def _is_starting(actor: Actor) -> bool:
         return True
     if not actor.is_in(jax_calls.INITIALIZE):
         return False
-    has_slice = (_slice(process).hosts or 1) > 1 and "TPU_WORKER_ID" in process.environment
+    has_slice = (slice_of(process).hosts or 1) > 1 and "TPU_WORKER_ID" in process.environment
     is_on_tpu = has_slice or bool(process.accelerator and process.accelerator.is_tpu_host)
     return is_on_tpu and bool(actor.job.unseen or not actor.job.ranks)
-
-
-def _slice(process: Process) -> TpuSlice:
-    return tpu_slice(process.environment, process.host)
-
-
-def _holder(actor: Actor) -> FileLock | None:
-    return actor.process.accelerator.tpu_holder if actor.process.accelerator else None
-
-
-def explain_tpu_in_use(starting: Sequence[Actor], remarks: Remarks) -> Cause | None:
-    refusals = [*remarks["tpu held"], *remarks["tpu lock"]]
-    # libtpu takes a leftover file over, unless it is another user's. Then it fails, and says so.
-    blocked = [
-        actor
-        for actor in starting
-        if (lock := _holder(actor)) and (not lock.is_stale or _slice(actor.process).hosts == 1)
-    ]
-    # A helper process that imports JAX is refused too, and is none the worse on the CPU.
-    refusals = [
-        refusal
-        for refusal in refusals
-        if not (who := refusal.speaker) or who.process.role != "worker" or has_raised(who)
-    ]
-    if not (blocked or refusals):
-        return None
-    culprits = blocked or speakers(refusals)
-    lock = next(filter(None, map(_holder, culprits)), None)
-    pid = next(filter(None, (refusal.number("pid") for refusal in refusals)), None)
-    is_stale = lock.is_stale and not pid if lock else not remarks["tpu held"]
-    status: Status = "hang" if blocked else "failed"
-    evidence = [
-        refusal.cite("libtpu refused to start") for refusal in refusals[:1] if refusal.place
-    ]
-    if not blocked and culprits and not any(has_raised(a) or a.process.origins for a in culprits):
-        status = "hang" if starting else "slow"
-        evidence.append("JAX has fallen back to the CPU")
-    # Old versions only log this, from every helper process too.
-    is_fatal = blocked or any("rror" in r.text or "ABORTED" in r.text for r in refusals)
-    confidence: Confidence = "likely" if is_fatal or status != "failed" else "possible"
-    if lock and lock.holder:
-        holder = f"pid {lock.holder}" + f" ({lock.holder_name})" * bool(lock.holder_name)
-        why, confidence = f"{holder} holds it", "confirmed" if refusals else "likely"
-        evidence.append(
-            f"that process has {lock.path} {'open' if '/dev/' in lock.path else 'locked'}"
-        )
-        advice = f"let pid {lock.holder} finish, or end it; one process at a time can use a TPU"
-    elif is_stale:
-        why = f"{TPU_LOCK_FILE} is {'stale' if lock else 'probably stale'}"
-        evidence += ["no process has it locked, or a chip open"] * bool(lock)
-        confidence = "likely" if refusals else "possible"
-        advice = f"delete it with `sudo rm {TPU_LOCK_FILE}`, once `sudo lslocks` shows no holder"
-    elif pid:
-        why = f"pid {pid} {'held' if lock else 'holds'} it"
-        advice = f"let pid {pid} finish, or end it, and start the job again"
-    else:
-        why = "another process holds it"
-        advice = (
-            "find it with `sudo lsof -w /dev/accel* /dev/vfio/*`; "
-            f"if there is none, `sudo rm {TPU_LOCK_FILE}`"
-        )
-    return Cause(
-        "tpu-in-use",
-        confidence,
-        culprits,
-        lambda who, _: f"{who if culprits else 'the job'} cannot have the TPU: {why}",
-        evidence=evidence,
-        help=[advice],
-        status=status,
-    )
 
 
 def explain_tpu_wait(
@@ -159,7 +90,7 @@ def explain_tpu_wait(
 
 
 def _told_slice(waiting: Sequence[Actor], remarks: Remarks) -> TpuSlice:
-    tpu = _slice(waiting[0].process) if waiting else TpuSlice()
+    tpu = slice_of(waiting[0].process) if waiting else TpuSlice()
     kinds = [*{remark.fields["type"] for remark in remarks["tpu type"]}]
     return tpu if tpu.hosts or len(kinds) != 1 else TpuSlice(kinds[0], hosts_of_tpu(kinds[0]))
 
@@ -187,12 +118,12 @@ def _state_of_slice(
 
 def _evidence(job: Job, starting: Sequence[Actor], remarks: Remarks) -> Iterator[str]:
     for actor in starting[:1]:
-        worker = _slice(actor.process).worker
+        worker = slice_of(actor.process).worker
         yield _waited(actor) + f", on worker {worker}" * (worker is not None)
     for remark in remarks["tpu slow"][:1]:
         yield remark.cite(f"JAX warned after {remark.fields['seconds']} s of waiting")
     yield from (_unreached(remark, job) for remark in remarks["tpu peer"][:1])
-    if any((lock := _holder(actor)) and lock.is_stale for actor in starting):
+    if any((lock := holder_of(actor)) and lock.is_stale for actor in starting):
         yield f"{TPU_LOCK_FILE} is stale; that matters only if it is another user's"
 
 

@@ -15,10 +15,9 @@ def explain_busy_loop(actor: Actor, graph: WaitGraph) -> Cause | None:
         return None
     frame, loop = actor.innermost_loop
     # It may be waiting, wastefully, for something that is on its way.
-    job = actor.job
-    others = [*actor.siblings, *map(job.main, job.descendants(actor.process))]
     may_end = any(
-        other.motion.is_work or (other.user_frames and context.ends_soon(other)) for other in others
+        other.motion.is_work or (other.user_frames and context.ends_soon(other))
+        for other in actor.relatives
     )
     if may_end and (not loop.endless or not graph.waiters.get(actor)):
         return None

@@ -8,14 +8,14 @@ from hangscope.analyzers import wording
 from hangscope.analyzers.actor import Actor
 from hangscope.analyzers.causes import context
 from hangscope.analyzers.causes.cause import Cause
-from hangscope.analyzers.graph import WaitGraph
+from hangscope.analyzers.graph import Kind, WaitGraph
 from hangscope.analyzers.motion import Motion
 from hangscope.diagnosis import Confidence
 
 
 def explain_foreign_lock(actor: Actor, graph: WaitGraph) -> Cause | None:
     """Its holder is no process of the job."""
-    if context.own_wait(actor, graph) != "file lock" or (lock := actor.thread.file_lock) is None:
+    if context.own_wait(actor, graph) != Kind.FILE_LOCK or (lock := actor.thread.file_lock) is None:
         return None
     confidence: Confidence = "possible"
     evidence = []
@@ -47,7 +47,7 @@ def explain_foreign_lock(actor: Actor, graph: WaitGraph) -> Cause | None:
 
 
 def explain_stuck_lock_holder(actor: Actor, graph: WaitGraph) -> Cause | None:
-    waiters = context.waiters_by("file lock", actor, graph)
+    waiters = context.waiters_by(Kind.FILE_LOCK, actor, graph)
     if (
         not waiters
         or actor.motion.is_work

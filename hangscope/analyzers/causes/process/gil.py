@@ -6,7 +6,7 @@ from hangscope.analyzers import wording
 from hangscope.analyzers.actor import Actor
 from hangscope.analyzers.causes import context
 from hangscope.analyzers.causes.cause import Cause
-from hangscope.analyzers.graph import WaitGraph
+from hangscope.analyzers.graph import Kind, WaitGraph
 from hangscope.analyzers.waits.gil import keeps_gil, wants_gil
 
 _SYSTEM_LIBRARIES = ("libc.", "libpthread", "libstdc++", "libffi", "libpython", "python", "_ctypes")
@@ -24,7 +24,7 @@ def explain_gil(actor: Actor, graph: WaitGraph) -> Cause | None:
         [f"{wording.subject(starved, with_owner=False).waits} for the GIL"] if starved else []
     )
     if actor.motion.is_work:  # which may end; it matters only to a thread that waits for the GIL
-        if not context.waiters_by("gil", actor, graph):
+        if not context.waiters_by(Kind.GIL, actor, graph):
             return None
         return Cause(
             "gil-held",

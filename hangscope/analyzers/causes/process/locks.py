@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hangscope.analyzers import idle, wording
+from hangscope.analyzers.activity import activity_of
 from hangscope.analyzers.actor import Actor
 from hangscope.analyzers.causes import context
 from hangscope.analyzers.causes.cause import Cause
-from hangscope.analyzers.graph import WaitGraph
+from hangscope.analyzers.graph import Kind, WaitGraph
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.waits.locks import (
     hold_of,
@@ -18,14 +19,12 @@ from hangscope.analyzers.waits.locks import (
     wanted_lock,
 )
 from hangscope.diagnosis import Confidence
-from hangscope.frames import LOADER_WORKER
 from hangscope.model import Lock
 
 _MOST_NOTES = 3
-_OPENMP = ("libgomp", "libomp", "libiomp")
 
 
-def _holding(holder: Actor, lock: Lock) -> str:
+def holding(holder: Actor, lock: Lock) -> str:
     hold = hold_of(holder, lock)
     where = f", taken at {taken_at(holder, hold)}" if hold else ""
     doubt = "" if is_owner_known(holder, lock) else " (inferred from the source)"
@@ -38,7 +37,7 @@ def explain_deadlock(members: Sequence[Actor], graph: WaitGraph) -> Cause | None
         return None
     wants = {actor: lock for actor in members if (lock := wanted_lock(actor))}
     evidence = [
-        _holding(holder, lock)
+        holding(holder, lock)
         for actor, lock in wants.items()
         for holder in graph.targets(actor)
         if isinstance(holder, Actor) and holder in members
@@ -55,7 +54,7 @@ def explain_deadlock(members: Sequence[Actor], graph: WaitGraph) -> Cause | None
     elif wants:
         what = "wait for each other, one of them holding a lock"
         advice = "release the lock before waiting for another thread or process"
-    elif any(graph.waits[actor].kind == "task" for actor in members):
+    elif any(graph.waits[actor].kind == Kind.TASK for actor in members):
         what = f"{'waits' if len(members) == 1 else 'wait'} for tasks queued behind, in one pool"
         advice = "do not wait for a future inside a task of the same executor; use a second one"
     else:
@@ -70,66 +69,6 @@ def explain_deadlock(members: Sequence[Actor], graph: WaitGraph) -> Cause | None
         lambda culprits, _: f"{culprits} {what}",
         evidence=list(dict.fromkeys(evidence))[:_MOST_NOTES],
         help=[advice],
-    )
-
-
-def explain_inherited_lock(actor: Actor, graph: WaitGraph) -> Cause | None:
-    lock = wanted_lock(actor)
-    parent = actor.job.parent(actor.process)
-    if lock and lock.is_inherited and not lock.is_shared and not context.ends_soon(actor):
-        name, threads = lock_name(lock), actor.job.actors(parent) if parent else []
-        holders = [
-            other
-            for other in (*threads, actor)
-            if any(h.key == lock.key for h in other.thread.holds)
-        ]
-        evidence = [
-            f"in the parent, {_holding(holder, lock)}"
-            for holder in holders[:1]
-            if holder is not actor
-        ]
-        is_known = bool(holders) or lock.has_owner_ended
-        evidence += ["its holder is unknown; no thread of this process has it"] * (not is_known)
-        confidence: Confidence = "confirmed" if is_known else "likely"
-    elif _waits_for_openmp(actor):
-        name, confidence = "OpenMP's threads", "likely"
-        evidence = ["OpenMP was used before the fork, and its threads did not come along"]
-    else:
-        return None
-    advice = (
-        'start the child with the "forkserver" or "spawn" method, or make the lock in the child'
-    )
-    if LOADER_WORKER.find(actor.frames):
-        advice = 'pass multiprocessing_context="forkserver" to the DataLoader, '
-        advice += "or make the lock in worker_init_fn"
-    if not lock:
-        advice = (
-            'use the "forkserver" or "spawn" method, or `torch.set_num_threads(1)` in the child'
-        )
-    since = ", held at the fork by a thread that it does not have" if lock else ", lost in a fork"
-    return Cause(
-        "fork-inherited-lock",
-        confidence,
-        [actor],
-        lambda culprits, _: f"{culprits.waits} for {name}{since}",
-        evidence=evidence,
-        help=[advice],
-    )
-
-
-def _waits_for_openmp(actor: Actor) -> bool:
-    """A team's threads are native ones; a child that has none waits for its parent's."""
-    syscall = actor.thread.syscall
-    libraries = (
-        [frame.library for frame in actor.thread.native[-3:]] + [syscall.library or ""]
-        if syscall
-        else []
-    )
-    return (
-        actor.process.is_fork
-        and actor.motion is Motion.BLOCKED
-        and any(library.startswith(_OPENMP) for library in libraries)
-        and not any(other.motion.is_work for other in actor.siblings)
     )
 
 
@@ -186,7 +125,7 @@ def _releases_soon(holder: Actor, lock: Lock) -> bool:
 
 def explain_stuck_holder(actor: Actor, graph: WaitGraph) -> Cause | None:
     """The end of the chain holds a lock, or keeps its holder waiting, and has no better reason."""
-    waiters = context.waiters_by("lock", actor, graph)
+    waiters = context.waiters_by(Kind.LOCK, actor, graph)
     if (
         not waiters
         or actor.motion.is_work
@@ -206,12 +145,12 @@ def explain_stuck_holder(actor: Actor, graph: WaitGraph) -> Cause | None:
     is_sure = (
         graph.waits[waiter].is_certain and context.is_lasting(actor) and not idle.is_serving(actor)
     )
-    doing, name = wording.activity(actor), lock_name(lock)
+    doing, name = activity_of(actor), lock_name(lock)
     return Cause(
         "lock-held",
         "likely" if is_sure else "possible",
         [actor],
         lambda culprits, _: f"{culprits.is_} {doing}, and {name} stays locked meanwhile",
-        evidence=[_holding(holder, lock)],
+        evidence=[holding(holder, lock)],
         help=["release the lock before this wait, or give the wait a timeout"],
     )

@@ -1,19 +1,16 @@
-"""Results that will never come, and pipes that nobody empties."""
+"""Results that will never come, because whoever owed them has ended."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from hangscope.analyzers import idle, wording
 from hangscope.analyzers.actor import Actor
 from hangscope.analyzers.causes import context
 from hangscope.analyzers.causes.cause import Cause
-from hangscope.analyzers.graph import WaitGraph
+from hangscope.analyzers.graph import Kind, WaitGraph
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.waits.workers import POOL_RESULT, pool_workers
-from hangscope.diagnosis import Confidence
-from hangscope.frames import PROCESS_MESSAGE
 
 _REPLACED_SECONDS = 0.1  # a pool's first workers all start within moments of each other
 _STANDARD_HANDOFFS = ("/queue.py", "/threading.py", "/futures/_base.py")
@@ -21,7 +18,7 @@ _WATCH_WORKERS = "wait with a timeout and check that the worker is alive, or use
 
 
 def explain_dead_worker(actor: Actor, graph: WaitGraph) -> Cause | None:
-    waiters = context.waiters_by("message", actor, graph)
+    waiters = context.waiters_by(Kind.MESSAGE, actor, graph)
     if actor.process.state != "zombie" or not waiters or context.ends_soon(waiters[0]):
         return None
     how, parent = wording.ended(actor.process.exit_status), wording.subject(waiters)
@@ -41,10 +38,9 @@ def explain_lost_result(actor: Actor, graph: WaitGraph) -> Cause | None:
     )
     if not is_waiting or context.ends_soon(actor) or idle.is_serving(actor):
         return None
-    finder = {"pool": _lost_task, "message": _lost_sender}.get(
-        context.own_wait(actor, graph), _lost_thread
-    )
-    if (loss := finder(actor)) is None:
+    finders = {Kind.POOL: _lost_task, Kind.MESSAGE: _lost_sender}
+    kind = context.own_wait(actor, graph)
+    if (loss := finders[kind](actor) if kind in finders else _lost_thread(actor)) is None:
         return None
     return Cause(
         "worker-lost",
@@ -113,57 +109,4 @@ def _lost_thread(actor: Actor) -> _Loss | None:
         bool(threads) and not others,
         evidence or ["no thread is left to serve it"],
         advice,
-    )
-
-
-def explain_pipe_cycle(members: Sequence[Actor], graph: WaitGraph) -> Cause:
-    writers = [actor for actor in members if graph.waits[actor].kind == "full pipe"]
-    writer = next((w for w in writers if not set(graph.targets(w)) & set(writers)), writers[0])
-    readers = [actor for actor in members if actor in graph.targets(writer)]
-    is_queue = any(PROCESS_MESSAGE.matches(frame) for frame in writer.frames)
-    child = wording.subject([writer.job.main(writer.process)])
-    parent = wording.subject(readers)
-    advice = "read the output while waiting: `communicate()` or `subprocess.run`, not `wait()`"
-    confidence: Confidence = "confirmed" if all(a.wakes_in is None for a in members) else "likely"
-    if any(
-        other.user_frames and not idle.is_parked(other)
-        for r in readers
-        for other in r.siblings
-        if other not in members
-    ):
-        confidence = "possible"  # another thread may be reading, slowly
-    return Cause(
-        "pipe-full",
-        confidence,
-        # The parent first: its line is the one to change.
-        [*readers, writer],
-        lambda *_: (
-            f"{child} cannot write to a full pipe, while {parent.waits} for it and does not read"
-        ),
-        help=[
-            "get everything from the queue before joining the process that fills it"
-            if is_queue
-            else advice
-        ],
-    )
-
-
-def explain_unread_pipe(actor: Actor, graph: WaitGraph) -> Cause | None:
-    """The reader is outside the job, or is itself stuck for no better reason."""
-    if context.own_wait(actor, graph) == "full pipe":
-        summary = "cannot write to a full pipe, whose reader is outside the job"
-    elif context.waiters_by("full pipe", actor, graph) and not actor.motion.is_work:
-        summary = (
-            f"is {wording.activity(actor)}, and does not read the pipe that another has filled"
-        )
-    else:
-        return None
-    if context.ends_soon(actor):
-        return None
-    return Cause(
-        "pipe-full",
-        "possible",
-        [actor],
-        lambda culprits, _: f"{culprits} {summary}",
-        help=["keep reading that pipe, or send the output to a file"],
     )

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from hangscope.analyzers import control_flow, idle, motion, wording
+from hangscope.analyzers.activity import activity_of
 from hangscope.analyzers.actor import Actor
 from hangscope.analyzers.calls import current_call, may_wait_on_handle
-from hangscope.analyzers.causes.cause import Cause
+from hangscope.analyzers.causes.cause import LET_IT_FINISH, Cause
 from hangscope.analyzers.causes.context import SHORT_WAIT, waiting_meeting
 from hangscope.analyzers.causes.ranks.mismatch import uneven_work
 from hangscope.analyzers.causes.ranks.rendezvous import never_came
@@ -17,13 +18,13 @@ from hangscope.diagnosis import Confidence
 
 def explain_absence(party: Party, graph: WaitGraph) -> Cause | None:
     meeting, is_certain = waiting_meeting(party, graph)
-    if meeting is None or (isinstance(party, Actor) and party.job.is_post_mortem):
+    if meeting is None:
         return None
     if not isinstance(party, Actor) and meeting.call.operation == "init_process_group":
         return never_came(party, meeting, "possible")
     if not isinstance(party, Actor) or _is_unreadable(party):
         return _unseen(party, meeting, graph)
-    waiter = next(iter(meeting.calls))
+    waiter = meeting.first
     if party.motion.is_work or _wakes_soon(party, waiter):
         return _slow(party, is_certain)
     if party.motion is Motion.POLLING and (call := current_call(party)) and call.number is None:
@@ -82,7 +83,7 @@ def _hands_out_requests(server: Actor, meeting: Meeting) -> bool:
 
 
 def _slow(actor: Actor, is_certain: bool) -> Cause:
-    doing = wording.activity(actor)
+    doing = activity_of(actor)
     evidence = []
     if actor.motion is Motion.SPINNING:
         evidence.append("it stays at one line, so samples cannot tell long work from a busy wait")
@@ -97,16 +98,16 @@ def _slow(actor: Actor, is_certain: bool) -> Cause:
             f"{culprits.verb('is', 'are')} {'still ' * actor.motion.is_work}{doing}"
         ),
         evidence=evidence,
-        help=["let it finish; if it may outlast the group's timeout, raise that"],
+        help=[LET_IT_FINISH],
         status="slow",
     )
 
 
 def _absent(actor: Actor, meeting: Meeting, is_certain: bool) -> Cause:
-    call, doing, left = meeting.call, wording.activity(actor), actor.wakes_in
+    call, doing, left = meeting.call, activity_of(actor), actor.wakes_in
     evidence = []
     loop = actor.innermost_loop[1] if actor.innermost_loop else None
-    is_endless = bool(loop and loop.endless and _is_polling(actor, next(iter(meeting.calls))))
+    is_endless = bool(loop and loop.endless and _is_polling(actor, meeting.first))
     if loop and is_endless:
         evidence.append(f"the `while True` at line {loop.start} has no way out")
     elif left is not None and left > SHORT_WAIT:

@@ -13,10 +13,11 @@ from hangscope.analyzers.causes.process.exiting import exit_blocked
 from hangscope.analyzers.causes.process.files import held_by_job
 from hangscope.analyzers.causes.process.gil import explain_gil
 from hangscope.analyzers.causes.process.locks import explain_deadlock
-from hangscope.analyzers.causes.process.workers import explain_pipe_cycle
+from hangscope.analyzers.causes.process.pipes import explain_pipe_cycle
 from hangscope.analyzers.causes.ranks.mismatch import explain_mismatch
+from hangscope.analyzers.causes.ranks.partings import explain_parting, only_condition
 from hangscope.analyzers.causes.ranks.stalled import stalled
-from hangscope.analyzers.graph import Meeting, Node, WaitGraph
+from hangscope.analyzers.graph import Kind, Meeting, Node, WaitGraph
 from hangscope.analyzers.waits.exits import is_exiting
 from hangscope.diagnosis import Confidence
 
@@ -58,7 +59,7 @@ def explain_cycle(cycle: Sequence[Node], graph: WaitGraph) -> Cause | None:
             cause.code = "rendezvous-incomplete"
             cause.help = ["every rank must call new_group, in the same order, members or not"]
         return cause
-    return _cycle(calls, confidence)
+    return explain_parting(calls, graph, confidence) or _cycle(calls, confidence)
 
 
 def _explain_local(
@@ -70,19 +71,22 @@ def _explain_local(
     if exits:
         return None
     kinds = {graph.waits[actor].kind: actor for actor in actors}
-    if "gil" in kinds:
-        keeper = graph.targets(kinds["gil"])[0]
+    if Kind.GIL in kinds:
+        keeper = graph.targets(kinds[Kind.GIL])[0]
         return explain_gil(keeper, graph) if isinstance(keeper, Actor) else None
-    if "full pipe" in kinds:
+    if Kind.FULL_PIPE in kinds:
         return explain_pipe_cycle(actors, graph)
     # Those who merely wait in a collective are victims of whoever brought a lock into it.
     holders = {
-        t for a in actors if graph.waits[a].kind in ("lock", "file lock") for t in graph.targets(a)
+        t
+        for a in actors
+        if graph.waits[a].kind in (Kind.LOCK, Kind.FILE_LOCK)
+        for t in graph.targets(a)
     }
     members = [a for a in actors if a in holders or not isinstance(graph.targets(a)[0], Meeting)]
     members.sort(key=lambda actor: (actor.rank or 0, actor.process.pid, actor.thread.tid))
-    if "file lock" in kinds:
-        return held_by_job(members, kinds["file lock"], "likely")
+    if Kind.FILE_LOCK in kinds:
+        return held_by_job(members, kinds[Kind.FILE_LOCK], "likely")
     if main := next(filter(is_exiting, actors), None):
         keepers = [target for target in graph.targets(main) if isinstance(target, Actor)]
         return exit_blocked(main, keepers or [main], is_sure=True)
@@ -118,12 +122,15 @@ def _cycle(calls: dict[Actor, Call], confidence: Confidence) -> Cause:
         what = "in different process groups"
         advice = "ranks that share several groups must use them in the same order"
     members = sorted(calls, key=lambda actor: actor.rank or 0)
+    guarded, condition = only_condition(calls) or (None, None)
     return Cause(
         "collective-cycle",
         confidence,
         members,
         lambda *_: f"{_whole(members)} wait for each other, {what}",
+        evidence=[f"only one side has taken the `if` at {condition}"] if condition else [],
         help=[advice],
+        shown=guarded,
     )
 
 

@@ -22,9 +22,9 @@ _MOST_TRIED = 3
 def recorded_mismatches(graph: WaitGraph) -> Iterator[tuple[GroupKey, Cause]]:
     """At most one for each group. It sees ranks that have gone on, or ended, too."""
     stuck: dict[GroupKey, list[Meeting]] = defaultdict(list)
-    for node in graph.nodes:
-        if isinstance(node, Meeting) and node.call.number and node.call.group.operations:
-            stuck[node.call.group.key].append(node)
+    for meeting in graph.meetings:
+        if meeting.call.number and meeting.call.group.operations:
+            stuck[meeting.call.group.key].append(meeting)
     for key, meetings in stuck.items():
         held = {actor.rank: (actor, call) for m in meetings for actor, call in m.calls.items()}
         numbers = sorted({meeting.call.number or 0 for meeting in meetings})[:_MOST_TRIED]
@@ -40,7 +40,7 @@ def recorded_mismatches(graph: WaitGraph) -> Iterator[tuple[GroupKey, Cause]]:
 
 
 def _sides(meeting: Meeting, number: int, held: dict[int | None, tuple[Actor, Call]]) -> list[Side]:
-    job, group = next(iter(meeting.calls)).job, meeting.call.group
+    job, group = meeting.first.job, meeting.call.group
     made = [
         (rank, own, op)
         for rank in group.ranks

@@ -67,5 +67,5 @@ def _has_just_left(party: Party, graph: WaitGraph) -> bool:
     if not isinstance(party, Actor) or not party.samples:
         return False
     last_seen = party.samples[-1].at
-    waiting = (n for layer in graph.behind([party]) for n in layer if isinstance(n, Actor))
-    return sum(sample.at > last_seen for sample in next(waiting, party).samples) < 3
+    waiter = next(graph.actors_behind(party), party)
+    return sum(sample.at > last_seen for sample in waiter.samples) < 3

@@ -14,7 +14,7 @@ from hangscope.diagnosis import Confidence, Location
 Side = dict[Actor, Call]
 
 
-def _first(side: Side) -> tuple[Actor, Call]:
+def first_of(side: Side) -> tuple[Actor, Call]:
     return next(iter(side.items()))
 
 
@@ -26,11 +26,11 @@ def explain_mismatch(sides: Sequence[Side], confidence: Confidence) -> Cause:
     odd, usual = sides[by_weight[0]], sides[by_weight[-1]]
     is_tie = weights[by_weight[-2]] == weights[by_weight[-1]]
     culprits = [actor for side in sides if is_tie or side is not usual for actor in side]
-    (odd_actor, odd_call), (usual_actor, usual_call) = _first(odd), _first(usual)
+    (odd_actor, odd_call), (usual_actor, usual_call) = first_of(odd), first_of(usual)
 
     for inside, outside in ((usual, odd), (odd, usual)):
         if len(sides) == 2 and (
-            loop := control_flow.loop_left(_first(inside)[0], _first(outside)[0])
+            loop := control_flow.loop_left(first_of(inside)[0], first_of(outside)[0])
         ):
             return uneven_work(culprits, list(inside), list(outside), loop, confidence)
 
@@ -52,7 +52,7 @@ def explain_mismatch(sides: Sequence[Side], confidence: Confidence) -> Cause:
 
 def _with_those_let_go(sides: Sequence[Side]) -> Sequence[Side]:
     """Ranks that got through a broadcast, and wait in a later collective, are on its side."""
-    calls = [_first(side)[1] for side in sides]
+    calls = [first_of(side)[1] for side in sides]
     rooted = [i for i, call in enumerate(calls) if call.operation in torch.ROOTED and call.number]
     if len(sides) < 3 or not rooted:
         return sides
@@ -66,9 +66,9 @@ def _with_those_let_go(sides: Sequence[Side]) -> Sequence[Side]:
 def _weights(sides: Sequence[Side]) -> list[int]:
     """Each side's size. Ranks that a rooted collective has let go count for that side."""
     weights = [len(side) for side in sides]
-    rooted = [i for i, side in enumerate(sides) if _first(side)[1].operation in torch.ROOTED]
+    rooted = [i for i, side in enumerate(sides) if first_of(side)[1].operation in torch.ROOTED]
     if len(rooted) == 1:
-        actor, call = _first(sides[rooted[0]])
+        actor, call = first_of(sides[rooted[0]])
         present = {other.rank for side in sides for other in side}
         counts = (actor.job.issued(r, call.group) for r in call.group.ranks if r not in present)
         weights[rooted[0]] += sum(
@@ -110,13 +110,14 @@ def _advice(odd: Actor, odd_call: Call, usual: Actor, usual_call: Call) -> str:
                 return (
                     "to run the model on one rank alone, call `model.module`, not the DDP wrapper"
                 )
-            return (
-                f"all ranks must take the `if` at {condition} alike, "
-                f"or {call.label} must move out of it"
-            )
+            return take_alike(condition, call)
     if "DDP all_reduce" in (odd_call.label, usual_call.label):
         return "every rank must run backward at every step, through the same parameters"
     return "every rank of a group must make the same collectives, in the same order"
+
+
+def take_alike(condition: Location, call: Call) -> str:
+    return f"all ranks must take the `if` at {condition} alike, or {call.label} must move out of it"
 
 
 def uneven_work(

@@ -25,7 +25,7 @@ def explain_differing_settings(meeting: Meeting) -> Cause | None:
     """Ranks that were told different things, whether or not all have come."""
     if meeting.call.operation != "init_process_group":
         return None
-    job = next(iter(meeting.calls)).job
+    job = meeting.first.job
     for name, read in _SETTINGS.items():
         values = {rank: value for rank, p in sorted(job.ranks.items()) if (value := read(p))}
         counts = Counter(values.values()).most_common()
@@ -70,7 +70,7 @@ def never_came(party: Party, meeting: Meeting, confidence: Confidence) -> Cause:
     status: Status = "hang"
     advice = f"every rank must call {label}; see what keeps this one from it"
     if isinstance(party, Absentee) and not party.has_exited:
-        point = next(iter(meeting.calls)).process.meeting_point or ""
+        point = meeting.first.process.meeting_point or ""
         is_local = point.startswith("localhost:")
         evidence = [f"the others meet at {point}"] * bool(point)
         evidence += ["ranks on other hosts could not be seen, and may still be starting"] * (

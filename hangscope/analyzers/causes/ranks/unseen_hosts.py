@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from hangscope import hostnames
 from hangscope.analyzers import hosts
 from hangscope.analyzers.causes.cause import Cause
-from hangscope.analyzers.graph import Absentee, Meeting, WaitGraph
+from hangscope.analyzers.graph import Absentee, WaitGraph
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.wording import Subject, duration
 from hangscope.model import Host
@@ -23,7 +23,7 @@ def explain_unseen_hosts(job: Job, graph: WaitGraph) -> Cause | None:
     awaited = [end for end in ends if isinstance(end, Absentee) and not end.has_exited]
     if not awaited or len(awaited) < len(ends) or next(graph.cycles(), None):
         return None
-    meetings = [node for node in graph.nodes if isinstance(node, Meeting)]
+    meetings = graph.meetings
     is_starting = all(meeting.call.is_rendezvous for meeting in meetings)
     names = Subject(hostnames.fold((host.name for host in missing), 24), len(missing) > 1)
     if missing[0].failure:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from hangscope.collectors.files.logs.notes import Note
 from hangscope.collectors.files.logs.roster import Roster
-from hangscope.model import Frame
+from hangscope.model import Crash, Frame, Process
 from hangscope.ranks import RankSet
 
 ABORT, KILL = -6, -9
@@ -24,6 +24,7 @@ _STATUSES = {
 }
 _ASKED_FOR = (0, -1, -2, -15, 130, 143)
 _TOP_LEVEL = ("<module>", "_run_module_as_main")
+GAVE_UP = ("timeout", "gave up", "watchdog stuck", "sizes differ")
 INTERRUPTS = ("KeyboardInterrupt", "SystemExit", "SignalException")
 _FROM_PEERS = re.compile(r"gloo|NCCL|c10d|monitoredBarrier|Timed out waiting|closed by peer")
 
@@ -119,3 +120,34 @@ def is_uncaught(note: Note) -> bool:
     frames = note.stacks[0].frames
     is_whole = not frames or frames[0].function in _TOP_LEVEL or _FROM_PEERS.search(note.text)
     return bool(is_whole) or "fatal" in note.fields or note.fields["exception"] in INTERRUPTS
+
+
+def record_end(
+    process: Process, notes: Sequence[Note], deaths: Sequence[Death], has_timeouts: bool
+) -> None:
+    """What befell a rank after its own timeout is a result of that."""
+    for note in notes:
+        if note.kind == "timeout":
+            return
+        if is_uncaught(note) and note.fields["exception"] not in INTERRUPTS:
+            frames = note.stacks[0].frames
+            process.crash = Crash(note.fields["exception"], note.fields["message"], frames)
+            return
+    if process.exception or any(note.kind in (*GAVE_UP, "peer lost") for note in notes):
+        return
+    # The watchdog aborts a rank that waited, and the launcher's line may be all that is left of it.
+    fatal = [d for d in deaths if d.is_unprompted and not (has_timeouts and d.status == ABORT)]
+    if fatal:
+        stacks = [
+            s for note in notes if note.fields.get("how") for s in note.stacks if s.is_current
+        ]
+        process.crash = Crash(frames=stacks[0].frames if stacks else [])
+        process.state, process.exit_status = "ended", fatal[0].status
+        handled = [note for note in notes if note.kind == "traceback"]
+        if handled and (fatal[0].status or 0) > 0:  # it printed the error itself, and left
+            last = handled[-1]
+            process.crash = Crash(
+                last.fields["exception"], last.fields["message"], last.stacks[0].frames
+            )
+    elif deaths:
+        process.exit_status = deaths[0].status

@@ -12,7 +12,7 @@ from hangscope.collectors.files.logs.notes import Note, Speaker, Stack
 from hangscope.collectors.files.logs.roster import Roster, is_in_subgroup
 from hangscope.collectors.files.recorded import recorded_process, role_of, still_thread
 from hangscope.frames import C10D, user_frames
-from hangscope.model import Capture, Crash, Group, Host, Process, Site
+from hangscope.model import Capture, Group, Host, LogEvent, Process, Site
 from hangscope.ranks import MAX_RANK, RankSet
 
 _SILENT = ("spoke", "size", "start", "label", "communicator")
@@ -20,56 +20,79 @@ _ABOUT_OTHERS = ("closing", "failed", "summary", "blamed", "died", "absent", "fo
 _ARGUMENTS = re.compile(
     r"\b(src|dst|tag|group) ?= ?((?<!p=)\d{1,7}(?=[,)])|(?<=group=)(?!None)[\w.]+)"
 )
-_GAVE_UP = ("timeout", "gave up", "watchdog stuck", "sizes differ")
 
 
 def to_capture(notes: Sequence[Note]) -> Capture:
     notes = endings.joined_chains(notes)
     roster = Roster(notes)
     deaths = list(endings.deaths(notes, roster))
+    own, nameless = _by_rank(notes, roster, deaths)
+    code = {place: text for note in notes for place, text in note.code.items()}
+    has_timeouts = any(note.kind in endings.GAVE_UP for note in notes)
+    deaths_of: dict[int | None, list[Death]] = defaultdict(list)
+    for death in deaths:
+        deaths_of[death.rank].append(death)
+
+    size = max(roster.stated_size or 0, max(own, default=-1) + 1)
+    processes = _ranks(own, roster, size)
+    for process, told in processes:
+        endings.record_end(process, told, deaths_of[process.rank], has_timeouts)
+        _read_arguments(process, code, size)
+    has_failed = has_timeouts or any(note.kind == "peer lost" for note in notes)
+    has_failed |= any(death.is_unprompted for death in deaths)
+    first_timeouts = {note.file: note.line for note in reversed(notes) if note.kind == "timeout"}
+    for told in _strangers(nameless):
+        processes.append((process := _process(told, None), told))
+        process.rank = roster.rank_of(told[0]) if process.role == "worker" else None
+        is_early = told[0].line < first_timeouts.get(told[0].file, told[0].line + 1)
+        if has_failed and is_early and process.role == "main":
+            its_deaths = [death for death in deaths_of[None] if death.note is told[0]]
+            endings.record_end(process, told, its_deaths, has_timeouts)
+
+    found = [process for process, _ in processes]
+    return Capture(_hosts(found, code), found, _events(nameless))
+
+
+def _by_rank(
+    notes: Sequence[Note], roster: Roster, deaths: list[Death]
+) -> tuple[dict[int, list[Note]], list[Note]]:
+    """What each rank said or was said of it, and the notes that are of no known rank."""
     own: dict[int, list[Note]] = defaultdict(list, {rank: [] for rank in roster.pids})
     nameless: list[Note] = []
     for note in notes:
         speaker = None if note.kind in _ABOUT_OTHERS or _role(note) else roster.rank_of(note)
         (nameless if speaker is None else own[speaker]).append(note)
     _claim_stacks(nameless, own, deaths)
-    notes += (others := list(_other_sides(notes)))
-    for note in others:
+    for note in (others := list(_other_sides(notes))):
         own[note.speaker.rank or 0].append(note)
-    for rank, note in _mentions(notes, roster, deaths):
+    for rank, note in _mentions([*notes, *others], roster, deaths):
         own[rank].append(note)
-    size = max(roster.stated_size or 0, max(own, default=-1) + 1)
-    groups = waits.groups_of(own, size)
-    has_timeouts = any(note.kind in _GAVE_UP for note in notes)
-    first_timeouts = {note.file: note.line for note in reversed(notes) if note.kind == "timeout"}
-    by_rank: dict[int | None, list[Death]] = defaultdict(list)
-    for death in deaths:
-        by_rank[death.rank].append(death)
+    return own, nameless
 
-    code = {place: text for note in notes for place, text in note.code.items()}
-    capture = Capture(log=[n.event() for n in nameless if n.kind not in (*_SILENT, "stacks")])
+
+def _ranks(
+    own: dict[int, list[Note]], roster: Roster, size: int
+) -> list[tuple[Process, list[Note]]]:
+    groups, ranks = waits.groups_of(own, size), []
     for rank, told in sorted(own.items()):
         process = _process(told, rank)
         process.pid = roster.pids.get(rank, process.pid)
         process.host = roster.hosts.get(rank, process.host)
         process.world_size = size if roster.stated_size else None
         process.groups = groups.get(rank, [])
-        _end(process, told, by_rank[rank], has_timeouts)
-        _read_arguments(process, code, size)
-        capture.processes.append(process)
-    has_failed = any(note.kind in (*_GAVE_UP, "peer lost") for note in notes)
-    has_failed |= any(death.is_unprompted for death in deaths)
-    for told in _strangers(nameless):
-        capture.processes.append(process := _process(told, None))
-        process.rank = roster.rank_of(told[0]) if process.role == "worker" else None
-        is_early = told[0].line < first_timeouts.get(told[0].file, told[0].line + 1)
-        if has_failed and is_early and process.role == "main":
-            _end(process, told, [d for d in by_rank[None] if d.note is told[0]], has_timeouts)
+        ranks.append((process, told))
+    return ranks
+
+
+def _hosts(processes: Sequence[Process], code: dict[tuple[str, int], str]) -> list[Host]:
     sites: dict[str, dict[int, Site]] = defaultdict(dict)
     for (file, line), text in code.items():
         sites[file][line] = Site(text)
-    capture.hosts = [Host(name, sites=sites) for name in {p.host: 0 for p in capture.processes}]
-    return capture
+    return [Host(name, sites=sites) for name in dict.fromkeys(p.host for p in processes)]
+
+
+def _events(notes: Sequence[Note]) -> list[LogEvent]:
+    return [note.event() for note in notes if note.kind not in (*_SILENT, "stacks")]
 
 
 def _main(note: Note) -> Stack | None:
@@ -153,7 +176,7 @@ def _strangers(notes: Sequence[Note]) -> list[list[Note]]:
 
 def _process(notes: Sequence[Note], rank: int | None) -> Process:
     process = recorded_process("log", rank=rank)
-    process.log = [note.event() for note in notes if note.kind not in (*_SILENT, "stacks")]
+    process.log = _events(notes)
     dumps = [note for note in notes if note.kind == "stacks" and note.fields["tool"] != "torch"]
     if not dumps:
         dumps = [note for note in notes if note.kind == "stacks" or endings.is_uncaught(note)][:1]
@@ -191,36 +214,3 @@ def _read_arguments(process: Process, code: dict[tuple[str, int], str], size: in
     call.locals = dict(_ARGUMENTS.findall(code.get(own[-1].position, ""))) | call.locals
     if (name := call.locals.get("group")) and not process.groups:
         process.groups = [Group(name, RankSet.span(0, size), has_unknown_members=True)]
-
-
-def _end(
-    process: Process, notes: Sequence[Note], deaths: Sequence[Death], has_timeouts: bool
-) -> None:
-    """What befell a rank after its own timeout is a result of that."""
-    for note in notes:
-        if note.kind == "timeout":
-            return
-        if endings.is_uncaught(note) and note.fields["exception"] not in endings.INTERRUPTS:
-            frames = note.stacks[0].frames
-            process.crash = Crash(note.fields["exception"], note.fields["message"], frames)
-            return
-    if process.exception or any(note.kind in (*_GAVE_UP, "peer lost") for note in notes):
-        return
-    # The watchdog aborts a rank that waited, and the launcher's line may be all that is left of it.
-    fatal = [
-        d for d in deaths if d.is_unprompted and not (has_timeouts and d.status == endings.ABORT)
-    ]
-    if fatal:
-        stacks = [
-            s for note in notes if note.fields.get("how") for s in note.stacks if s.is_current
-        ]
-        process.crash = Crash(frames=stacks[0].frames if stacks else [])
-        process.state, process.exit_status = "ended", fatal[0].status
-        handled = [note for note in notes if note.kind == "traceback"]
-        if handled and (fatal[0].status or 0) > 0:  # it printed the error itself, and left
-            last = handled[-1]
-            process.crash = Crash(
-                last.fields["exception"], last.fields["message"], last.stacks[0].frames
-            )
-    elif deaths:
-        process.exit_status = deaths[0].status

@@ -19,7 +19,7 @@ from hangscope.collectors.files.logs.excerpts import Sieve
 from hangscope.collectors.files.logs.form import Form
 from hangscope.collectors.files.logs.lines import lines_of
 from hangscope.collectors.files.logs.notes import NOBODY, Line, Note
-from hangscope.collectors.files.sources import Source
+from hangscope.collectors.files.source import Source
 
 FORMS = [*torch_forms.FORMS, *accelerator_forms.FORMS, *launcher_forms.FORMS]
 PART = 16 << 20

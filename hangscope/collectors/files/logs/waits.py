@@ -97,7 +97,6 @@ def _operation(note: Note, place: int) -> Operation:
         made.sizes = [[int(n[:18]) for n in shape]] if "dtype" in note.fields else []
         made.dtypes = [note.fields["dtype"]] if made.sizes else []
         return made
-    made.timed_out_after = (note.number("timeout") or 0) / 1000
     if (elements := note.number("elements")) is not None:
         made.sizes, made.dtypes = [[elements]], [""]
     return made

@@ -19,9 +19,10 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 from hangscope.collectors.files.kinds import HEAD, Kind, encoding_of, kind_of
+from hangscope.collectors.files.source import Source, unreadable
 from hangscope.errors import HangscopeError
 from hangscope.model import Gap
 
@@ -38,48 +39,6 @@ _DAMAGE = (
     *(tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError),
     *(EOFError, OSError, RuntimeError, ValueError),
 )
-
-
-class Source(NamedTuple):
-    name: str  # for people, with `/` between folders; an archive counts as a folder
-    path: str
-    size: int
-    start: int = 0
-    modified: float = 0.0
-
-    def open(self) -> IO[bytes]:
-        return io.BufferedReader(_Range(self))
-
-    def read(self, offset: int = 0, count: int | None = None) -> bytes:
-        left = max(self.size - offset, 0)
-        left = left if count is None else min(count, left)
-        with open(self.path, "rb", buffering=0) as file:
-            if self.start + offset:
-                file.seek(self.start + offset)
-            data = file.read(left)
-            while len(data) < left and (more := file.read(left - len(data))):
-                data += more
-            return data
-
-
-class _Range(io.RawIOBase):
-    def __init__(self, source: Source) -> None:
-        self._source, self._offset = source, 0
-
-    def readable(self) -> bool:
-        return True
-
-    seekable = readable
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._offset = max(0, offset + (0, self._offset, self._source.size)[whence])
-        return self._offset
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._source.read(self._offset, len(buffer))
-        buffer[: len(data)] = data
-        self._offset += len(data)
-        return len(data)
 
 
 class Unpacker:
@@ -221,7 +180,3 @@ def _too_large(name: str) -> HangscopeError:
         f"{name} unpacks to over {MOST_UNPACKED >> 30} GiB, or {_MOST_RATIO} times its size",
         "unpack it yourself, and pass the files that matter",
     )
-
-
-def unreadable(name: str, error: OSError) -> Gap:
-    return Gap(f"{name} cannot be read ({error.strerror})", "ask its owner for a copy")

@@ -1,0 +1,117 @@
+"""A cycle across groups that is only the result of some ranks taking another way through the code.
+
+On a device mesh nearly every mistake ends as a cycle: one rank waits in a small group, and its
+peers in another group for it. Most members of such a cycle are victims.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import permutations
+
+from hangscope.analyzers import alignment, control_flow, wording
+from hangscope.analyzers.actor import Actor
+from hangscope.analyzers.call import Call
+from hangscope.analyzers.causes.cause import Cause
+from hangscope.analyzers.causes.ranks.mismatch import Side, take_alike, uneven_work
+from hangscope.analyzers.graph import WaitGraph
+from hangscope.diagnosis import Confidence, Location
+
+_MOST_PLACES = 8  # they are compared in pairs
+
+
+def explain_parting(cycle: Side, graph: WaitGraph, confidence: Confidence) -> Cause | None:
+    return _uneven(_places(cycle), graph, confidence) or _lone_call(cycle, graph, confidence)
+
+
+def only_condition(cycle: Side) -> tuple[Actor, Location] | None:
+    """A member under an `if` that no other place is under, where they are under none of theirs."""
+    pairs = list(permutations(_places(cycle), 2))
+    guards = {pair: found for pair in pairs if (found := control_flow.own_condition(*pair))}
+    guarded = {actor for actor, _ in guards}
+    if len(guarded) != 1 or any(pair not in guards for pair in pairs if pair[0] in guarded):
+        return None
+    (actor, _), condition = next(iter(guards.items()))
+    return actor, condition
+
+
+def _places(cycle: Side) -> list[Actor]:
+    """One member for each place in the user's code."""
+    places = [group[0] for group in alignment.by_path(list(cycle))]
+    is_comparable = len(places) <= _MOST_PLACES and all(actor.user_frames for actor in places)
+    return places if is_comparable else []
+
+
+def _waiting(actor: Actor, graph: WaitGraph) -> Side:
+    """All ranks of the job that wait for others, in the cycle or behind it."""
+    return actor.job.remembered(
+        ("waiting", graph),
+        lambda: {a: call for m in graph.meetings for a, call in m.calls.items() if a.is_main},
+    )
+
+
+def _uneven(places: Sequence[Actor], graph: WaitGraph, confidence: Confidence) -> Cause | None:
+    left = {
+        pair: loop for pair in permutations(places, 2) if (loop := control_flow.loop_left(*pair))
+    }
+    if not left or any(pair[::-1] in left for pair in left):
+        return None
+    (inside, outside), loop = next(iter(left.items()))
+    everywhere = inside.job.remembered(
+        ("places", graph), lambda: alignment.by_path(list(_waiting(inside, graph)))
+    )
+    looping = [
+        a for group in everywhere if control_flow.loop_left(group[0], outside) for a in group
+    ]
+    done = [a for group in everywhere if control_flow.loop_left(inside, group[0]) for a in group]
+    if not (looping and done):
+        return None
+    culprits = looping + done if len(looping) == len(done) else min(looping, done, key=len)
+    return uneven_work(culprits, looping, done, loop, confidence)
+
+
+def _lone_call(cycle: Side, graph: WaitGraph, confidence: Confidence) -> Cause | None:
+    """Did some make a call of their own, or the others skip it? Ranks that stand exactly where
+    those others do show which is usual, by how many calls they have made on their own such group.
+    """
+    if (found := only_condition(cycle)) is None:
+        return None
+    guarded, condition = found
+    call, place = cycle[guarded], alignment.path(guarded)
+    others = [a for a in cycle if alignment.path(a) != place and (a.rank or 0) in call.group.ranks]
+    if call.is_point_to_point or not (call.number and call.is_group_known and others):
+        return None
+    waiting = _waiting(guarded, graph)
+    positions = {_position(actor, cycle[actor]) for actor in others}
+    callers = [actor for actor in waiting if alignment.path(actor) == place]
+    counts = {
+        actor: _issued_on_its_own(actor, guarded, call)
+        for actor, own in waiting.items()
+        if _position(actor, own) in positions
+    }
+    without = [actor for actor, count in counts.items() if count == call.number - 1]
+    made_it = len(callers) + sum(count == call.number for count in counts.values())
+    if not without or len(without) == made_it:
+        return None
+    is_extra, peers = made_it < len(without), wording.subject(without)
+    if is_extra:
+        summary = f"{wording.subject(callers).is_} in {call.label}, and {peers} went on without it"
+    else:
+        summary = f"{peers} went on without {call.label}, in which {wording.subject(callers).waits}"
+    culprits = callers if is_extra else without
+    advice = take_alike(condition, call)
+    return Cause("collective-mismatch", confidence, culprits, lambda *_: summary, help=[advice])
+
+
+def _position(actor: Actor, call: Call) -> object:
+    return alignment.path(actor), call.operation, call.number
+
+
+def _issued_on_its_own(actor: Actor, caller: Actor, call: Call) -> int | None:
+    """On the call's group, or its like: a mesh makes every rank's groups in one order."""
+    if own := actor.job.group_of(actor.rank or 0, call.group):
+        return own.count
+    for theirs, ours in zip(caller.process.groups, actor.process.groups, strict=False):
+        if theirs.key == call.group.key and len(ours.ranks) == len(theirs.ranks):
+            return ours.count
+    return None

@@ -1,0 +1,78 @@
+"""What a capture keeps of an observed process: a copy, with its secrets masked."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from hangscope.collectors.live import identity
+from hangscope.collectors.live.observer import Observer
+from hangscope.collectors.redact import Redactor
+from hangscope.model import Gap, Process, Thread
+
+
+def process_record(
+    observer: Observer, redactor: Redactor, host: str, began_at: float, gaps: list[Gap]
+) -> Process:
+    member = observer.member
+    return Process(
+        host=host,
+        pid=member.pid,
+        parent=member.stat.parent,
+        inner_pid=observer.inner_pid if observer.inner_pid != member.pid else None,
+        name=redactor.text(member.stat.name),
+        command=redactor.command(member.command),
+        environment=redactor.environment(member.environment),
+        is_python=member.is_python,
+        is_fork=member.stat.is_fork,
+        age=round(began_at - member.stat.started_at, 2),
+        meeting_point=redactor.text(identity.meeting_point(member) or "") or None,
+        exception=observer.interior.exception,
+        exception_message=redactor.message(observer.interior.exception_message),
+        is_in_program=observer.interior.is_in_program,
+        has_started_threads=observer.interior.has_started_threads,
+        ended_workers=[
+            replace(w, name=redactor.text(w.name)) for w in observer.interior.ended_workers
+        ],
+        pipes=observer.pipes,
+        has_attended_terminal=observer.has_attended_terminal,
+        role=member.role,
+        rank=member.rank,
+        world_size=member.world_size,
+        state=observer.state,
+        exit_status=observer.exit_status,
+        tracer=observer.tracer,
+        threads=[_thread_record(thread, redactor) for thread in list(observer.threads.values())],
+        groups=observer.groups,
+        listening=[redactor.text(address) for address in observer.sockets.listening],
+        unanswered=observer.sockets.unanswered,
+        versions={name: version for name, version in observer.versions.items() if version},
+        accelerator=observer.accelerator,
+        gaps=[*gaps, *observer.gaps],
+    )
+
+
+def _thread_record(thread: Thread, redactor: Redactor) -> Thread:
+    samples = [replace(sample) for sample in thread.samples]
+    stacks = [
+        [
+            replace(
+                frame,
+                file=redactor.path(frame.file),
+                locals={name: redactor.path(value) for name, value in frame.locals.items()},
+            )
+            for frame in stack
+        ]
+        for stack in thread.stacks
+    ]
+    syscall, lock = thread.syscall, thread.file_lock
+    return replace(
+        thread,
+        name=redactor.text(thread.name),
+        samples=samples,
+        stacks=stacks,
+        syscall=replace(syscall, path=redactor.path(syscall.path))
+        if syscall and syscall.path
+        else syscall,
+        descriptors=[replace(d, target=redactor.path(d.target)) for d in thread.descriptors],
+        file_lock=lock and replace(lock, path=redactor.path(lock.path)),
+    )

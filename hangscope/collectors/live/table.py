@@ -1,0 +1,85 @@
+"""This host's processes, as a tree."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+
+from hangscope.collectors.live import procfs
+from hangscope.collectors.live.deadline import map_within
+from hangscope.collectors.live.member import Member, inspect
+
+_DEADLINE, _SECOND_DEADLINE = 3.0, 15.0
+
+
+# Whether a process, given with its ancestors, may be looked at.
+Limit = Callable[[int, Collection[int]], bool]
+
+
+class Table:
+    """This host's processes at one moment. Each is inspected only when it is asked for."""
+
+    def __init__(self, known: Mapping[int, Member] | None = None) -> None:
+        self.stats = {pid: stat for pid in procfs.numbered("/proc") if (stat := procfs.stat(pid))}
+        self._children: dict[int, list[int]] = defaultdict(list)
+        for stat in self.stats.values():
+            self._children[stat.parent].append(stat.pid)
+        self._members = {
+            pid: member
+            for pid, member in (known or {}).items()
+            if (stat := self.stats.get(pid))
+            and (stat.start_ticks, stat.name) == (member.stat.start_ticks, member.first_name)
+        }
+        self.own_ancestors = set(self.ancestors(os.getpid()))
+
+    def narrow(self, limit: Limit) -> None:
+        """Forget all but those within the limit, their descendants, and their Slurm steps."""
+        pids = self.others(set())
+        verdicts = map_within(_DEADLINE, lambda p: limit(p, set(self.ancestors(p))), pids, lanes=4)
+        within = (pid for pid, verdict in zip(pids, verdicts, strict=True) if verdict is not False)
+        kept = set().union(*map(self.tree, within))
+        parents = {self.stats[pid].parent for pid in kept} & self.stats.keys()
+        kept |= {pid for pid in parents if self.stats[pid].name == "slurmstepd"}
+        self.stats = {pid: self.stats[pid] for pid in kept}
+        for children in self._children.values():
+            children[:] = [pid for pid in children if pid in kept]
+
+    def members(self, pids: Iterable[int]) -> list[Member]:
+        wanted = sorted(set(pids))
+        new = [self.stats[pid] for pid in wanted if pid not in self._members]
+        for stat, member in zip(new, map_within(_DEADLINE, inspect, new, lanes=4), strict=True):
+            self._members[stat.pid] = member or Member(stat, is_python="python" in stat.name)
+        return [self._members[pid] for pid in wanted]
+
+    def try_again(self) -> None:
+        """On a crowded host, a program that is not stuck can miss the deadline too."""
+        late = [m.stat for m in self._members.values() if m.is_python and not m.command]
+        for member in filter(None, map_within(_SECOND_DEADLINE, inspect, late)):
+            self._members[member.pid] = member
+
+    def member(self, pid: int) -> Member:
+        return self.members([pid])[0]
+
+    def ancestors(self, pid: int) -> Iterator[int]:
+        for _ in self.stats:
+            if pid not in self.stats or (pid := self.stats[pid].parent) not in self.stats:
+                return
+            yield pid
+
+    def tree(self, root: int) -> set[int]:
+        found, waiting = set(), [root]
+        while waiting:
+            if (pid := waiting.pop()) != os.getpid() and pid not in found:
+                found.add(pid)
+                waiting += self._children[pid]
+        return found
+
+    def below(self, parent: int, spared: Collection[int | None]) -> set[int]:
+        return set().union(*(self.tree(pid) for pid in self._children[parent] if pid not in spared))
+
+    def others(self, known: set[int]) -> list[int]:
+        skipped = known | {os.getpid()}
+        return [
+            p for p, stat in self.stats.items() if p not in skipped and not stat.is_kernel_thread
+        ]

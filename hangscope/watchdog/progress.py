@@ -1,0 +1,54 @@
+"""When a job last made progress, by what measure, and how long it may go without."""
+
+from __future__ import annotations
+
+import time
+from typing import Literal
+
+from hangscope.model import Incident, Trigger
+from hangscope.watchdog.channel import Channel, wait_for
+
+
+class Progress:
+    def __init__(self, channel: Channel, default_timeout: float) -> None:
+        self._channel, self._default_timeout = channel, default_timeout
+        self._allowed = 0.0
+        self.at = time.monotonic()
+
+    @property
+    def timeout(self) -> float:
+        asked = [peer.timeout for peer in self._channel.peers if peer.timeout]
+        return max(asked, default=self._default_timeout)
+
+    @property
+    def silence(self) -> float:
+        return time.monotonic() - self.at
+
+    def incident(self, trigger: Trigger) -> Incident:
+        patience, silence = max(self.timeout, self._allowed), round(self.silence, 1)
+        return Incident(trigger, patience, silence, self._measure, self._channel.step)
+
+    def poll(self) -> float | None:
+        """The time of progress that is later than `at`. Answers count at the next poll."""
+        self._channel.ask_for_progress()
+        allowed = max((peer.allowance for peer in self._channel.peers), default=0.0)
+        if allowed != self._allowed:  # the clock starts anew on entering and on leaving
+            self._allowed = allowed
+            return time.monotonic()
+        return self._latest if self._latest > self.at else None
+
+    def has_resumed(self) -> bool:
+        """Asks, and waits a moment for the answers."""
+        self._channel.ask_for_progress()
+        wait_for(lambda: not any(peer.is_asked for peer in self._channel.ranks), 0.2)
+        return self._latest > self.at
+
+    @property
+    def _latest(self) -> float:
+        return self._channel.heartbeat_at or self._channel.collective_at or 0.0
+
+    @property
+    def _measure(self) -> Literal["heartbeat", "collective", "activity"]:
+        if self._channel.heartbeat_at is not None:
+            return "heartbeat"
+        return "collective" if self._channel.collective_at and self._channel.ranks else "activity"
