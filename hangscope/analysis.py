@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from hangscope.analyzers import alignment
 from hangscope.analyzers.verdict import examine
 from hangscope.collectors import files
-from hangscope.errors import HangscopeError
+from hangscope.errors import missing_package
 from hangscope.report.json_report import to_json
 
 if TYPE_CHECKING:
@@ -90,7 +90,5 @@ def _frame(rows: Iterable[tuple[object, ...]], columns: dict[str, str]) -> panda
     try:
         import pandas
     except ImportError:
-        raise HangscopeError(
-            "data frames need pandas, which is not installed", "pip install 'hangscope[pandas]'"
-        ) from None
+        raise missing_package("pandas", "a data frame") from None
     return pandas.DataFrame(list(rows), columns=list(columns)).astype(columns)

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
 
-from hangscope.errors import HangscopeError
+from hangscope.errors import HangscopeError, missing_package
 
 _START_SECONDS = 180
 _PR_SET_PDEATHSIG = 1
@@ -42,12 +42,8 @@ def scenarios() -> dict[str, str]:
     }
 
 
-def _has_torch() -> bool:
-    return importlib.util.find_spec("torch") is not None
-
-
 def default_scenario() -> str:
-    return "mismatch" if _has_torch() else "lock-deadlock"
+    return "mismatch" if importlib.util.find_spec("torch") else "lock-deadlock"
 
 
 @contextlib.contextmanager
@@ -55,21 +51,15 @@ def running(scenario: str, ranks: int = 3) -> Iterator[int]:
     """The launcher's pid, once every rank has said that it is ready."""
     if scenario not in scenarios():
         raise HangscopeError(f"no scenario is called {scenario}", f"try {', '.join(scenarios())}")
-    is_distributed = "import torch" in scenario_source(scenario)
-    if is_distributed and not _has_torch():
-        raise HangscopeError(
-            "this scenario is a torchrun job, and torch is not installed beside hangscope",
-            "run `pip install torch` in hangscope's environment, or `pipx inject hangscope torch`",
-        )
-    if "import jax" in scenario_source(scenario) and not importlib.util.find_spec("jax"):
-        raise HangscopeError(
-            "this scenario is a JAX job, and JAX is not installed beside hangscope",
-            "run `pip install jax` in hangscope's environment, or `pipx inject hangscope jax`",
-        )
+    source = scenario_source(scenario)
+    for package in ("torch", "jax"):
+        if f"import {package}" in source and not importlib.util.find_spec(package):
+            raise missing_package(package, "this scenario")
+    is_distributed = "import torch" in source
     with tempfile.TemporaryDirectory(prefix="hangscope-demo-") as name:
         folder = Path(name)
         # A copy, so that it counts as the user's code and not as an installed package's.
-        (folder / "train.py").write_text(scenario_source(scenario))
+        (folder / "train.py").write_text(source)
         (folder / "sitecustomize.py").write_text(_ADMIT.format(pid=os.getpid()))
         launcher = _start(folder, _torchrun(ranks) if is_distributed else [])
         try:

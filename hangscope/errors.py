@@ -1,5 +1,8 @@
 """Errors meant for users."""
 
+import os
+import sys
+
 
 class HangscopeError(Exception):
     """Something the user can put right: `str(error)` is the cause, `remedy` what to do."""
@@ -7,3 +10,22 @@ class HangscopeError(Exception):
     def __init__(self, cause: str, remedy: str | None = None) -> None:
         super().__init__(cause)
         self.remedy = remedy
+
+
+def own_fault(error: Exception) -> HangscopeError:
+    return HangscopeError(
+        f"hangscope itself failed ({type(error).__name__}: {error})",
+        "please report this, with the traceback that HANGSCOPE_DEBUG=1 shows",
+    )
+
+
+def missing_package(package: str, needed_for: str) -> HangscopeError:
+    """pipx and uv keep hangscope in an environment that the user's own pip does not reach."""
+    command = f"{sys.executable} -m pip install {package}"
+    if os.path.exists(os.path.join(sys.prefix, "pipx_metadata.json")):
+        command = f"pipx inject hangscope {package}"
+    elif os.path.exists(os.path.join(sys.prefix, "uv-receipt.toml")):
+        command = f"uv pip install --python {sys.executable} {package}"
+    return HangscopeError(
+        f"{needed_for} needs {package}, which is not installed beside hangscope", f"run `{command}`"
+    )

@@ -11,7 +11,7 @@ from typing import NoReturn
 import click
 
 from hangscope.cli.commands import hangscope
-from hangscope.errors import HangscopeError
+from hangscope.errors import HangscopeError, own_fault
 
 EXIT_ERROR = 2
 
@@ -38,11 +38,8 @@ def main() -> None:
     except Exception as error:
         if os.environ.get("HANGSCOPE_DEBUG"):
             raise
-        # Exit code 1 would read as "the job hangs".
-        _fail(
-            f"hangscope itself failed ({type(error).__name__}: {error})",
-            "please report this, with the traceback that HANGSCOPE_DEBUG=1 prints",
-        )
+        fault = own_fault(error)  # exit code 1 would read as "the job hangs"
+        _fail(str(fault), fault.remedy)
 
 
 def _fail(cause: str, remedy: str | None) -> NoReturn:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from hangscope.errors import HangscopeError
+from hangscope.errors import missing_package
 
 if TYPE_CHECKING:
     from hangscope.collectors.hosts.transport import Transport
@@ -106,11 +106,11 @@ class Cluster:
 
             return Tpu(self.tpu, self.zone, extra, timeout)
         if self.ray is not None:
-            _require_extra("ray", "ray")
+            _require("ray", "--ray")
             from hangscope.collectors.hosts.ray_nodes import Ray
 
             return Ray(self.ray, timeout)
-        _require_extra("ClusterShell", "ssh")
+        _require("ClusterShell", "--hosts")
         from hangscope.collectors.hosts.host_lists import read_hostfile
         from hangscope.collectors.hosts.ssh import Ssh
 
@@ -118,9 +118,6 @@ class Cluster:
         return Ssh([*self.hosts, *listed], extra, timeout)
 
 
-def _require_extra(package: str, extra: str) -> None:
+def _require(package: str, option: str) -> None:
     if importlib.util.find_spec(package) is None:
-        raise HangscopeError(
-            f"{package} is not installed beside hangscope",
-            f"`pip install {package}`, which is hangscope's `{extra}` extra",
-        )
+        raise missing_package(package, option)

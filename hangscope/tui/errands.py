@@ -7,7 +7,7 @@ import threading
 import traceback
 from collections.abc import Callable
 
-from hangscope.errors import HangscopeError
+from hangscope.errors import HangscopeError, own_fault
 from hangscope.tui.session import Progress
 
 _PATIENCE = 30.0  # seconds
@@ -51,7 +51,7 @@ class Errands:
         except OSError as error:
             self._fail(HangscopeError(str(error)))
         except Exception as error:
-            cause = f"hangscope itself failed ({type(error).__name__}: {error})"
-            remedy = "please report this, with the traceback that HANGSCOPE_DEBUG=1 shows"
-            is_debugging = os.environ.get("HANGSCOPE_DEBUG")
-            self._fail(HangscopeError(cause, traceback.format_exc() if is_debugging else remedy))
+            fault = own_fault(error)
+            if os.environ.get("HANGSCOPE_DEBUG"):
+                fault.remedy = traceback.format_exc()
+            self._fail(fault)

@@ -9,6 +9,8 @@ import pytest
 from harness import hangscope, needs
 from left_behind import timeouts
 
+from hangscope.errors import missing_package
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -36,6 +38,21 @@ def test_help_loads_none_of_the_heavy_parts():
     imported = hangscope("--help", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr.split()
     assert "click" in imported
     assert not {"rich", "textual", "msgspec", "psutil", "hangscope.analyzers"} & set(imported)
+
+
+@pytest.mark.parametrize(
+    ("receipt", "command"),
+    [
+        ("pipx_metadata.json", "pipx inject hangscope ray"),
+        ("uv-receipt.toml", f"uv pip install --python {sys.executable} ray"),
+        ("pyvenv.cfg", f"{sys.executable} -m pip install ray"),
+    ],
+    ids=["pipx", "uv", "pip"],
+)
+def test_a_missing_package_is_added_as_hangscope_was(tmp_path, monkeypatch, receipt, command):
+    (tmp_path / receipt).touch()
+    monkeypatch.setattr(sys, "prefix", str(tmp_path))
+    assert missing_package("ray", "--ray").remedy == f"run `{command}`"
 
 
 @pytest.mark.long

@@ -14,7 +14,7 @@ from hangscope.analyzers.activity import activity_of
 from hangscope.analyzers.actor import Actor
 from hangscope.analyzers.call import DEVICE, Call
 from hangscope.analyzers.causes.ranks.disagreement import inputs, signature
-from hangscope.analyzers.graph import Absentee, Meeting, WaitGraph
+from hangscope.analyzers.graph import Absentee, WaitGraph
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.overview.states import States
 from hangscope.diagnosis import Location
@@ -50,8 +50,8 @@ def group_tables(job: Job, graph: WaitGraph, states: States) -> list[GroupTable]
     for rank, actor in states.leads.items():
         for group in actor.process.groups:
             views[group.key][rank] = group
-    for node in graph.nodes:
-        for actor, call in node.calls.items() if isinstance(node, Meeting) else ():
+    for meeting in graph.meetings:
+        for actor, call in meeting.calls.items():
             if actor.rank is not None:
                 held[call.group.key][actor.rank] = actor, call
     for key, calls in held.items():

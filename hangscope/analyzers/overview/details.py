@@ -44,9 +44,9 @@ class Details:
         self._places = {_page_key(address): index for index, address in enumerate(self.pages)}
         # A meeting's two sides are the same for all its members, and may be thousands of ranks.
         self._sides: dict[Meeting, tuple[Relation | None, Relation | None]] = {}
-        for node in graph.nodes:
-            if isinstance(node, Meeting) and len(node.calls) + len(graph.targets(node)) > _CROWD:
-                self._sides_of(node)
+        for meeting in graph.meetings:
+            if len(meeting.calls) + len(graph.targets(meeting)) > _CROWD:
+                self._sides_of(meeting)
 
     def place(self, address: Address) -> int | None:
         """Its index in `pages`."""

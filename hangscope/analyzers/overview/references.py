@@ -26,7 +26,7 @@ def reference(sentence: str, job: Job, near: Address | None) -> Reference:
         return "stacks"
     if numbers := set(map(int, _LINE.findall(sentence))):
         for event in (event for _, event in job.log if event.line in numbers):
-            if f"{event.file.rpartition('/')[2]}:{event.line}" in sentence:
+            if event.place in sentence:
                 return event
     if _COLLECTIVE.search(sentence) and any(process.groups for process in job.capture.processes):
         return "collectives"
