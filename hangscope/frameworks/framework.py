@@ -16,6 +16,7 @@ class Mistake(Enum):
     LONE_FORWARD = auto()  # some ranks run a model that DDP wraps
     UNUSED_PARAMETER = auto()  # some ranks wait for gradients that the others never sent
     DIVERGED = auto()  # ranks part inside the framework, under the same lines of the user's
+    OUT_OF_STEP = auto()  # all are in one of its routines, and some a call ahead
     CROSSED_TRANSFERS = auto()
     STRAY_COLLECTIVE = auto()  # among transfers
     FORKED = auto()

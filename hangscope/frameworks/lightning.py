@@ -46,6 +46,10 @@ LIGHTNING = Framework(
             "give every rank as many batches, or set `limit_train_batches` to the fewest; "
             "set `trainer.should_stop` on all, after `trainer.strategy.reduce_boolean_decision()`"
         ),
+        Mistake.OUT_OF_STEP: (
+            "ranks fall out of step where a hook calls `trainer.strategy.barrier()`, or logs with "
+            "`sync_dist=True`, on some ranks only; look for an early `return`"
+        ),
         Mistake.UNUSED_PARAMETER: (
             "every rank must return a loss at every step; if some skip parameters, use "
             '`strategy="ddp_find_unused_parameters_true"`'

@@ -1,6 +1,7 @@
 """Whatever goes wrong, the job is unharmed and the user gets what could be seen."""
 
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -12,7 +13,7 @@ import psutil
 import pytest
 from harness import HANGSCOPE, Verdict, hangscope, needs, needs_root, wait_until
 
-from hangscope.collectors.live import native, pyspy
+from hangscope.collectors.live import native, pyspy, session, table
 from hangscope.collectors.live.discovery import find_job
 from hangscope.collectors.live.helpers import Helpers
 from hangscope.collectors.live.session import LiveCapture
@@ -144,6 +145,46 @@ def test_a_broken_py_spy_is_a_gap(script, tmp_path, program, gap):
     assert f"{gap}; run `hangscope doctor`" in verdict.gaps
     doctor = hangscope("doctor", env={"HANGSCOPE_PY_SPY": str(tmp_path / "py-spy")})
     assert (doctor.returncode, f"blocked Python stacks: {gap}" in doctor.stdout) == (2, True)
+
+
+def slow_once(function, seconds):
+    calls = itertools.count()
+
+    def slowed(*arguments, **options):
+        time.sleep(0 if next(calls) else seconds)
+        return function(*arguments, **options)
+
+    return slowed
+
+
+def test_a_worker_that_is_read_late_on_a_crowded_host_is_still_python(script, monkeypatch):
+    job = script("open('/proc/self/comm', 'w').write('pt_data_worker'); ready(); time.sleep(1000)")
+    monkeypatch.setattr(table, "_DEADLINE", 0.2)
+    monkeypatch.setattr(table, "inspect", slow_once(table.inspect, 1))
+    assert table.Table().member(job.pid).is_python
+
+
+def test_a_process_that_missed_one_deadline_is_sampled_again(script, monkeypatch):
+    job = script("ready(); time.sleep(1000)")
+    monkeypatch.setattr(pyspy, "dump", slow_once(pyspy.dump, 1))
+    with Helpers() as helpers:
+        live = LiveCapture(find_job([job.pid]), helpers, job.pid)
+        with monkeypatch.context() as hurried:
+            hurried.setattr(session, "_SAMPLE_DEADLINE", 0.2)
+            live.sample()
+            assert "no answer" in live.snapshot().processes[0].gaps[0].problem
+        wait_until(lambda: not live.snapshot().processes[0].gaps, "the late sample")
+        live.sample()
+    assert len(live.snapshot().processes[0].main_thread.samples) == 2
+
+
+def test_py_spy_is_tried_again_after_one_timeout(script, tmp_path):
+    job = script("ready(); time.sleep(1000)")
+    program = f'mkdir "$0.ran" && exec sleep 1000; exec {pyspy.find_py_spy()} "$@"'
+    (tmp_path / "py-spy").write_text(f"#!/bin/sh\n{program}\n")
+    (tmp_path / "py-spy").chmod(0o755)
+    verdict = job.diagnose(env={"HANGSCOPE_PY_SPY": str(tmp_path / "py-spy")})
+    assert (verdict.status, verdict.gaps) == ("healthy", "")
 
 
 @needs_root

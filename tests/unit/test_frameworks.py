@@ -77,6 +77,13 @@ def test_a_value_logged_by_one_rank_at_the_end_of_an_epoch_is_no_uneven_work():
     assert "`self.log` the same names" in finding.help[0]
 
 
+def test_ranks_a_call_apart_in_one_routine_are_told_of_an_earlier_lone_call():
+    saving = [FIT, *inside("lightning/pytorch/callbacks/model_checkpoint.py:on_train_epoch_end")]
+    finding = cause_of([*saving, call("barrier")], [*saving, call("all_reduce")])
+    assert "`trainer.strategy.barrier()`" in finding.help[0]
+    assert "ModelCheckpoint monitors" in finding.help[1]
+
+
 def test_the_outer_framework_words_the_fix():
     train = [FIT, *inside("transformers/trainer.py:train")]
     gathers = [*train, *inside("accelerate/accelerator.py:gather"), call("all_gather")]

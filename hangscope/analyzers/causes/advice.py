@@ -87,11 +87,16 @@ def _reword_mismatch(cause: Cause, sides: Mapping[Actor, Call], frames: Sequence
         if (found := frameworks.collective_in(actor.frames))
     ]
     mistake = _shared_mistake(sides, pairs, guarded)
+    is_one_routine = len(suspects) == 2 and suspects[0].name == suspects[1].name and not guarded
+    if is_one_routine and frameworks.fix_for(Mistake.OUT_OF_STEP, frames):
+        mistake = Mistake.OUT_OF_STEP
     # A call that is under no condition is not the mistake where the other side's is.
     likely = [suspect for suspect in suspects if suspect.condition or not guarded]
     suspect = max(likely, key=lambda s: s.collective.weight, default=None)
     fixes = [fix] if mistake and (fix := frameworks.fix_for(mistake, frames)) else []
-    if suspect and (not fixes or suspect.collective.weight):
+    if suspect and suspect.collective.weight:
+        fixes.insert(0, _call_it_everywhere(suspect))
+    elif suspect and (not fixes or suspect.collective.fix):
         fixes.append(_call_it_everywhere(suspect))
     cause.help = fixes or cause.help
     if suspect and suspect.collective.weight == 1:

@@ -33,9 +33,7 @@ def find_jobs(limit: Limit | None) -> list[list[Member]]:
     table = Table()
     if limit:
         table.narrow(limit)
-    table.members(pids := table.others(table.own_ancestors))
-    table.try_again()
-    everyone = table.members(pids)
+    everyone = table.members(table.others(table.own_ancestors))
     tools = [m.pid for m in everyone if _is_hangscope(m) and not m.is_supervisor]
     taken = set().union(*map(table.tree, tools))
     seeds = [m for m in everyone if m.is_python or identity.has_launcher_rank(m)]

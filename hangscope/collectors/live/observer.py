@@ -66,7 +66,7 @@ class Observer:
         self.interior = Interior()
         self.used_fallback = False
         self.gaps: list[Gap] = []
-        self.is_unresponsive = False
+        self.is_unresponsive = False  # its last sample has not returned, and may yet
         self._shared = shared
         self.accelerator: Accelerator | None = None
         self.versions: dict[str, str] = {}
@@ -102,14 +102,20 @@ class Observer:
         for counts in self._issued.values():
             del counts[: max(0, sum(at <= since for at, _ in counts) - 1)]
 
-    def sample(self) -> bool:
-        """Always True, so that a caller with a deadline can tell that it returned."""
+    def sample(self) -> None:
+        self.is_unresponsive = True
+        try:
+            self._sample()
+        finally:
+            self.is_unresponsive = False
+
+    def _sample(self) -> None:
         pid = self.member.pid
         at = round(time.monotonic() - self._shared.began, 3)
         looks = procfs.look_at_threads(pid, at)
         self._read_state()
         if self.state in ("ended", "zombie"):
-            return True
+            return
         self.threads = {
             tid: self.threads.get(tid) or Thread(tid, look.name)
             for tid, look in looks.items()
@@ -130,7 +136,6 @@ class Observer:
             self.sockets = read_sockets(pid)
             self._read_waits(memory, looks)
             self._read_devices(memory)
-        return True
 
     def _read_devices(self, memory: Memory | None) -> None:
         member, shared = self.member, self._shared
@@ -200,7 +205,10 @@ class Observer:
         if memory and not (self.spy_error and self.spy_error.is_final):
             try:
                 spied = pyspy.dump(member.pid, self._shared.helpers)
+                self.spy_error = None
             except pyspy.SpyError as error:
+                # Once, a crowded host may be to blame.
+                error.is_final |= error.is_late and bool(self.spy_error and self.spy_error.is_late)
                 self.spy_error = error
         if witness and interpreter is None:
             member.world = witness.world(member.pid)

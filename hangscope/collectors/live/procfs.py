@@ -152,6 +152,12 @@ def look_at_threads(pid: int, at: float) -> dict[int, ThreadLook]:
     return looks
 
 
+def is_held_in_kernel(pid: int) -> bool:
+    """Whether some thread is in uninterruptible sleep, as on a dead mount."""
+    threads = (stat(pid, tid) for tid in numbered(f"/proc/{pid}/task"))
+    return any(thread and thread.state == "D" for thread in threads)
+
+
 def is_frozen(pid: int) -> bool:
     """Whether a cgroup freezer holds the process, as after `docker pause`."""
     for line in read(f"/proc/{pid}/cgroup").splitlines():

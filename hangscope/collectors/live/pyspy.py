@@ -24,9 +24,9 @@ _PTHREAD_BYTES = 1024
 
 
 class SpyError(Exception):
-    def __init__(self, reason: str, *, is_final: bool = False) -> None:
+    def __init__(self, reason: str, *, is_final: bool = False, is_late: bool = False) -> None:
         super().__init__(reason)
-        self.is_final = is_final
+        self.is_final, self.is_late = is_final, is_late
 
 
 @cache
@@ -48,7 +48,7 @@ def dump(pid: int, helpers: Helpers) -> list[SpyThread]:
         try:
             return _dump_once(pid, helpers, "--locals")
         except SpyError as error:
-            if error.is_final:
+            if error.is_final or error.is_late:
                 raise
     return _dump_once(pid, helpers)  # one odd local can fail a whole dump
 
@@ -65,7 +65,7 @@ def _dump_once(pid: int, helpers: Helpers, *options: str) -> list[SpyThread]:
         output, complaint = spy.communicate(timeout=DEADLINE)
     except subprocess.TimeoutExpired as error:
         end(spy)
-        raise SpyError(f"py-spy gave no answer in {DEADLINE:g} s", is_final=True) from error
+        raise SpyError(f"py-spy gave no answer in {DEADLINE:g} s", is_late=True) from error
     if spy.returncode < 0:
         raise SpyError(f"py-spy crashed (signal {-spy.returncode})")
     if spy.returncode:

@@ -84,9 +84,7 @@ class LiveCapture:
         self._shared.traffic = tcp.read_traffic()
         observers = [o for o in self._observers.values() if not o.is_unresponsive]
         lanes = min(4 * len(os.sched_getaffinity(0)), _MOST_LANES)
-        results = map_within(_SAMPLE_DEADLINE, Observer.sample, observers, lanes)
-        for observer, returned in zip(observers, results, strict=True):
-            observer.is_unresponsive = not returned
+        map_within(_SAMPLE_DEADLINE, Observer.sample, observers, lanes)
 
     def trim(self, seconds: float) -> None:
         """Keep only the samples that cover the last `seconds`."""

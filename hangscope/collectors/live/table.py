@@ -10,7 +10,7 @@ from hangscope.collectors.live import procfs
 from hangscope.collectors.live.deadline import map_within
 from hangscope.collectors.live.member import Member, inspect
 
-_DEADLINE, _SECOND_DEADLINE = 3.0, 15.0
+_DEADLINE, _SECOND_DEADLINE = 3.0, 8.0
 
 
 # Whether a process, given with its ancestors, may be looked at.
@@ -48,15 +48,13 @@ class Table:
     def members(self, pids: Iterable[int]) -> list[Member]:
         wanted = sorted(set(pids))
         new = [self.stats[pid] for pid in wanted if pid not in self._members]
-        for stat, member in zip(new, map_within(_DEADLINE, inspect, new, lanes=4), strict=True):
+        found = dict(zip(new, map_within(_DEADLINE, inspect, new, lanes=4), strict=True))
+        # On a crowded host, a program that is not stuck can miss the deadline too.
+        late = [s for s in new if found[s] is None and not procfs.is_held_in_kernel(s.pid)]
+        found |= dict(zip(late, map_within(_SECOND_DEADLINE, inspect, late), strict=True))
+        for stat, member in found.items():
             self._members[stat.pid] = member or Member(stat, is_python="python" in stat.name)
         return [self._members[pid] for pid in wanted]
-
-    def try_again(self) -> None:
-        """On a crowded host, a program that is not stuck can miss the deadline too."""
-        late = [m.stat for m in self._members.values() if m.is_python and not m.command]
-        for member in filter(None, map_within(_SECOND_DEADLINE, inspect, late)):
-            self._members[member.pid] = member
 
     def member(self, pid: int) -> Member:
         return self.members([pid])[0]
