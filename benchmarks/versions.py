@@ -22,6 +22,8 @@ def version_of(module: str, expression: str) -> str | None:
 options = options_parser(__doc__).parse_args()
 python, torch = version_of("platform", "python_version()"), version_of("torch", "__version__")
 cases = [c for c in bundled.CASES if not c.name.endswith(", healthy") and (torch or not c.ranks)]
+if torch and torch.startswith("2.0."):  # its gloo raises on a wrong world size, so nothing hangs
+    cases = [case for case in cases if case.code != "rendezvous-incomplete"]
 results = score(cases, options)
 right = [f"{sum(r[command] == 'right' for r in results)} of {len(results)}" for command in COMMANDS]
 user = "root" if os.geteuid() == 0 else "ordinary"

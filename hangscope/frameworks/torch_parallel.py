@@ -78,6 +78,10 @@ PIPELINE = Framework(
     "pipeline parallelism",
     [FramePattern("torch/distributed/pipelining/")],
     fixes={
+        Mistake.UNEVEN_STEPS: (
+            "every stage must call `step()` as often, though only the first has the data: "
+            "broadcast whether there is another batch"
+        ),
         Mistake.CROSSED_TRANSFERS: (
             "give every stage the same schedule and `n_microbatches`, and call `step()` as often "
             "on each"

@@ -67,3 +67,15 @@ def test_a_rank_that_left_the_loop_had_less_work():
     looping = [in_pairs(0, 6, STEP, pair=8, world=1)]
     behind = [in_pairs(r, 6, STEP, call("recv", src=0), pair=8, world=1) for r in range(2, 6)]
     assert blames([*looping, at_barrier(1, 6, 7), *behind], SOURCE) == [("uneven-work", "1")]
+
+
+@pytest.mark.parametrize(("issued_elsewhere", "culprits"), [(8, "0"), (9, "0-1")])
+def test_the_other_groups_settle_a_tie_only_by_having_made_no_more_calls(
+    issued_elsewhere, culprits
+):
+    next_step = in_pairs(1, 4, STEP, call("broadcast", group="pair 0"), pair=8, world=1)
+    ahead = [
+        in_pairs(r, 4, STEP, call("all_reduce"), pair=issued_elsewhere, world=2) for r in (2, 3)
+    ]
+    ranks = [gathering(0, 4), next_step, *ahead]
+    assert blames(ranks, SOURCE) == [("collective-mismatch", culprits)]

@@ -94,9 +94,7 @@ def _reword_mismatch(cause: Cause, sides: Mapping[Actor, Call], frames: Sequence
     likely = [suspect for suspect in suspects if suspect.condition or not guarded]
     suspect = max(likely, key=lambda s: s.collective.weight, default=None)
     fixes = [fix] if mistake and (fix := frameworks.fix_for(mistake, frames)) else []
-    if suspect and suspect.collective.weight:
-        fixes.insert(0, _call_it_everywhere(suspect))
-    elif suspect and (not fixes or suspect.collective.fix):
+    if suspect and (not fixes or suspect.collective.weight or suspect.collective.fix):
         fixes.append(_call_it_everywhere(suspect))
     cause.help = fixes or cause.help
     if suspect and suspect.collective.weight == 1:

@@ -26,6 +26,7 @@ from hangscope.analyzers.causes.ranks.crashed import explain_crash
 from hangscope.analyzers.causes.ranks.cycle import explain_cycle
 from hangscope.analyzers.causes.ranks.disagreement import recorded_mismatches
 from hangscope.analyzers.causes.ranks.halted import explain_exit, explain_stop
+from hangscope.analyzers.causes.ranks.partings import settle_tie
 from hangscope.analyzers.graph import Meeting, Node, WaitGraph
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.wording import Party
@@ -93,7 +94,8 @@ def explain_graph(
             causes.append(cause)
         else:
             unexplained.append(end)
-    return Explained([in_framework_terms(cause, graph) for cause in causes if cause], unexplained)
+    settled = (settle_tie(cause, graph) for cause in causes if cause)
+    return Explained([in_framework_terms(cause, graph) for cause in settled], unexplained)
 
 
 def _explain_cycle(cycle: list[Node], graph: WaitGraph) -> Cause | None:

@@ -87,6 +87,7 @@ CASES = [
         blames=(1,),
         ranks=3,
     ),
+    # huggingface/accelerate#157
     accelerate(
         "validating the wrapped model on the main process",
         "collective-mismatch",
@@ -176,6 +177,7 @@ CASES = [
         "num_proc",
         blames=(),
     ),
+    # deepspeedai/DeepSpeed#3905
     datasets(
         "map forks while a thread holds a lock",
         "fork-inherited-lock",
@@ -218,5 +220,115 @@ CASES = [
         blames=(0,),
         ranks=2,
         launcher=accelerate_launch,
+    ),
+    # huggingface/transformers#31532
+    accelerate(
+        "a progress bar's count decides when to evaluate",
+        "collective-mismatch",
+        """
+        from tqdm import tqdm
+        def evaluate():
+            return accelerator.gather_for_metrics(torch.ones(2))  # culprit
+        bar = tqdm(total=len(loader), disable=not accelerator.is_main_process)
+        for batch in loader:
+            accelerator.backward(model(batch).mean())
+            bar.update()
+            if (bar.n + 1) % 4 == 0:
+                evaluate()
+        """,
+        "gather_for_metrics",
+        blames=(0,),
+        ranks=3,
+    ),
+    accelerate(
+        "one process skips a bad batch",
+        "collective-mismatch",
+        """
+        for step, batch in enumerate(loader):
+            loss = model(batch).mean()  # culprit
+            if step == 3 and accelerator.process_index == 2:
+                continue
+            accelerator.backward(loss)
+        """,
+        "backward",
+        blames=(2,),
+        ranks=3,
+    ),
+    accelerate(
+        "gathering in an on_main_process function",
+        "collective-mismatch",
+        """
+        @accelerator.on_main_process
+        def report(loss):
+            print(accelerator.gather(loss.detach()).mean())  # culprit
+        for batch in loader:
+            loss = model(batch).mean()
+            report(loss)
+            accelerator.backward(loss)
+        """,
+        "accelerator.gather()",
+        blames=(0,),
+        ranks=3,
+    ),
+    # huggingface/transformers#17478
+    trainer(
+        "early stopping on a metric that differs",
+        "uneven-work",
+        """
+        from transformers import EarlyStoppingCallback
+        scores = iter(range(100) if os.environ["RANK"] == "0" else range(0, -100, -1))
+        settings = arguments(
+            eval_strategy="steps", eval_steps=2, save_steps=2, load_best_model_at_end=True,
+            metric_for_best_model="score", average_tokens_across_devices=False,
+        )
+        trainer = Trainer(
+            model, settings, train_dataset=rows, eval_dataset=rows[:4],
+            compute_metrics=lambda _: {"score": next(scores)}, callbacks=[EarlyStoppingCallback()],
+        )
+        ready()
+        trainer.train()  # culprit
+        """,
+        "should_training_stop",
+    ),
+    trainer(
+        "a callback predicts on process zero",
+        "collective-mismatch",
+        """
+        class Samples(TrainerCallback):
+            def on_step_end(self, args, state, control, **_):
+                if state.global_step == 2:
+                    ready()
+                    if state.is_world_process_zero:
+                        trainer.predict(rows[:4])  # culprit
+        settings = arguments(average_tokens_across_devices=False)
+        trainer = Trainer(model, settings, train_dataset=rows, callbacks=[Samples()])
+        trainer.train()
+        """,
+        "trainer.predict()",
+        blames=(0,),
+        ranks=3,
+    ),
+    trainer(
+        "a loader worker of one process waits for a server",
+        "network-wait",
+        """
+        import socket, urllib.request
+        server = socket.create_server(("127.0.0.1", 0))
+        class Remote(torch.utils.data.Dataset):
+            fetched = 0
+            def __len__(self):
+                return len(rows)
+            def __getitem__(self, index):
+                self.fetched += 1
+                if self.fetched == 9:
+                    ready()
+                    if os.environ["RANK"] == "1":
+                        url = f"http://127.0.0.1:{server.getsockname()[1]}/"
+                        urllib.request.urlopen(url)  # culprit
+                return rows[index]
+        Trainer(model, arguments(dataloader_num_workers=1), train_dataset=Remote()).train()
+        """,
+        "timeout",
+        blames=(1,),
     ),
 ]

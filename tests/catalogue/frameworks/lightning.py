@@ -16,12 +16,25 @@ lightning = framework(
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=0.01)
     loader = DataLoader(torch.randn(32, 8), batch_size=4)
-    def new_trainer(strategy="ddp"):
+    def new_trainer(strategy="ddp", max_epochs=3, **more):
         return lightning.Trainer(
-            accelerator="cpu", devices=2, strategy=strategy, max_epochs=3, logger=False
+            accelerator="cpu", devices=2, strategy=strategy, max_epochs=max_epochs, logger=False,
+            **more,
         )
     """,
     python,
+)
+fabric = framework(
+    "Fabric",
+    """
+    import lightning, torch
+    fabric = lightning.Fabric(accelerator="cpu", devices=3)
+    fabric.launch()
+    model = fabric.setup(torch.nn.Linear(8, 1))
+    ready()
+    """,
+    python,
+    ranks=3,
 )
 
 CASES = [
@@ -79,5 +92,49 @@ CASES = [
         new_trainer("ddp_fork").fit(Model(), loader)  # culprit
         """,
         "sync_on_compute",
+    ),
+    # Lightning-AI/pytorch-lightning#19106
+    lightning(
+        "ranks log different names",
+        "collective-mismatch",
+        """
+        class Model(Base):
+            def training_step(self, batch):
+                loss = self.layer(batch).mean()
+                seen = dict.fromkeys(["cat", "dog"][: self.global_rank + 1], loss)
+                self.log_dict(seen, on_step=False, on_epoch=True, sync_dist=True)
+                return loss
+        # With a collective of another size next, gloo would abort.
+        new_trainer(max_epochs=1, enable_checkpointing=False).fit(Model(), loader)  # culprit
+        """,
+        "same names",
+    ),
+    # talmolab/sleap-nn#437
+    lightning(
+        "a callback returns before its barrier",
+        "collective-mismatch",
+        """
+        class Plot(lightning.Callback):
+            def on_train_epoch_end(self, trainer, module):
+                if not trainer.is_global_zero:
+                    return
+                trainer.strategy.barrier()  # it returns, matched with ModelCheckpoint's
+        trainer = new_trainer()
+        trainer.callbacks.append(Plot())
+        trainer.fit(Base(), loader)  # culprit
+        """,
+        "trainer.strategy.barrier()",
+    ),
+    fabric(
+        "saving on rank zero",
+        "collective-mismatch",
+        """
+        for step in range(3):
+            fabric.backward(model(torch.ones(8)).sum())
+            if fabric.is_global_zero:
+                fabric.save("model.ckpt", {"model": model})  # culprit
+        """,
+        "fabric.save()",
+        blames=(0,),
     ),
 ]

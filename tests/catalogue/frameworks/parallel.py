@@ -50,6 +50,24 @@ pipeline = on_mesh(
     """,
 )
 checkpoint = on_mesh("checkpoint", SHARDED + "import torch.distributed.checkpoint as dcp\n")
+two_dimensions = framework(
+    "2D mesh",
+    """
+    import torch, torch.distributed as dist
+    from torch import nn
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+    from torch.distributed.tensor.parallel import parallelize_module
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    rank, x = dist.get_rank(), torch.ones(4, 12)
+    model = nn.Sequential(nn.Linear(12, 12), nn.Linear(12, 12))
+    parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
+    fully_shard(model, mesh=mesh["dp"])
+    ready()
+    """,
+    ranks=4,
+)
 
 CASES = [
     # EleutherAI/bergson#380
@@ -107,6 +125,7 @@ CASES = [
         """,
         "FSDP",
     ),
+    # areal-project/AReaL#187
     tensor(
         "printing a whole weight on rank 0",
         "collective-mismatch",
@@ -188,5 +207,98 @@ CASES = [
         dist.barrier()  # culprit
         """,
         "dcp.load()",
+    ),
+    fsdp(
+        "sampling from the model on rank 0",
+        "collective-mismatch",
+        """
+        def sample():
+            with torch.no_grad():
+                return model(x).argmax()  # culprit
+        model(x).sum().backward()
+        if rank == 0:
+            print(sample())
+        dist.barrier()
+        """,
+        "also to evaluate",
+        blames=(0,),
+        ranks=3,
+    ),
+    two_dimensions(
+        "printing a whole weight on rank 0",
+        "collective-mismatch",
+        """
+        model(x).sum().backward()
+        if rank == 0:
+            print(model[0].weight.full_tensor().norm())  # culprit
+        dist.barrier()
+        """,
+        "full_tensor()",
+        blames=(0,),
+    ),
+    two_dimensions(
+        "rank 0 averages the loss over its replicas",
+        "collective-mismatch",
+        """
+        for step in range(3):
+            loss = model(x).sum()
+            loss.backward()
+            if rank == 0:
+                dist.all_reduce(torch.ones(1), group=mesh["dp"].get_group())  # culprit
+        """,
+        "if",
+        blames=(0,),
+    ),
+    two_dimensions(
+        "one replica has fewer batches",
+        "uneven-work",
+        """
+        for batch in torch.ones(2 + mesh["dp"].get_local_rank(), 4, 12):
+            model(batch).sum().backward()  # culprit
+        dist.barrier()  # culprit
+        """,
+        "FSDP",
+        blames=(0, 1, 2, 3),
+    ),
+    two_dimensions(
+        "one rank waits for its data",
+        "network-wait",
+        """
+        import socket
+        server = socket.create_server(("127.0.0.1", 0))
+        for step in range(3):
+            if (step, rank) == (1, 3):
+                socket.create_connection(server.getsockname()).recv(1)  # culprit
+            model(x).sum().backward()
+        """,
+        "timeout",
+        blames=(3,),
+    ),
+    # deepspeedai/DeepSpeed#5593
+    pipeline(
+        "the first stage runs out of data",
+        "uneven-work",
+        """
+        schedule = new_schedule(2)
+        for step in range(2 if stage.is_first else 3):
+            schedule.step(*inputs, **targets)  # culprit
+        dist.barrier()  # culprit
+        """,
+        "every stage",
+    ),
+    # KempnerInstitute/KempnerForge#104
+    checkpoint(
+        "a background save and a barrier share a group",
+        "collective-mismatch",
+        """
+        class Planner(dcp.DefaultSavePlanner):
+            def create_local_plan(self):
+                time.sleep(rank)  # on rank 1 the barrier comes first
+                return super().create_local_plan()
+        saving = dcp.async_save(model.state_dict(), checkpoint_id="step-1", planner=Planner())
+        time.sleep(1 - rank)
+        dist.barrier()  # culprit
+        """,
+        "process_group",
     ),
 ]

@@ -54,4 +54,17 @@ CASES = [
         "restart",
         blames=(1,),
     ),
+    restarted(
+        "only the rank that found a checkpoint broadcasts it",
+        "collective-mismatch",
+        """
+        if rank == 0 and attempt == "0":
+            torch.save(3, "step-0")
+        fail_once()
+        if os.path.exists(f"step-{rank}"):
+            dist.broadcast_object_list([torch.load(f"step-{rank}")])  # culprit
+        model(torch.ones(4)).sum().backward()  # culprit
+        """,
+        "restart",
+    ),
 ]

@@ -12,6 +12,7 @@ from hangscope.analyzers.causes.cause import Cause
 from hangscope.diagnosis import Confidence, Location
 
 Side = dict[Actor, Call]
+TIE = "no side is the larger, so either may be the wrong one"
 
 
 def first_of(side: Side) -> tuple[Actor, Call]:
@@ -37,7 +38,7 @@ def explain_mismatch(sides: Sequence[Side], confidence: Confidence) -> Cause:
     odd_ranks, usual_ranks = wording.subject(list(odd)), wording.subject(list(usual))
     odd_name, usual_name = _contrast(odd_actor, odd_call, usual_actor, usual_call)
     summary = f"{odd_ranks.is_} in {odd_name}, {usual_ranks} in {usual_name}"
-    evidence = ["no side is the larger, so either may be the wrong one"] if is_tie else []
+    evidence = [TIE] if is_tie else []
     if weights[by_weight[-1]] > len(usual):
         evidence.append(f"the other ranks have been through {usual_call.label} already")
     return Cause(

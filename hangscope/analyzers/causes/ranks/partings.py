@@ -1,19 +1,20 @@
-"""A cycle across groups that is only the result of some ranks taking another way through the code.
+"""Ranks that took another way through the code, as the rest of a device mesh shows.
 
-On a device mesh nearly every mistake ends as a cycle: one rank waits in a small group, and its
-peers in another group for it. Most members of such a cycle are victims.
+On a mesh nearly every mistake ends as a cycle across groups, most of whose members are victims,
+or as a tie within one small group. The ranks of the other groups show which way is the usual one.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import permutations
 
 from hangscope.analyzers import alignment, control_flow, wording
 from hangscope.analyzers.actor import Actor
 from hangscope.analyzers.call import Call
 from hangscope.analyzers.causes.cause import Cause
-from hangscope.analyzers.causes.ranks.mismatch import Side, take_alike, uneven_work
+from hangscope.analyzers.causes.ranks.mismatch import TIE, Side, take_alike, uneven_work
 from hangscope.analyzers.graph import WaitGraph
 from hangscope.diagnosis import Confidence, Location
 
@@ -22,6 +23,35 @@ _MOST_PLACES = 8  # they are compared in pairs
 
 def explain_parting(cycle: Side, graph: WaitGraph, confidence: Confidence) -> Cause | None:
     return _uneven(_places(cycle), graph, confidence) or _lone_call(cycle, graph, confidence)
+
+
+def settle_tie(cause: Cause, graph: WaitGraph) -> Cause:
+    """One side's call is an extra one if ranks that are past the other side's have made no more."""
+    tied = [party for party in cause.culprits if isinstance(party, Actor)]
+    if TIE not in cause.evidence or not tied:
+        return cause
+    waiting = _waiting(tied[0], graph)
+    if any(actor not in waiting for actor in tied):
+        return cause
+    if (found := only_condition({actor: waiting[actor] for actor in tied})) is None:
+        return cause
+    place = alignment.path(found[0])
+    other = next(actor for actor in tied if alignment.path(actor) != place)
+    call, usual = waiting[other], alignment.path(other)
+    witnesses = [
+        actor
+        for actor, own in waiting.items()
+        if alignment.path(actor) == usual and own.number and actor.rank not in call.group.ranks
+        if (issued := _issued_on_its_own(other, actor, own)) is not None and issued < own.number
+    ]
+    if {_issued_on_its_own(actor, other, call) for actor in witnesses} != {call.number or 0}:
+        return cause
+    evidence = f"{wording.subject(witnesses)} went on without it too, in other groups"
+    return replace(
+        cause,
+        culprits=[actor for actor in tied if alignment.path(actor) == place],
+        evidence=[evidence if line == TIE else line for line in cause.evidence],
+    )
 
 
 def only_condition(cycle: Side) -> tuple[Actor, Location] | None:
