@@ -23,6 +23,16 @@ def test_a_tie_blames_both_sides():
     assert blames(one_odd_rank(2, odd=0)) == [("collective-mismatch", "0-1")]
 
 
+def test_two_threads_in_one_group_race_unless_both_wait_for_an_absent_rank():
+    def racing(number):
+        process = rank(number, 2, at(3), call("barrier"), issued=2)
+        process.threads.append(thread(900, [at(7, "save"), call("all_gather")]))
+        return process
+
+    assert blames([racing(0), racing(1)]) == [("collective-mismatch", "0-1")]
+    assert blames([racing(0), rank(1, 2, at(2), issued=0)]) == [("rank-absent", "1")]
+
+
 def test_like_causes_are_one_finding_and_unlike_ones_are_two():
     waiting = [rank(r, 5, at(3), call("barrier")) for r in (0, 1)]
     stuck = [asleep(2, 5), asleep(3, 5), asleep(4, 5, line=20)]

@@ -27,6 +27,7 @@ from hangscope.analyzers.causes.ranks.cycle import explain_cycle
 from hangscope.analyzers.causes.ranks.disagreement import recorded_mismatches
 from hangscope.analyzers.causes.ranks.halted import explain_exit, explain_stop
 from hangscope.analyzers.causes.ranks.partings import settle_tie
+from hangscope.analyzers.causes.ranks.threads import explain_racing_threads
 from hangscope.analyzers.graph import Meeting, Node, WaitGraph
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.wording import Party
@@ -73,7 +74,8 @@ def explain_graph(
     # Where ranks are known to disagree, whatever their operation waits for follows from that.
     disagreements = dict(recorded_mismatches(graph))
     for meeting in graph.meetings:
-        if cause := rendezvous.explain_differing_settings(meeting):
+        cause = rendezvous.explain_differing_settings(meeting)
+        if cause := cause or explain_racing_threads(meeting, graph):
             disagreements[meeting.call.group.key] = cause
     if not disagreements and (sizes := explain_sizes(job)):
         return Explained([sizes], [])

@@ -1,0 +1,48 @@
+"""Two threads of a rank in collectives of one group, whose order differs from rank to rank."""
+
+from __future__ import annotations
+
+from hangscope.analyzers import frameworks, wording
+from hangscope.analyzers.actor import Actor
+from hangscope.analyzers.call import Call
+from hangscope.analyzers.calls import held_call
+from hangscope.analyzers.causes.cause import Cause
+from hangscope.analyzers.causes.ranks.stalled import is_transferring
+from hangscope.analyzers.graph import Meeting, WaitGraph
+
+
+def explain_racing_threads(meeting: Meeting, graph: WaitGraph) -> Cause | None:
+    """Only where all members are in the group's collectives; otherwise both wait for the absent."""
+    group = meeting.call.group
+    rivals = {
+        actor: other
+        for actor, call in meeting.calls.items()
+        for other in actor.job.actors(actor.process)
+        if other is not actor and other.stack.distributed_calls and other.thread.rank is None
+        if (theirs := held_call(other)) and theirs.group.key == group.key
+        if _is_plain_collective(actor, call) and _is_plain_collective(other, theirs)
+    }
+    if not rivals or is_transferring(meeting):
+        return None
+    present = {a.rank for m in graph.meetings if m.call.group.key == group.key for a in m.calls}
+    if any(rank not in present for rank in group.ranks):
+        return None
+    rival = next(iter(rivals.values()))
+    call, known = held_call(rival), frameworks.collective_in(rival.frames)
+    assert call
+    advice = "give that thread a group of its own, from `dist.new_group()`"
+    if known and known[0].hint:
+        advice = f"every rank must call {known[1]}; {known[0].hint}"
+    return Cause(
+        "collective-mismatch",
+        "likely",
+        list(rivals),
+        lambda who, _: f"{who.has} two threads in collectives of one group, in no fixed order",
+        evidence=[f"{wording.subject([rival])} is in {call.label} ({call.group_name})"],
+        help=[advice],
+    )
+
+
+def _is_plain_collective(actor: Actor, call: Call) -> bool:
+    is_collective = not (call.is_point_to_point or call.is_rendezvous)
+    return is_collective and call.is_group_known and bool(actor.stack.distributed_calls)
