@@ -16,7 +16,7 @@ from hangscope.model import Frame
 
 _MISTAKES = {"uneven-work": Mistake.UNEVEN_STEPS, "fork-inherited-lock": Mistake.FORKED}
 _AFTER_RESTART = {
-    "collective-mismatch": "if they part over resuming after the restart, let rank 0 decide for all",
+    "collective-mismatch": "if they part over resuming after the restart, let rank 0 decide",
     "uneven-work": "after a restart all must resume at one step: have rank 0 broadcast it",
     "file-lock": "a rank that is killed leaves its lock files behind: remove them at each restart",
     "rendezvous-incomplete": (
