@@ -119,8 +119,17 @@ class Evidence:
         capture.hosts[0].incident = incident
         if _is_one_task(capture):
             capture.hosts[0].exited_ranks = RankSet()  # the others are beyond this supervisor
-        present = {p.rank for p in capture.processes if p.role == "rank" and p.threads}
-        for rank, peer in list(self._departed.items()):
+        departed = dict(self._departed)
+        # A rank closes its connections while it is torn down, and that is what fails the others.
+        # In a stall, though, the teardown may be what hangs.
+        leaving = {peer.pid for peer in departed.values() if incident.trigger == "crash"}
+        present = {
+            p.rank
+            for p in capture.processes
+            if p.role == "rank" and p.threads
+            if p.pid not in leaving or any(thread.frames for thread in p.threads)
+        }
+        for rank, peer in departed.items():
             if rank is not None and rank not in present:
                 gone = departed_process(peer, capture.hosts[0].name)
                 zombie = next((p for p in capture.processes if p.pid == gone.pid), None)

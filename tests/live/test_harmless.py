@@ -233,6 +233,19 @@ def test_a_process_that_ends_in_mid_capture_is_a_gap(script):
     assert child.gaps[0].problem == "it ended during the capture"
 
 
+def test_a_process_that_is_ending_is_not_taken_for_one_that_may_not_be_read(script):
+    job = script("""
+        import ctypes, threading
+        threading.Thread(target=time.sleep, args=[1000]).start()
+        ready()
+        ctypes.CDLL(None).pthread_exit(None)
+    """)
+    wait_until(lambda: psutil.Process(job.pid).status() == "zombie", "the main thread's end")
+    gaps = job.diagnose().gaps
+    assert "its main thread has ended" in gaps
+    assert "denied" not in gaps
+
+
 def test_a_child_that_is_not_python_is_followed_and_is_a_gap(ranks):
     job = ranks(ABSENT.replace("time.sleep(1000)", "os.system('sleep 1000')"))
     verdict = job.diagnose()

@@ -218,6 +218,23 @@ def test_a_crash_captures_the_other_ranks(new_job, failure, summary):
     assert "/" not in failure or verdict.cause["waiting_ranks"] == [0]
 
 
+def test_a_rank_that_ends_early_is_named_while_it_is_torn_down(new_job):
+    program = """
+        dist.barrier()
+        ready()
+        if rank == 0:
+            libc = __import__("ctypes").CDLL(None)
+            libc["__cxa_atexit"](libc.sleep, 30, None)  # after Python has shut down
+            sys.exit()
+        dist.all_reduce(x)
+    """
+    job = under_torchrun(new_job, program)
+    assert job.exit_code() == 1
+    verdict = job.latest_incident()
+    assert (verdict.status, verdict.blames) == ("failed", ("rank-exited", {0: None})), job.output
+    assert (verdict.cause["waiting_ranks"], verdict.gaps) == ([1], "")
+
+
 @pytest.mark.parametrize("seconds", [2, 9])
 @pytest.mark.long
 def test_a_rank_that_times_out_is_no_culprit(new_job, seconds):

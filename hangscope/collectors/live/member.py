@@ -95,7 +95,7 @@ def inspect(stat: procfs.Stat) -> Member:
                 member.world = read_world(interpreter)
                 member.jax = read_jax(interpreter)
     except PermissionError:
-        member.is_denied = not stat.is_zombie
+        member.is_denied = not procfs.is_ending(pid)
     except OSError:
         pass
     return member

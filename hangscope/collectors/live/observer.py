@@ -66,6 +66,7 @@ class Observer:
         self.interior = Interior()
         self.used_fallback = False
         self.gaps: list[Gap] = []
+        self.is_ending = False
         self.is_unresponsive = False  # its last sample has not returned, and may yet
         self._shared = shared
         self.accelerator: Accelerator | None = None
@@ -197,7 +198,9 @@ class Observer:
         self, memory: Memory | None, looks: dict[int, procfs.ThreadLook], at: float
     ) -> None:
         member, witness = self.member, self._shared.witness
-        member.is_denied = memory is None
+        self.is_ending = memory is None and procfs.is_ending(member.pid)
+        if not self.is_ending:
+            member.is_denied = memory is None
         interpreter = self._read_frameworks(memory, at) if memory else None
         if interpreter:
             self.versions = read_versions(interpreter, self.versions)

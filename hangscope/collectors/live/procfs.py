@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from hangscope.model import Sample
 
+_EXITING = 0x4  # PF_EXITING
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
 _KERNEL_THREAD = 0x200000  # PF_KTHREAD
 
@@ -150,6 +151,12 @@ def look_at_threads(pid: int, at: float) -> dict[int, ThreadLook]:
         )
         looks[tid] = ThreadLook(thread.name, inner_id(status) or tid, sample)
     return looks
+
+
+def is_ending(pid: int) -> bool:
+    """From then on /proc refuses its memory, in the words that it uses for a stranger's."""
+    latest = stat(pid)
+    return latest is None or bool(latest.flags & _EXITING)
 
 
 def is_held_in_kernel(pid: int) -> bool:

@@ -164,6 +164,9 @@ class LiveCapture:
             return [Gap("it ended during the capture", "see the job's log for why")]
         if observer.state == "zombie":
             return []
+        if observer.is_ending:
+            problem = "its memory could not be read, as its main thread has ended"
+            return [Gap(problem, "see the job's log for why")]
         if observer.is_unresponsive:
             problem = f"reading it got no answer in {_SAMPLE_DEADLINE:g} s"
             return [Gap(problem, f"see why with `sudo cat /proc/{member.pid}/stack`")]

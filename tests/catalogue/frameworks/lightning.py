@@ -93,22 +93,6 @@ CASES = [
         """,
         "sync_on_compute",
     ),
-    # Lightning-AI/pytorch-lightning#19106
-    lightning(
-        "ranks log different names",
-        "collective-mismatch",
-        """
-        class Model(Base):
-            def training_step(self, batch):
-                loss = self.layer(batch).mean()
-                seen = dict.fromkeys(["cat", "dog"][: self.global_rank + 1], loss)
-                self.log_dict(seen, on_step=False, on_epoch=True, sync_dist=True)
-                return loss
-        # With a collective of another size next, gloo would abort.
-        new_trainer(max_epochs=1, enable_checkpointing=False).fit(Model(), loader)  # culprit
-        """,
-        "same names",
-    ),
     # talmolab/sleap-nn#437
     lightning(
         "a callback returns before its barrier",

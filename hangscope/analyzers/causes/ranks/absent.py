@@ -48,13 +48,16 @@ def _unseen(party: Party, meeting: Meeting, graph: WaitGraph) -> Cause | None:
     """Among several that were not seen most are victims, so only a lone one is a suspect."""
     if len(graph.targets(meeting)) > 1:
         return None
+    advice = "close the gap below, and attach again"
+    if isinstance(party, Actor) and not (party.is_recorded or party.frames or party.process.gaps):
+        advice = "attach again: it ran no Python code, as when a process starts or ends"
     return Cause(
         "rank-absent",
         "possible",
         [party],
         lambda culprits, waiting: f"{waiting.waits} for {culprits}, which could not be seen",
         evidence=["it may be stuck, slow, or in the same operation"],
-        help=["close the gap below, and attach again"],
+        help=[advice],
         status="inconclusive",
     )
 

@@ -47,6 +47,9 @@ def explain_exit(party: Party, graph: WaitGraph) -> Cause | None:
             how += f"; its last collective was {last[0].name} #{last[0].number} (default group)"
     else:
         return None
+    why = "see the end of its log for why it left; `dmesg` shows an out-of-memory kill"
+    if isinstance(party, Actor) and party.process.exit_status == 0:
+        why = "look for fewer batches on it, or an early `break`, `return` or `sys.exit()`"
     return Cause(
         "rank-exited",
         "possible" if _has_just_left(party, graph) else "confirmed",
@@ -55,10 +58,7 @@ def explain_exit(party: Party, graph: WaitGraph) -> Cause | None:
             f"{culprits.has} exited, and {waiting.waits} for " + culprits.verb("it", "them")
         ),
         evidence=[how],
-        help=[
-            "see the end of its log for why it left; `dmesg` shows an out-of-memory kill",
-            "a rank may only return or exit once all ranks have made their last collective",
-        ],
+        help=[why, "a rank may only return or exit once all ranks have made their last collective"],
     )
 
 
