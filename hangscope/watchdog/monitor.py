@@ -20,7 +20,7 @@ from hangscope.diagnosis import Status
 from hangscope.model import Capture, Incident, Trigger
 from hangscope.watchdog import rulings
 from hangscope.watchdog.board import Call
-from hangscope.watchdog.channel import Channel, Peer
+from hangscope.watchdog.channel import Channel, Peer, wait_for
 from hangscope.watchdog.crew import LONGEST_HURRIED_SECONDS, Crew
 from hangscope.watchdog.departures import Departures
 from hangscope.watchdog.evidence import Evidence, Finder
@@ -32,6 +32,7 @@ from hangscope.watchdog.rulings import Ruling
 from hangscope.watchdog.settings import Settings
 
 _SAMPLES_PER_TIMEOUT = 6
+_DEPARTURE_SECONDS = 1.0
 _SUSPENSION_SECONDS = 5.0  # a tick this late means that the supervisor itself was stopped
 
 
@@ -87,10 +88,17 @@ class Monitor:
 
     def finish(self, exit_code: int | None, seconds: float = 10.0) -> None:
         """`exit_code` is negative for a signal, and None where it cannot be known."""
-        done = threading.Event()
-        self._requests.put(partial(self._conclude, exit_code, self._is_ending))
+        done, was_ending = threading.Event(), self._is_ending
+        if exit_code and not was_ending and self._crew.has_others:
+            # Where a killed rank is the whole command, its exit can outrun the news of its
+            # leaving, and the other hosts would never hear of it.
+            self._crew.is_hurried = True
+            wait_for(lambda: not self.channel.ranks, _DEPARTURE_SECONDS)
+            self._requests.put(self.stand_down)
+        else:
+            self.stand_down()
+        self._requests.put(partial(self._conclude, exit_code, was_ending))
         self._requests.put(done.set)
-        self.stand_down()
         if not done.wait(seconds) and self._crew.is_busy:
             done.wait(LONGEST_HURRIED_SECONDS)
         self._publisher.finish()
