@@ -76,8 +76,14 @@ def test_reads_the_mismatch_that_torch_itself_finds(dead_job):
 
 
 @long
-def test_follows_a_wait_through_a_transfer(dead_job):
-    job = dead_job("""
+@pytest.mark.parametrize(
+    ("at_exit", "culprits"),
+    [("time.sleep, 6", {0: None}), ("os._exit, 1", {})],
+    ids=["rank 2 times out too", "rank 2 is ended first"],
+)
+def test_follows_a_wait_through_a_transfer(dead_job, at_exit, culprits):
+    job = dead_job(f"""
+        __import__("atexit").register({at_exit})
         pair = dist.new_group([0, 1], timeout=timedelta(seconds=4))
         if rank == 0:
             time.sleep(600)
@@ -85,7 +91,9 @@ def test_follows_a_wait_through_a_transfer(dead_job):
             dist.recv(x, src=0, group=pair)
         dist.all_reduce(x)
     """)
-    assert analyze(job.log).blames == ("rank-absent", {0: None}), job.output
+    verdict = analyze(job.log)
+    assert verdict.blames == ("rank-absent", culprits), job.output
+    assert "for rank 0" in verdict.cause["summary"]
 
 
 @long

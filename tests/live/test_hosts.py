@@ -224,7 +224,7 @@ def test_a_host_on_which_the_job_was_never_started(network, new_job):
 @pytest.mark.long
 def test_a_host_whose_programs_cannot_be_read_is_not_said_to_lack_the_job(network, hung, tmp_path):
     (tmp_path / "stuck.py").write_text(
-        "import socket, time, hangscope.cli, hangscope.collectors.live.discovery as d\n"
+        "import socket, time, hangscope.cli, hangscope.collectors.live.table as d\n"
         "if socket.gethostname() == 'n2':\n"
         "    d._DEADLINE = d._SECOND_DEADLINE = 0.1; d.inspect = lambda _: time.sleep(100)\n"
         "hangscope.cli.main()\n"

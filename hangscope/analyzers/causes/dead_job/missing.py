@@ -159,7 +159,11 @@ def _about_silence(suspects: Sequence[Party]) -> Iterator[str]:
 def undecided(meetings: Sequence[Meeting], candidates: Sequence[Party], job: Job) -> Cause:
     """A wait is proven, and nothing shows whose fault it was."""
     label = meetings[0].call.label
-    evidence = [f"it can be any of {wording.subject(candidates)}"] if candidates else []
+    whom, them = ", and the files do not say for whom", wording.subject(candidates)
+    evidence = [f"it can be any of {them}"] if candidates else []
+    if len(candidates) == 1:
+        whom = f" for {them}, which may have waited in turn"
+        evidence = [f"too few ranks reported to tell whether {them} is the cause or a victim"]
     if job.has_logged("folded"):
         evidence.append("Ray has folded like lines into one; set RAY_DEDUP_LOGS=0")
     if _has_only_lost_peers(job):
@@ -177,7 +181,7 @@ def undecided(meetings: Sequence[Meeting], candidates: Sequence[Party], job: Job
         "rendezvous-incomplete" if meetings[0].call.is_rendezvous else "rank-absent",
         "possible",
         [],
-        lambda _, waiting: f"{waiting} waited in {label}, and the files do not say for whom",
+        lambda _, waiting: f"{waiting} waited in {label}{whom}",
         evidence=evidence,
         help=[],
         roots=meetings,
