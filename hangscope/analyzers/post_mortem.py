@@ -16,7 +16,8 @@ _NEXT_TIME = "start it as `hangscope run -- COMMAND`, or use `hangscope attach P
 def annotate(finding: Finding, job: Job) -> None:
     finding.evidence = list(dict.fromkeys([*finding.evidence, *_evidence(finding, job)]))
     is_between_ranks = finding.code.startswith(("rank-", "collective-", "rendezvous-"))
-    if is_between_ranks and finding.status != "failed" and finding.confidence != "confirmed":
+    is_unsettled = finding.status != "failed" and finding.confidence != "confirmed"
+    if is_between_ranks and is_unsettled and not job.has_logged("incident"):
         finding.help = [*finding.help, f"to settle it next time, {_NEXT_TIME}"]
 
 
@@ -61,6 +62,10 @@ def gaps(job: Job, findings: Sequence[Finding]) -> Iterator[str]:
         yield "the files do not say how many ranks there were; pass those of any other host too"
     if not job.ranks and len(job.leads) > 1:
         yield "the stacks do not say which rank each is; put `rank N` before each, or in its name"
+    if incidents := job.events("incident"):
+        command = f"hangscope analyze {incidents[-1].fields['path']}"
+        yield f"the watchdog saw more than these files ({incidents[-1].place}); run `{command}`"
+        return
     if not has_finding:
         yield f"files cannot show that a job was healthy; next time, {_NEXT_TIME}"
     if not has_finding and not job.has_dumps:

@@ -205,6 +205,15 @@ def test_the_logs_of_several_hosts_are_one_job_and_of_several_jobs_are_not(tmp_p
     assert blames(jobs) == ("hang", (ABSENT, [1]))
 
 
+@pytest.mark.parametrize("rest", ["", timeout(5) + torchrun_ends(8, 5)], ids=["alone", "timeout"])
+def test_the_log_of_a_watched_job_points_to_its_incident(tmp_path, rest):
+    bundle = "hangscope-incidents/incident-20260114-093012"
+    (log := tmp_path / "job.log").write_text(f"2:       hangscope view {bundle}\n{rest}")
+    report = hangscope.analyze(log).to_json()
+    assert f"`hangscope analyze {bundle}`" in report
+    assert "next time" not in report
+
+
 def test_a_secret_in_a_log_stays_out_of_the_report(tmp_path):
     token = "hf_" + "A1b2" * 8
     (log := tmp_path / "job.log").write_text(traceback(1, f"ValueError: {token} was refused"))

@@ -69,6 +69,8 @@ FORMS = [
     Form(
         "folded", "x across cluster]", r"(?:timeout|Timed out|File).*\[repeated (?P<count>\d+)x", 1
     ),
+    # hangscope's own watchdog
+    Form("incident", "hangscope view", r"view (?P<path>[\w./+-]{0,500}incident-[\d-]+)", lines=1),
     # Linux
     Form("died", "Killed process", r"(?P<how>[Oo]ut of memory): Killed process (?P<pid>\d+)"),
     Form("died", "segfault at", r"python[\d.]*\[(?P<pid>\d+)\]: (?P<how>segfault) at"),

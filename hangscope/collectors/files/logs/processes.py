@@ -16,7 +16,10 @@ from hangscope.model import Capture, Group, Host, LogEvent, Process, Site
 from hangscope.ranks import MAX_RANK, RankSet
 
 _SILENT = ("spoke", "size", "start", "label", "communicator")
-_ABOUT_OTHERS = ("closing", "failed", "summary", "blamed", "died", "absent", "folded", "cancelled")
+_ABOUT_OTHERS = (
+    *("closing", "failed", "summary", "blamed", "died"),
+    *("absent", "folded", "cancelled", "incident"),
+)
 _ARGUMENTS = re.compile(
     r"\b(src|dst|tag|group) ?= ?((?<!p=)\d{1,7}(?=[,)])|(?<=group=)(?!None)[\w.]+)"
 )
