@@ -44,6 +44,8 @@ def activity_of(party: Party) -> str:
         return "advancing" if party.motion is Motion.ADVANCING else "computing"
     if party.samples[-1].state == "D":
         return "blocked in the kernel"
+    if party.syscall == "epoll_wait" and idle.is_in_bare_event_loop(party):
+        return "idle in its event loop"
     if idle.is_serving(party):
         return "waiting for requests"
     if idle.is_reading_input(party):

@@ -8,11 +8,14 @@ from hangscope.frames import EXECUTOR_THREAD
 from hangscope.frameworks import IDLE_THREADS, REQUEST_WAITS
 from hangscope.patterns import FramePattern
 
+_EVENT_LOOPS = [
+    FramePattern("asyncio/base_events.py", "run_forever"),
+    FramePattern("asyncio/runners.py", "run"),  # all that shows of uvloop
+]
 _SERVER_LOOPS = [
     FramePattern("socketserver.py", "serve_forever", "handle_request"),
     FramePattern("socket.py", "accept"),
-    FramePattern("asyncio/base_events.py", "run_forever"),
-    FramePattern("asyncio/runners.py", "run"),  # all that shows of uvloop
+    *_EVENT_LOOPS,
     FramePattern("grpc/_server.py", "wait_for_termination"),
 ]
 _DEBUGGERS = [FramePattern("bdb.py"), FramePattern("pdb.py")]
@@ -39,6 +42,13 @@ def is_serving(actor: Actor) -> bool:
         return True
     is_parked = actor.syscall == "pause" or actor.is_in(*_PARKED)
     return is_parked and any(_accepts(other) for other in actor.siblings if other.frames)
+
+
+def is_in_bare_event_loop(actor: Actor) -> bool:
+    """One that watches no network socket: it may serve through another thread, or await a task."""
+    kinds = {descriptor.kind for descriptor in actor.thread.descriptors}
+    is_bare = not kinds & {"listener", "client", "connection"}
+    return is_bare and actor.is_in(*_EVENT_LOOPS) and not actor.is_in(*REQUEST_WAITS)
 
 
 def is_sleeping(actor: Actor) -> bool:

@@ -245,3 +245,18 @@ def test_ranks_that_spin_in_a_cuda_sync_are_victims(ranks, c_library):
     verdict = job.diagnose()
     assert verdict.blames == ("rank-absent", {1: job.line()})
     assert verdict.cause["waiting_ranks"] == [0, 2]
+
+
+@pytest.mark.long
+def test_a_rank_that_awaits_a_task_is_not_called_a_server(ranks):
+    job = ranks("""
+        import asyncio
+        dist.barrier()
+        ready()
+        if rank == 1:
+            asyncio.run(asyncio.Event().wait())  # culprit
+        dist.all_reduce(x)
+    """)
+    verdict = job.diagnose()
+    assert verdict.blames == ("rank-absent", {1: job.line()})
+    assert "rank 1 is idle in its event loop" in verdict.cause["summary"]

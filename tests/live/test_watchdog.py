@@ -233,6 +233,7 @@ def test_a_rank_that_ends_early_is_named_while_it_is_torn_down(new_job):
     verdict = job.latest_incident()
     assert (verdict.status, verdict.blames) == ("failed", ("rank-exited", {0: None})), job.output
     assert (verdict.cause["waiting_ranks"], verdict.gaps) == ([1], "")
+    assert "fewer batches" in verdict.cause["help"][0]
 
 
 @pytest.mark.parametrize("seconds", [2, 9])

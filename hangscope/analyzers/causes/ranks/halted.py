@@ -48,7 +48,7 @@ def explain_exit(party: Party, graph: WaitGraph) -> Cause | None:
     else:
         return None
     why = "see the end of its log for why it left; `dmesg` shows an out-of-memory kill"
-    if isinstance(party, Actor) and party.process.exit_status == 0:
+    if isinstance(party, Actor) and _left_by_itself(party):
         why = "look for fewer batches on it, or an early `break`, `return` or `sys.exit()`"
     return Cause(
         "rank-exited",
@@ -60,6 +60,14 @@ def explain_exit(party: Party, graph: WaitGraph) -> Cause | None:
         evidence=[how],
         help=[why, "a rank may only return or exit once all ranks have made their last collective"],
     )
+
+
+def _left_by_itself(actor: Actor) -> bool:
+    process = actor.process
+    if process.exit_status is not None or actor.is_recorded:
+        return process.exit_status == 0
+    # The agent hands in this record at a normal exit, and a killed rank leaves none.
+    return not process.threads and any(group.operations for group in process.groups)
 
 
 def _has_just_left(party: Party, graph: WaitGraph) -> bool:
