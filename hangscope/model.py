@@ -175,6 +175,11 @@ class Thread(Record):
                 return self.stacks[sample.stack]
         return []
 
+    @property
+    def was_just_paused(self) -> bool:
+        """By a tracer, and so lately that it may not have caught up."""
+        return any(sample.state == "t" for sample in self.samples[-2:])
+
     def __post_init__(self) -> None:
         for sample in self.samples:
             if sample.stack is not None and not 0 <= sample.stack < len(self.stacks):

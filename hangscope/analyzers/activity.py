@@ -22,6 +22,8 @@ def activity_of(party: Party) -> str:
         return halted.get(process.state) or ending(process.exit_status)
     if party.is_recorded:
         return _recorded_activity(party)
+    if party.is_paused and not party.motion.is_work:
+        return "paused"
     if (
         party.motion is Motion.UNKNOWN
         or not party.samples

@@ -60,6 +60,11 @@ class Actor:
         return self.process.state == "alive" or self.failed_in_communication
 
     @property
+    def is_paused(self) -> bool:
+        """Whether a passing tracer, such as another capture, has just kept it from running."""
+        return self.process.state == "alive" and self.thread.was_just_paused
+
+    @property
     def syscall(self) -> str | None:
         return self.thread.syscall.name if self.thread.syscall and not self.process.crash else None
 
@@ -132,6 +137,11 @@ class Actor:
             return Motion.BLOCKED
         if self.is_recorded:
             return self._recorded_motion
+        sampled = self._sampled_motion
+        return Motion.UNKNOWN if self.is_paused and not sampled.is_work else sampled
+
+    @property
+    def _sampled_motion(self) -> Motion:
         if self._is_newborn:
             return Motion.ADVANCING
         if not self.samples or not motion.has_run(self.samples):  # most threads, and cheap

@@ -4,8 +4,10 @@ import contextlib
 import itertools
 import json
 import os
+import re
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -18,6 +20,7 @@ from hangscope.collectors.live.discovery import find_job
 from hangscope.collectors.live.helpers import Helpers
 from hangscope.collectors.live.session import LiveCapture
 
+PTRACE_ATTACH = 16
 ABSENT = """
     ready()
     if rank == 1:
@@ -107,6 +110,44 @@ def test_a_pause_has_a_deadline(script, monkeypatch):
     with Helpers() as helpers:
         assert "no answer" in native.read_native_stacks([job.pid], helpers)[job.pid].error
     wait_until(lambda: thread_states(job.pid) == {"S"}, "the job to go on", 5)
+
+
+def test_the_pause_of_another_capture_is_no_hang(script):
+    job = script("""
+        import subprocess, threading
+        for _ in range(300):
+            threading.Thread(target=time.sleep, args=(1000,), daemon=True).start()
+        talker = "while True: print('.' * 9999); __import__('time').sleep(0.02)"
+        child = subprocess.Popen([sys.executable, "-c", talker], stdout=subprocess.PIPE)
+        ready()
+        child.communicate()
+    """)
+    with Helpers() as helpers:
+        other = helpers.start(native._unwinder_command())
+        os.write(other.stdin.fileno(), b"%d\n" % job.pid)
+        wait_until(lambda: thread_states(job.pid) == {"t"}, "the pause")
+        other.send_signal(signal.SIGSTOP)  # so that its pause lasts, as on a crowded host
+        verdict = job.diagnose()
+    assert (verdict.status, verdict.findings) == ("inconclusive", [])
+    assert "another capture or a tracer had it paused; attach again" in verdict.gaps
+
+
+def test_a_debugger_that_holds_a_rank_is_named(ranks):
+    job = ranks("""
+        if rank == 1:
+            print("pid", os.getpid(), flush=True)
+        ready()
+        while True:
+            dist.barrier()
+    """)
+    pid = int(re.search(r"pid (\d+)", job.output)[1])
+    hold = f"import ctypes; ctypes.CDLL(None).ptrace({PTRACE_ATTACH}, {pid}, 0, 0); input()"
+    with subprocess.Popen([sys.executable, "-c", hold], stdin=subprocess.PIPE) as debugger:
+        wait_until(lambda: tracer_of(pid), "the debugger")
+        verdict = job.diagnose()
+    assert (verdict.status, verdict.blames[0]) == ("hang", "process-stopped")
+    assert set(verdict.blames[1]) == {1}
+    assert f"detach the debugger, pid {debugger.pid}" in " ".join(verdict.cause["help"])
 
 
 def test_no_signal_is_lost_to_a_pause(script):

@@ -105,7 +105,7 @@ def _explain_cycle(cycle: list[Node], graph: WaitGraph) -> Cause | None:
 
 
 def _explain_thread(end: Party, graph: WaitGraph) -> Cause | None:
-    if not isinstance(end, Actor):
+    if not isinstance(end, Actor) or end.is_paused:
         return None
     return next(filter(None, (rule(end, graph) for rule in RULES)), None)
 

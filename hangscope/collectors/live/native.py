@@ -15,6 +15,7 @@ from queue import Empty, SimpleQueue
 
 import msgspec
 
+from hangscope.collectors.live import procfs
 from hangscope.collectors.live.deadline import call_within, map_within
 from hangscope.collectors.live.helpers import Helpers, end
 from hangscope.model import NativeFrame
@@ -60,6 +61,11 @@ def read_native_stacks(pids: Sequence[int], helpers: Helpers) -> dict[int, Nativ
     lanes = min(len(pids), len(os.sched_getaffinity(0)), _MOST_LANES)
     map_within(_BUDGET + DEADLINE + 5, lane, range(lanes))
     return results
+
+
+def is_unwinder(pid: int) -> bool:
+    """Whether this is the helper of some hangscope, whose pause ends by itself."""
+    return any(word.endswith("/live/unwinder.py") for word in procfs.command(pid)[1:2])
 
 
 def _unwinder_command() -> list[str]:

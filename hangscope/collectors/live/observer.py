@@ -21,6 +21,7 @@ from hangscope.collectors.live.interior import Interior
 from hangscope.collectors.live.jax_state import read_jax
 from hangscope.collectors.live.member import Member
 from hangscope.collectors.live.memory import Memory, Unreadable
+from hangscope.collectors.live.native import is_unwinder
 from hangscope.collectors.live.pyobjects import Interpreter
 from hangscope.collectors.live.sockets import Sockets, read_sockets
 from hangscope.collectors.live.sources import Sources
@@ -231,16 +232,22 @@ class Observer:
         self.member.stat = stat
         self.inner_pid = procfs.inner_id(status)
         self.tracer = int(status.get("TracerPid", 0)) or None
-        # A tracer such as strace, or another hangscope, holds a process for moments only.
-        earlier = [s.state for s in self.threads[pid].samples[-3:]] if pid in self.threads else []
         if stat.is_zombie:
             self.state = "zombie"
         elif stat.state == "T":
             self.state = "stopped"
-        elif stat.state == "t" and set(earlier) <= {"t"}:
+        elif stat.state == "t" and self._is_held_by_debugger():
             self.state = "traced"
         else:
             self.state = "frozen" if stat.state != "R" and procfs.is_frozen(pid) else "alive"
+
+    def _is_held_by_debugger(self) -> bool:
+        """strace holds a process for moments at a time, and another hangscope for seconds."""
+        if self.tracer is None or is_unwinder(self.tracer):
+            return False
+        main = self.threads.get(self.member.pid)
+        earlier = main.samples[-3:] if main else []
+        return all(s.state == "t" and s.switches == earlier[0].switches for s in earlier)
 
     def _read_frameworks(self, memory: Memory, at: float) -> Interpreter | None:
         with contextlib.suppress(Unreadable):

@@ -170,6 +170,9 @@ class LiveCapture:
         if observer.is_unresponsive:
             problem = f"reading it got no answer in {_SAMPLE_DEADLINE:g} s"
             return [Gap(problem, f"see why with `sudo cat /proc/{member.pid}/stack`")]
+        main = observer.threads.get(member.pid)
+        if observer.state == "alive" and main and main.was_just_paused:
+            return [Gap("another capture or a tracer had it paused", "attach again")]
         if not member.is_python:
             if member.role == "launcher" or self._has_python_below(member.pid):
                 return []
