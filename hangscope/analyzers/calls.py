@@ -134,7 +134,9 @@ def _implicit_operation(actor: Actor) -> tuple[str, str | None] | None:
         return (f"MPI {own}", own) if own else None
     if own in torch.POINT_TO_POINT:
         return {"recv": "irecv", "send": "isend"}.get(own, "a wait on the store"), own
-    if actor.motion is not Motion.BLOCKED or actor.syscall not in ("futex", None):
+    # A signal or a profiler's pause wakes a thread; its native stack shows that it waits again.
+    waits_again = actor.motion is Motion.POLLING and bool(actor.thread.native)
+    if not (actor.motion is Motion.BLOCKED or waits_again) or actor.syscall not in ("futex", None):
         return None
     if of_ddp := actor.stack.ddp_call:
         return of_ddp[0], of_ddp[1] or _operation_in_flight(actor)

@@ -15,6 +15,7 @@ import psutil
 import pytest
 from harness import HANGSCOPE, Verdict, hangscope, needs, needs_root, wait_until
 
+from hangscope.analyzers import diagnose
 from hangscope.collectors.live import native, pyspy, session, table
 from hangscope.collectors.live.discovery import find_job
 from hangscope.collectors.live.helpers import Helpers
@@ -130,6 +131,28 @@ def test_the_pause_of_another_capture_is_no_hang(script):
         verdict = job.diagnose()
     assert (verdict.status, verdict.findings) == ("inconclusive", [])
     assert "another capture or a tracer had it paused; attach again" in verdict.gaps
+
+
+def test_a_victim_that_another_capture_woke_is_not_blamed(ranks):
+    job = ranks("""
+        model = DDP(torch.nn.Linear(4, 4))
+        ready()
+        if rank == 1:
+            time.sleep(1000)  # culprit
+        model(torch.randn(4)).sum().backward()
+    """)
+    job.diagnose()  # by now all wait
+    with Helpers() as helpers:
+        live = LiveCapture(find_job([job.pid]), helpers, job.pid)
+        pids = {p.rank: p.pid for p in live.snapshot().processes if p.role == "rank"}
+        for number in range(4):
+            live.sample()
+            if number == 2:
+                native.read_native_stacks([pids[2]], helpers)
+            time.sleep(0.5)
+        live.read_native_stacks(list(pids.values()))
+    (finding,) = diagnose(live.snapshot()).findings
+    assert (set(finding.ranks), set(finding.waiting_ranks)) == ({1}, {0, 2})
 
 
 def test_a_debugger_that_holds_a_rank_is_named(ranks):
