@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import takewhile
+
 from hangscope.analyzers import motion
 from hangscope.analyzers.actor import GONE, Actor
 from hangscope.analyzers.call import DEVICE
@@ -33,6 +35,8 @@ def needs_more_samples(capture: Capture, watched: float) -> bool:
         return watched < _DOUBT_SECONDS
     if diagnosis.status != "hang" and any(map(_has_just_halted, leads)):
         return watched < _SETTLING_SECONDS
+    if not diagnosis.is_proven and any(map(_was_paused_lately, map(job.main, capture.processes))):
+        return watched < _DOUBT_SECONDS
     # Ranks that spin at one line each may be waiting for the GPU; only native stacks will say.
     all_spin = len(leads) > 1 and all(lead.motion is Motion.SPINNING for lead in leads)
     return all_spin and watched < _DOUBT_SECONDS
@@ -44,6 +48,13 @@ def _has_just_halted(lead: Actor) -> bool:
     still = [sample for sample in samples if not motion.has_run([sample, samples[-1]])]
     has_halted = 2 <= len(still) < len(samples) and motion.span(still) < STILL_SECONDS
     return has_halted and (lead.process.role == "rank" or lead.syscall != "sleep")
+
+
+def _was_paused_lately(actor: Actor) -> bool:
+    """Another capture's pause wakes threads, so their stillness has to be seen anew."""
+    since = list(takewhile(lambda sample: sample.state != "t", reversed(actor.samples)))[::-1]
+    is_lately = len(since) < len(actor.samples) and motion.span(since) < STILL_SECONDS
+    return is_lately and actor.is_alive
 
 
 def lacks_starting_ranks(capture: Capture) -> bool:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from harness import HANGSCOPE, Verdict, hangscope, needs, needs_root, wait_until
+from harness import HANGSCOPE, Verdict, hangscope, needs, needs_root, wait_until, watchdog
 
 from hangscope.analyzers import diagnose
 from hangscope.collectors.live import native, pyspy, session, table
@@ -131,6 +131,14 @@ def test_the_pause_of_another_capture_is_no_hang(script):
         verdict = job.diagnose()
     assert (verdict.status, verdict.findings) == ("inconclusive", [])
     assert "another capture or a tracer had it paused; attach again" in verdict.gaps
+
+
+def test_the_helpers_of_a_watchdog_are_no_part_of_its_job(script):
+    job = script(MANY_THREADS, prefix=watchdog())
+    pid = next(member.pid for member in find_job([job.pid]) if "train.py" in member.command[:2])
+    os.kill(job.pid, signal.SIGURG)
+    os.kill(wait_until(lambda: tracer_of(pid), "the pause"), signal.SIGSTOP)
+    assert {member.pid for member in find_job([job.pid])} == {job.pid, pid}
 
 
 def test_a_victim_that_another_capture_woke_is_not_blamed(ranks):

@@ -140,6 +140,13 @@ def test_doubt_is_watched_for_longer_than_proof():
     assert not needs_more_samples(capture(one_odd_rank(3, odd=1)), watched=1.5)
 
 
+def test_stillness_is_watched_anew_after_the_pause_of_another_capture():
+    processes = [rank(0, 2, at(2), call("barrier"), issued=1), asleep(1, 2, line=3)]
+    assert not needs_more_samples(capture(processes), watched=1.5)
+    processes[0].threads[0].samples[0].state = "t"
+    assert needs_more_samples(capture(processes), watched=1.5)
+
+
 def test_ranks_on_other_hosts_are_neither_blamed_nor_cleared():
     diagnosis = diagnose(capture([rank(r, 16, at(3), call("barrier")) for r in range(8)]))
     assert (diagnosis.status, diagnosis.findings) == ("inconclusive", [])

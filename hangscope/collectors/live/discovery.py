@@ -10,14 +10,13 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from hangscope.collectors.live import identity, procfs
 from hangscope.collectors.live.jobs import is_peer, split_jobs
 from hangscope.collectors.live.member import Member
+from hangscope.collectors.live.native import is_unwinder
 from hangscope.collectors.live.sockets import read_sockets
 from hangscope.collectors.live.table import Limit, Table
 from hangscope.errors import HangscopeError
 from hangscope.ranks import RankSet
 
-_HANGSCOPE = re.compile(
-    r"[ /]hangscope (attach|run|view|analyze)\b|hangscope\.watchdog\.detached|/live/unwinder\.py"
-)
+_HANGSCOPE = re.compile(r"[ /]hangscope (attach|run|view|analyze)\b|hangscope\.watchdog\.detached")
 # Children that are not the job's. Asked after the processes are listed, so that none is missed.
 Spared = Callable[[], Collection[int | None]]
 
@@ -57,19 +56,23 @@ def find_jobs(limit: Limit | None) -> list[list[Member]]:
 
 def _is_hangscope(member: Member) -> bool:
     """One of our own commands or helpers."""
-    return member.is_python and _HANGSCOPE.search(" ".join(member.command[:4])) is not None
+    is_command = member.is_python and _HANGSCOPE.search(" ".join(member.command[:4])) is not None
+    return is_command or is_unwinder(member.command)
+
+
+def _is_helper(child: Member) -> bool:
+    """Of a supervisor: the idle `cat` that shows how signals are addressed, or a stack reader."""
+    is_py_spy = child.stat.name == "py-spy" and child.command[1:2] == ["dump"]
+    return child.command == ["cat"] or is_py_spy or is_unwinder(child.command)
 
 
 def _job_of(given: Sequence[int], table: Table) -> list[Member]:
     found = set().union(*(table.tree(_top(pid, table)) for pid in given))
     found = _one_job(found | _slurm_tasks(found, table), given, table)
     found |= _peers(found, table)
-    # The watchdog keeps an idle `cat` beside the job, to see how signals are addressed.
     supervisors = {member.pid for member in table.members(found) if member.is_supervisor}
     members = [
-        m
-        for m in table.members(found)
-        if not (m.stat.parent in supervisors and m.command == ["cat"])
+        m for m in table.members(found) if not (m.stat.parent in supervisors and _is_helper(m))
     ]
     identity.assign_roles(members)
     return members

@@ -15,7 +15,6 @@ from queue import Empty, SimpleQueue
 
 import msgspec
 
-from hangscope.collectors.live import procfs
 from hangscope.collectors.live.deadline import call_within, map_within
 from hangscope.collectors.live.helpers import Helpers, end
 from hangscope.model import NativeFrame
@@ -63,9 +62,9 @@ def read_native_stacks(pids: Sequence[int], helpers: Helpers) -> dict[int, Nativ
     return results
 
 
-def is_unwinder(pid: int) -> bool:
+def is_unwinder(command: Sequence[str]) -> bool:
     """Whether this is the helper of some hangscope, whose pause ends by itself."""
-    return any(word.endswith("/live/unwinder.py") for word in procfs.command(pid)[1:2])
+    return any(word.endswith("/live/unwinder.py") for word in command[1:2])
 
 
 def _unwinder_command() -> list[str]:

@@ -243,7 +243,7 @@ class Observer:
 
     def _is_held_by_debugger(self) -> bool:
         """strace holds a process for moments at a time, and another hangscope for seconds."""
-        if self.tracer is None or is_unwinder(self.tracer):
+        if self.tracer is None or is_unwinder(procfs.command(self.tracer)):
             return False
         main = self.threads.get(self.member.pid)
         earlier = main.samples[-3:] if main else []
