@@ -9,6 +9,7 @@ from hangscope.model import Sample
 
 _BUSY_SHARE = 0.1  # of one core
 _LONGEST_POLL, _FEWEST_POLLS = 0.01, 10  # seconds on a core; and too few to judge by
+_LONGEST_TICK = 1e-4  # seconds on a core, for a thread that finds nothing to do
 # Printed lines are small writes, and a polled flag file makes small reads. Data is neither.
 _LEAST_WRITTEN, _LEAST_WRITE = 4096, 1024
 _READING_BYTES_PER_SECOND = 1 << 15
@@ -50,13 +51,19 @@ def has_moved(samples: Sequence[Sample]) -> bool:
 
 
 def is_busy(samples: Sequence[Sample]) -> bool:
-    # On a crowded machine a busy thread gets little CPU, but is always ready to run.
-    runnable = sum(sample.state == "R" for sample in samples)
-    if cpu_share(samples) >= _BUSY_SHARE or runnable > len(samples) / 2:
+    if cpu_share(samples) >= _BUSY_SHARE:
         return True
-    # Or it is caught asleep now and then, yet runs for longer at a time than any poll does.
     wakings = samples[-1].switches - samples[0].switches
     seconds = (samples[-1].cpu_ns - samples[0].cpu_ns) / 1e9
+    # A library's timer thread, such as gloo's, may be caught awake in most of its few samples.
+    is_native = all(sample.stack is None for sample in samples)
+    if is_native and wakings >= _FEWEST_POLLS and seconds < _LONGEST_TICK * wakings:
+        return False
+    # On a crowded machine a busy thread gets little CPU, but is always ready to run.
+    runnable = sum(sample.state == "R" for sample in samples)
+    if runnable > len(samples) / 2:
+        return True
+    # Or it is caught asleep now and then, yet runs for longer at a time than any poll does.
     return runnable > 0 and seconds > _LONGEST_POLL * max(wakings, _FEWEST_POLLS)
 
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hangscope.analyzers import diagnose, needs_more_samples, worth_pausing
-from hangscope.model import Frame, Gap, Process
+from hangscope.model import Frame, Gap, Process, Sample
 from hangscope.ranks import RankSet
 
 
@@ -145,6 +145,16 @@ def test_stillness_is_watched_anew_after_the_pause_of_another_capture():
     assert not needs_more_samples(capture(processes), watched=1.5)
     processes[0].threads[0].samples[0].state = "t"
     assert needs_more_samples(capture(processes), watched=1.5)
+
+
+def test_a_timer_thread_that_is_caught_awake_is_not_at_work():
+    process, native = rank(0, 1, at(1)), thread(7, [])
+    process.threads.append(native)
+    native.samples = [Sample(0, "S", 3_000_000, 114), Sample(1, "R", 6_000_000, 212)]
+    native.samples.append(Sample(1.5, "R", 7_000_000, 261))
+    assert diagnose(capture([process])).status == "inconclusive"
+    native.samples[-1].switches = 115  # starved of the processor, and not asleep
+    assert diagnose(capture([process])).status == "healthy"
 
 
 def test_ranks_on_other_hosts_are_neither_blamed_nor_cleared():
