@@ -25,11 +25,11 @@ from hangscope.model import bundle
 ANALYZE = [sys.executable, "-m", "hangscope", "analyze"]
 DECODE = """
 import gc, glob, sys
-from hangscope.model import bundle, capture as model
+from hangscope.model import codec, bundle, capture as model
 gc.disable()
 for name in glob.glob(sys.argv[1] + "/host-*/*.json"):
     with open(name, "rb") as file:
-        bundle.decode(file.read(), model.Host if name.endswith("host.json") else model.Process)
+        codec.decode(file.read(), model.Host if name.endswith("host.json") else model.Process)
 """
 ENTRIES, NODE = 2000, 8
 

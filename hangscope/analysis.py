@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from hangscope.analyzers import alignment
-from hangscope.collectors import files
+from hangscope.collectors.files.paths import read_paths
 from hangscope.errors import missing_package
 from hangscope.report.json_report import to_json
 from hangscope.verdict.examination import examine
@@ -35,7 +35,7 @@ class Analysis:
         if attempt is not None and attempt < 1:
             raise ValueError(f"attempts are counted from 1, so there is no attempt {attempt}")
         self._paths, self._attempt = paths, attempt
-        self._diagnosis, self._job, self._graph = examine(files.read(paths, attempt=attempt))
+        self._diagnosis, self._job, self._graph = examine(read_paths(paths, attempt=attempt))
         document = json.loads(self.to_json())
         self.status: str = document["status"]
         self.summary: str = document["summary"]
@@ -71,7 +71,7 @@ class Analysis:
         """
         capture = self._job.capture
         if history is not None:
-            capture = files.read(self._paths, attempt=self._attempt, history=max(history, 1))
+            capture = read_paths(self._paths, attempt=self._attempt, history=max(history, 1))
         rows = (
             (
                 *(process.rank, group.name, group.description, group.backend),

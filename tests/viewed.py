@@ -5,7 +5,7 @@ from pathlib import Path
 
 from built import at, call, capture, group, rank, thread
 
-from hangscope.collectors import files
+from hangscope.collectors.files.paths import read_paths
 from hangscope.model import bundle
 from hangscope.model.capture import (
     Accelerator,
@@ -137,7 +137,7 @@ def tpu_wait():
 def log_alone():
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "job.log").write_text(LOG)
-        return files.read([folder])
+        return read_paths([folder])
 
 
 def hostile():

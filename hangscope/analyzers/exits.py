@@ -19,6 +19,5 @@ def is_exiting(thread: ThreadNode) -> bool:
     has_no_program = outermost.function not in _ENTRY_POINTS and not (
         process.is_in_program or process.is_fork or outermost.file.startswith("<frozen")
     )
-    is_interpreter = any("python" in word for word in thread.process.command[:1])
-    is_leaving = any(thread.stack.has(p) for p in (THREADS_SHUTDOWN, _EXIT_FUNCTION))
-    return is_leaving or (has_no_program and is_interpreter)
+    is_leaving = thread.stack.has(THREADS_SHUTDOWN) or thread.stack.has(_EXIT_FUNCTION)
+    return is_leaving or (has_no_program and any("python" in w for w in process.command[:1]))

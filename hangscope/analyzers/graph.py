@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import filterfalse
 
 from hangscope.analyzers.call import Call
 from hangscope.analyzers.exits import is_exiting
@@ -89,7 +90,8 @@ class WaitGraph:
         return node in self._seen
 
     def meeting_of(self, node: Node) -> Meeting | None:
-        return next((t for t in self.targets(node)[:1] if isinstance(t, Meeting)), None)
+        targets = self.targets(node)
+        return targets[0] if targets and isinstance(targets[0], Meeting) else None
 
     def targets(self, node: Node) -> Sequence[Node]:
         return self.waits[node].on if node in self.waits else ()
@@ -140,7 +142,7 @@ class WaitGraph:
             seen.add(start)
             while path:
                 node, targets = path[-1]
-                if (target := next((t for t in targets if t not in seen), None)) is None:
+                if (target := next(filterfalse(seen.__contains__, targets), None)) is None:
                     finished.append(node)
                     path.pop()
                 else:

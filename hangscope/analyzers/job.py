@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
+from operator import attrgetter, eq
 from typing import Any, TypeVar
 
 from hangscope.analyzers import motion
@@ -15,6 +16,7 @@ from hangscope.model.capture import Capture, Frame, Group, LogEvent, Process, Si
 from hangscope.model.ranks import RankSet
 
 Value = TypeVar("Value")
+_BLANK = Thread(0, "")
 
 
 class Job:
@@ -27,10 +29,7 @@ class Job:
         self._sites = {host.name: host.sites for host in capture.hosts}
         self.gpus = {host.name: host.gpus for host in capture.hosts if host.gpus}
         self._threads: dict[int, list[ThreadNode]] = {}
-        self._children: dict[tuple[str, int], list[Process]] = defaultdict(list)
-        for process in capture.processes:
-            if process.parent:
-                self._children[process.host, process.parent].append(process)
+        self._mains: dict[int, ThreadNode] = {}
         # By the identity of the frames, which each keeps alive.
         self._python_stacks: dict[int, PythonStack] = {}
         self.native_stacks: dict[int, NativeStack] = {}
@@ -60,15 +59,29 @@ class Job:
     def threads(self, process: Process) -> list[ThreadNode]:
         """The main thread first; a process without threads still has one, to stand for it."""
         if id(process) not in self._threads:
+            main = self.main(process)
+            others = (t for t in process.threads if t is not main.record)
+            self._threads[id(process)] = [main, *(ThreadNode(self, process, t) for t in others)]
+        return self._threads[id(process)]
+
+    def python_threads(self, process: Process) -> list[ThreadNode]:
+        """As `threads`, but where only libraries' own threads are beside the main one, that alone.
+
+        Most ranks are so, and their other threads then cost nothing.
+        """
+        main = self.main(process)
+        for thread in process.threads:
+            if thread.stacks and thread is not main.record:
+                return self.threads(process)
+        return self._threads.get(id(process)) or [main]
+
+    def main(self, process: Process) -> ThreadNode:
+        if (known := self._mains.get(id(process))) is None:
             main = process.main_thread or Thread(process.pid, "MainThread")
             for stand_in in self.rules.stand_ins:
                 main = stand_in(process, main) or main
-            threads = [main, *(thread for thread in process.threads if thread is not main)]
-            self._threads[id(process)] = [ThreadNode(self, process, t, t is main) for t in threads]
-        return self._threads[id(process)]
-
-    def main(self, process: Process) -> ThreadNode:
-        return (self._threads.get(id(process)) or self.threads(process))[0]
+            known = self._mains[id(process)] = ThreadNode(self, process, main, is_main=True)
+        return known
 
     def process(self, host: str, pid: int | None) -> Process | None:
         return self._by_pid.get((host, pid or 0))
@@ -100,7 +113,15 @@ class Job:
         return holders
 
     def children(self, process: Process) -> list[Process]:
-        return [p for p in self._children[process.host, process.pid] if p is not process]
+        return [p for p in self._children.get((process.host, process.pid), ()) if p is not process]
+
+    @cached_property
+    def _children(self) -> dict[tuple[str, int], list[Process]]:
+        children = defaultdict(list)
+        for process in self.capture.processes:
+            if process.parent:
+                children[process.host, process.parent].append(process)
+        return children
 
     def descendants(self, process: Process) -> Iterator[Process]:
         seen, waiting = {process.pid}, self.children(process)
@@ -113,14 +134,7 @@ class Job:
     @cached_property
     def leads(self) -> list[ThreadNode]:
         """The threads whose progress is the job's: each rank's main thread, or the program's."""
-        replicas = [
-            thread
-            for process in self.capture.processes
-            if any(thread.rank is not None for thread in process.threads)
-            for thread in self.threads(process)
-            if thread.record.rank is not None
-        ]
-        if replicas:
+        if replicas := self.threads_with("rank"):
             return sorted(replicas, key=lambda thread: thread.rank or 0)
         if self.ranks:
             nameless = [
@@ -143,8 +157,19 @@ class Job:
 
     @cached_property
     def titled(self) -> list[ThreadNode]:
-        processes = (p for p in self.capture.processes if any(t.title for t in p.threads))
-        return [t for p in processes for t in self.threads(p) if t.record.title and t.frames]
+        return [thread for thread in self.threads_with("title") if thread.frames]
+
+    def threads_with(self, field: str) -> list[ThreadNode]:
+        """Those whose record has that field set. Few have, so one look at all says if any does."""
+        value, unset = attrgetter(field), getattr(_BLANK, field)
+        if all(map(partial(eq, unset), map(value, self._records))):
+            return []
+        processes = (p for p in self.capture.processes if any(value(t) != unset for t in p.threads))
+        return [t for p in processes for t in self.threads(p) if value(t.record) != unset]
+
+    @cached_property
+    def _records(self) -> list[Thread]:
+        return [thread for process in self.capture.processes for thread in process.threads]
 
     @cached_property
     def log(self) -> list[tuple[Process | None, LogEvent]]:
@@ -179,8 +204,10 @@ class Job:
         return all(p.origins for p in processes) and bool(processes or not is_empty_host)
 
     def default_group(self, process: Process) -> Group:
-        found = next((group for group in process.groups if group.is_default), None)
-        return found or Group("0", self.world, is_default=True)
+        for group in process.groups:
+            if group.is_default:
+                return group
+        return Group("0", self.world, is_default=True)
 
     @cached_property
     def watched(self) -> float:

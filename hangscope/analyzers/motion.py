@@ -43,8 +43,9 @@ def has_run(samples: Sequence[Sample]) -> bool:
     first, last = samples[0], samples[-1]
     counters_work = last.cpu_ns or last.switches  # they stay zero in some sandboxes
     return (
-        (first.cpu_ns, first.switches) != (last.cpu_ns, last.switches)
-        or any(sample.state == "R" for sample in samples)
+        first.cpu_ns != last.cpu_ns
+        or first.switches != last.switches
+        or "R" in [sample.state for sample in samples]
         or (not counters_work and has_moved(samples))
     )
 

@@ -86,14 +86,15 @@ def runs_event_loop(thread: ThreadNode) -> bool:
 
 def has_tasks(thread: ThreadNode) -> bool:
     """It runs an event loop that is free, and whose tasks speak for it."""
-    return loop_start(thread.frames) == len(thread.frames) and bool(thread.frames and thread.tasks)
+    is_free = thread.stack.shows(loop_start) == len(thread.frames)
+    return is_free and bool(thread.frames and thread.tasks)
 
 
 def holds_up_its_loop(thread: ThreadNode) -> bool:
     """It has been in one callback throughout, and none of its loop's other tasks has run."""
     if (since := thread.record.holds_loop_since) is not None:
         is_within = len(thread.samples) > 1 and since <= thread.samples[0].at
-    elif thread.record.task or not 0 < loop_start(thread.frames) < len(thread.frames):
+    elif thread.record.task or not 0 < thread.stack.shows(loop_start) < len(thread.frames):
         return False
     else:  # its loop has no task
         stacks = [thread.record.stacks[s.stack] for s in thread.samples if s.stack is not None]

@@ -29,13 +29,14 @@ _OWN_CONNECTION = re.compile("Connection|URL|HTTP|Protocol|SSL|OSError")
 class ThreadNode(Node):
     """One thread of the job: something that can wait, and be waited for."""
 
-    def __init__(self, job: Job, process: Process, record: Thread, is_main: bool) -> None:
+    def __init__(self, job: Job, process: Process, record: Thread, is_main: bool = False) -> None:
         self.job = job
         self.is_main = is_main  # it stands for its process
         self.process = process
         self.record = record
         own = record.owner_rank if record.rank is None else record.rank
         self.rank = process.rank if own is None else own
+        self.is_whole_rank = record.rank is not None or (is_main and process.role == "rank")
         self.is_recorded = bool(process.origins)  # it is known only from files
         self.frames = record.frames if process.state not in GONE else []
         if process.crash and self.is_main:
@@ -239,16 +240,16 @@ class ThreadNode(Node):
             return Motion.BLOCKED
         if self.is_recorded:
             return self._recorded_motion
-        told = next(filter(None, (rule(self) for rule in self.job.rules.motions)), None)
-        sampled = told or self._sampled_motion
+        told = list(filter(None, [rule(self) for rule in self.job.rules.motions]))
+        sampled = told[0] if told else self._sampled_motion
         return Motion.UNKNOWN if self.is_paused and not sampled.is_work else sampled
 
     @property
     def _sampled_motion(self) -> Motion:
         if self._is_newborn:
             return Motion.ADVANCING
-        if self.is_main and any(self._changes(g.activity) for g in self._on_gpu):
-            return Motion.ADVANCING  # its GPU works through what it has queued
+        if self.is_main and self._works_through_its_queue:
+            return Motion.ADVANCING
         if not self.has_run:  # most threads, and cheap
             return motion.without_running(self.samples)
         if self._awaits_newborn:
@@ -318,8 +319,10 @@ class ThreadNode(Node):
         return len({value for at, value in series if at >= since}) > 1
 
     @property
-    def _on_gpu(self) -> list[Group]:
-        return [group for group in self.process.groups if group.is_queued]
+    def _works_through_its_queue(self) -> bool:
+        """Its GPU does."""
+        queues = [g.activity for g in self.process.groups if g.activity and g.is_queued]
+        return any(map(self._changes, queues))
 
     @property
     def issued_collectives(self) -> bool:

@@ -30,12 +30,7 @@ def build_graph(job: Job) -> WaitGraph:
 
 def _deadlocked(job: Job, wait_of: Callable[[Node], Wait | None]) -> Iterator[Node]:
     """A sure deadlock matters even where no leading thread is seen to wait for it."""
-    processes = (
-        p for p in job.capture.processes if p.ray or any(thread.lock for thread in p.threads)
-    )
-    own = (thread for p in processes if not p.is_guest for thread in job.threads(p))
-    graph = WaitGraph(
-        (thread for thread in own if thread.record.lock or thread.record.ray_wait), wait_of
-    )
+    waiting = (*job.threads_with("lock"), *job.threads_with("ray_wait"))
+    graph = WaitGraph((thread for thread in waiting if not thread.process.is_guest), wait_of)
     for cycle in graph.cycles():
         yield from cycle if all(graph.waits[node].is_exact for node in cycle) else ()

@@ -51,9 +51,7 @@ def ranks_subject(ranks: RankSet) -> Subject:
 
 
 def is_whole_rank(party: Party) -> bool:
-    if isinstance(party, Absentee) or party.record.rank is not None:
-        return True
-    return party.process.role == "rank" and party.is_main
+    return isinstance(party, Absentee) or party.is_whole_rank
 
 
 def _short_name(thread: ThreadNode) -> str:
@@ -95,9 +93,7 @@ def _tasks(parts: Sequence[ThreadNode], owner: str) -> Subject:
 def subject(parties: Sequence[Party], *, with_owner: bool = True) -> Subject:
     """`ranks 0-3`, `worker 4711 of rank 2`, `thread loader of rank 0`, `pid 12`."""
     ranks = ranks_of(parties)
-    parts = [
-        party for party in parties if isinstance(party, ThreadNode) and not is_whole_rank(party)
-    ]
+    parts = [p for p in parties if isinstance(p, ThreadNode) and not p.is_whole_rank]
     if parts and len(ranks) == 1 and len(parts) < len(parties) and _in_one_process(parties):
         return Subject(f"{len(parties)} threads of {ranks.phrase()}", True)
     if len(parts) < len(parties) or not parts:

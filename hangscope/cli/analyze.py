@@ -33,12 +33,12 @@ def analyze(
     or else the latest.
     """
     from hangscope.cli import output
-    from hangscope.collectors import files
+    from hangscope.collectors.files.paths import read_paths
 
     gc.disable()  # nothing is freed until the end, and looking costs a third of the time
     form = options.chosen_form(form, as_json)
     with output.progress() as progress:
-        capture = files.read(paths, progress, attempt=attempt)
+        capture = read_paths(paths, progress, attempt=attempt)
     again = Path(paths[0]) if len(paths) == 1 and paths != ("-",) else None
     diagnosis = output.report(capture, again, form, stacks=stacks)
     gc.freeze()  # or the exit would look through it all

@@ -10,25 +10,24 @@ import re
 import stat
 import tempfile
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
 from hangscope.errors import HangscopeError
-from hangscope.model.capture import Capture, Gap, Host, Process
+from hangscope.model.capture import Capture, Gap, Host
+from hangscope.model.codec import DAMAGE, ProcessDecoder, Stored, decode, encode
 from hangscope.model.migrations import migrate
-from hangscope.model.ranks import RankSet
 from hangscope.version import __version__
 
 FORMAT = 2
 MANIFEST, HOST = "manifest.json", "host.json"
 _PROCESS_FILE = re.compile(r"([0-9]{1,10})\.json")
-DAMAGE = (msgspec.DecodeError, UnicodeError, RecursionError)
 _COPY_AGAIN = "copy the bundle again, or capture anew"
 
-Stored = TypeVar("Stored")
 Files = Mapping[str, Callable[[], bytes]]
 
 
@@ -39,27 +38,6 @@ class Manifest(msgspec.Struct, omit_defaults=True):
     # What the watchdog made of it then. These serve to list and prune bundles, never to diagnose.
     status: str = ""
     is_routine: bool = False
-
-
-def _to_json(value: object) -> str:
-    if isinstance(value, RankSet):
-        return str(value)
-    raise NotImplementedError
-
-
-def _from_json(kind: type, value: Any) -> RankSet:
-    if kind is RankSet and isinstance(value, str):
-        return RankSet.parse(value)
-    raise TypeError("expected ranks such as 0-3,7")
-
-
-def encode(record: msgspec.Struct) -> bytes:
-    return msgspec.json.encode(record, enc_hook=_to_json)
-
-
-def decode(data: bytes, kind: type[Stored]) -> Stored:
-    """Raises one of `DAMAGE`."""
-    return msgspec.json.decode(data, type=kind, dec_hook=_from_json)
 
 
 def save_somewhere(
@@ -139,13 +117,13 @@ def _host_folder(bundle: Path, host: str) -> Path:
 
 
 def _write(path: Path, record: msgspec.Struct) -> None:
-    partial = path.with_suffix(".partial")
+    draft = path.with_suffix(".partial")
     try:
-        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(encode(record))
-        partial.replace(path)
+        draft.replace(path)
     except BaseException:
-        partial.unlink(missing_ok=True)
+        draft.unlink(missing_ok=True)
         raise
 
 
@@ -164,7 +142,7 @@ def read_manifest(content: Callable[[], bytes], name: str) -> Manifest | None:
 
 
 def load(folder: Path) -> Capture:
-    """The bundle that is this very folder. `collectors.files.read` finds bundles anywhere."""
+    """The bundle that is this very folder. `read_paths` finds bundles anywhere."""
     read_manifest((folder / MANIFEST).read_bytes, str(folder))
     paths = [folder / MANIFEST, *folder.glob("host-*/*.json")]
     return read({path.relative_to(folder).as_posix(): path.read_bytes for path in paths})
@@ -178,16 +156,16 @@ def is_record(name: str) -> bool:
 
 def read(files: Files) -> Capture:
     """From a bundle's files, by their names within it. A damaged one becomes a gap."""
-    capture, shared = Capture(), _Shared()
-    manifest = _read(files, MANIFEST, Manifest, capture)
+    capture, as_process, as_host = Capture(), ProcessDecoder(), partial(decode, kind=Host)
+    manifest = _read(files, MANIFEST, partial(decode, kind=Manifest), capture)
     folders: dict[str, set[int]] = {}
     for name in filter(is_record, files):
         folder, _, file = name.partition("/")
         folders.setdefault(folder, set()).update([] if file == HOST else [int(file[:-5])])
     for folder, pids in sorted(folders.items()):
-        host = _read(files, f"{folder}/{HOST}", Host, capture)
-        found = (_read(files, f"{folder}/{pid}.json", Process, capture) for pid in sorted(pids))
-        processes = [shared.among(process) for process in found if process]
+        host = _read(files, f"{folder}/{HOST}", as_host, capture)
+        found = (_read(files, f"{folder}/{pid}.json", as_process, capture) for pid in sorted(pids))
+        processes = list(filter(None, found))
         host = host or Host(processes[0].host if processes else folder.removeprefix("host-"))
         if lost := ", ".join(map(str, sorted(set(host.pids) - pids))):
             capture.gaps.append(Gap(f"the bundle lacks pid {lost} of {host.name}", _COPY_AGAIN))
@@ -199,30 +177,11 @@ def read(files: Files) -> Capture:
     return capture
 
 
-class _Shared:
-    """Ranks have mostly the same stacks. Keeping each once is what fits 16,000 in memory."""
-
-    def __init__(self) -> None:
-        self._kept: dict[Hashable, Any] = {}
-
-    def among(self, process: Process) -> Process:
-        for thread in process.threads:
-            if native := thread.native:
-                thread.native = self._once((len(native), native[len(native) // 2].symbol), native)
-            if stacks := thread.stacks:
-                thread.stacks = self._once((thread.name, *map(len, stacks)), stacks)
-        return process
-
-    def _once(self, likeness: Hashable, value: Stored) -> Stored:
-        if self._kept.get(likeness) != value:
-            self._kept[likeness] = value
-        kept: Stored = self._kept[likeness]
-        return kept
-
-
-def _read(files: Files, name: str, kind: type[Stored], capture: Capture) -> Stored | None:
+def _read(
+    files: Files, name: str, parse: Callable[[bytes], Stored], capture: Capture
+) -> Stored | None:
     try:
-        return decode(files[name](), kind)
+        return parse(files[name]())
     except KeyError:
         problem = "is missing"
     except OSError as error:

@@ -486,7 +486,10 @@ class Process(Record):
 
     @property
     def main_thread(self) -> Thread | None:
-        return next((thread for thread in self.threads if thread.tid == self.pid), None)
+        for thread in self.threads:
+            if thread.tid == self.pid:
+                return thread
+        return None
 
 
 class Block(Record):

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from hangscope.collectors import files
 from hangscope.collectors.files import incidents
+from hangscope.collectors.files.paths import read_paths
 from hangscope.model.capture import Capture
 from hangscope.verdict.overview import Inspection
 
@@ -69,7 +69,7 @@ def _sources(paths: Sequence[Path], attempt: int | None) -> tuple[list[Source], 
     first, is_alone = paths[0], len(paths) == 1
     name = "standard input" if str(first) == "-" else first.absolute().name
     name += "" if is_alone else f" and {len(paths) - 1} more"
-    asked = Source(name, lambda progress: files.read(paths, progress, attempt=attempt))
+    asked = Source(name, lambda progress: read_paths(paths, progress, attempt=attempt))
     is_incident = is_alone and first.name.startswith("incident-") and first.is_dir()
     if is_incident:
         series = incidents.series(first.parent.glob("incident-*"))
@@ -78,7 +78,7 @@ def _sources(paths: Sequence[Path], attempt: int | None) -> tuple[list[Source], 
     index = next((i for i, parts in enumerate(series) if first in parts and is_incident), None)
     if len(series) < 2 or (is_incident and index is None):
         return [asked], 0
-    sources = [Source(parts[0].name, partial(files.read, parts)) for parts in series]
+    sources = [Source(parts[0].name, partial(read_paths, parts)) for parts in series]
     if not is_alone and sum(map(len, series)) < len(paths):  # with logs, which only one can have
         return [asked], 0
     index = len(series) - 1 if index is None else index

@@ -50,7 +50,7 @@ def _differences(job: Job) -> Iterator[_Difference]:
         values = [(p, p.versions[package]) for p in ranks if package in p.versions]
         yield from _compare(package, values)
     readable = [process for process in ranks if process.environment]
-    for name in sorted({name for process in readable for name in process.environment}):
+    for name in sorted(set().union(*(process.environment for process in readable))):
         if _SHARED.fullmatch(name) or _LOCAL.fullmatch(name):
             yield from _compare(name, [(p, p.environment.get(name, "unset")) for p in readable])
 

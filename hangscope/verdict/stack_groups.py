@@ -35,9 +35,11 @@ def _others(job: Job, graph: WaitGraph) -> Iterable[ThreadNode]:
     leads = set(job.leads)
     for process in job.capture.processes:
         is_worker = process.role == "worker"
-        for thread in job.threads(process) if is_worker or len(process.threads) > 1 else ():
+        for thread in job.python_threads(process) if is_worker or len(process.threads) > 1 else ():
+            if thread in leads:
+                continue
             is_shown = thread in graph or (thread.stack.own and not resting.is_idle(thread))
-            if (is_shown or (is_worker and _is_target(thread))) and thread not in leads:
+            if is_shown or (is_worker and _is_target(thread)):
                 yield thread
 
 

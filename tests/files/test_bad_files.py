@@ -18,10 +18,10 @@ from test_dumps import grid_without_rank_6
 from test_logs import CASES
 
 import hangscope
-from hangscope.collectors import files
 from hangscope.collectors.files import dumps, unpacker
 from hangscope.collectors.files.dump_file import read_dump
 from hangscope.collectors.files.merge import merge
+from hangscope.collectors.files.paths import read_paths
 from hangscope.report.text_report import render
 from hangscope.verdict import diagnose
 
@@ -53,7 +53,7 @@ def report_of(data):
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "trace_0")).write_bytes(data)
         try:
-            diagnosis = diagnose(files.read([path]))
+            diagnosis = diagnose(read_paths([path]))
         except hangscope.HangscopeError as error:
             return error.remedy
     assert diagnosis.status != "healthy"

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import hangscope
-from hangscope.collectors import files
+from hangscope.collectors.files.paths import read_paths
 
 PATTERN = Path("/proc/sys/kernel/core_pattern")
 pytestmark = pytest.mark.skipif(
@@ -82,6 +82,6 @@ def test_a_core_gives_lock_owners(core):
 
 
 def test_a_core_gives_process_groups(core):
-    (process,) = files.read([core("", GROUPS)]).processes
+    (process,) = read_paths([core("", GROUPS)]).processes
     (group,) = process.groups
     assert (process.rank, group.backend, str(group.ranks), group.count) == (0, "gloo", "0", 3)

@@ -6,9 +6,9 @@ import pytest
 from built import capture, one_odd_rank
 from harness import Verdict, hangscope
 
-from hangscope.collectors import files
+from hangscope.collectors.files.paths import read_paths
 from hangscope.errors import HangscopeError
-from hangscope.model import bundle
+from hangscope.model import bundle, codec
 from hangscope.model import capture as model
 from hangscope.verdict import diagnose
 
@@ -32,13 +32,13 @@ def test_opens_as_it_was_saved(original, saved):
 @pytest.mark.parametrize("kind", ["gztar", "zip"])
 def test_opens_from_an_archive(original, saved, tmp_path, kind):
     packed = shutil.make_archive(tmp_path / "any-name", kind, saved.parent)
-    assert files.read([packed]) == original
+    assert read_paths([packed]) == original
 
 
 def test_a_second_capture_keeps_the_first_and_is_the_one_opened(original, saved):
     later = capture(one_odd_rank(2, odd=0))
     bundle.save(later, saved.parent)
-    assert (bundle.load(saved), files.read([saved.parent])) == (original, later)
+    assert (bundle.load(saved), read_paths([saved.parent])) == (original, later)
 
 
 @pytest.mark.parametrize("damage", [b"", b'{"host": "n0", "pid": "x"}', b"\xff\xfe", None])
@@ -80,8 +80,8 @@ def holds(now, stored):
 
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("*/host-*/*.json")), ids=lambda p: p.stem)
 def test_nothing_of_a_stored_file_is_lost(path):
-    record = bundle.decode(path.read_bytes(), model.Host if path.stem == "host" else model.Process)
-    assert holds(json.loads(bundle.encode(record)), json.loads(path.read_bytes()))
+    record = codec.decode(path.read_bytes(), model.Host if path.stem == "host" else model.Process)
+    assert holds(json.loads(codec.encode(record)), json.loads(path.read_bytes()))
 
 
 def test_no_field_of_format_1_is_gone():

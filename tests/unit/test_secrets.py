@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from left_behind import timeout, timeouts
 
-from hangscope.collectors import files
+from hangscope.collectors.files.paths import read_paths
 from hangscope.collectors.outline import Outline
 from hangscope.collectors.redact import Redactor
 from hangscope.model import bundle
@@ -130,7 +130,7 @@ planted = st.tuples(st.sampled_from(IN_PROSE), password | token.filter(str.isaln
 def test_a_planted_secret_is_in_no_output(tmp_path_factory, code, literal, planted):
     folder, (message, secret) = tmp_path_factory.mktemp("planted"), planted
     (folder / "log").write_text(failed_job(code.format(literal), message.format(secret)))
-    of_log = outputs(files.read([folder / "log"]), folder / "out")
+    of_log = outputs(read_paths([folder / "log"]), folder / "out")
     of_job = outputs(stuck_job(code.format(literal)), folder / "out")
     assert "rank 1 raised RuntimeError" in of_log
     assert f"{code.partition('(')[0]}(" in of_job

@@ -7,7 +7,7 @@ import pytest
 from built import at, capture, one_odd_rank, rank, thread
 from harness import Verdict, hangscope
 
-from hangscope.collectors import files
+from hangscope.collectors.files.paths import read_paths
 from hangscope.model import bundle
 from hangscope.model.capture import Capture, Incident, Process
 from hangscope.model.ranks import RankSet
@@ -99,7 +99,7 @@ def test_the_parts_of_one_job_are_joined(tmp_path, job):
     ranks = one_odd_rank(16, odd=9)
     for part in (ranks[:8], ranks[8:]):
         save(tmp_path, part, job=job, point="n0:29500")
-    whole = files.read([tmp_path])
+    whole = read_paths([tmp_path])
     assert (whole.ranks, whole.gaps) == (RankSet.span(0, 16), [])
 
 
@@ -110,7 +110,7 @@ def test_parts_of_two_jobs_are_not_joined_though_their_ranks_would_fit(tmp_path,
     ranks = one_odd_rank(16, odd=9)
     first = save(tmp_path, ranks[:8], job=7, point="n0:29500")
     second = save(tmp_path, ranks[8:], **other)
-    taken = files.read([tmp_path])
+    taken = read_paths([tmp_path])
     assert taken.ranks == RankSet.span(8, 16)
     assert taken.gaps[0].problem.index(str(second)) < taken.gaps[0].problem.index(f"{first} (")
 

@@ -11,7 +11,7 @@ from functools import cached_property
 
 from hangscope.collectors.files.saved_jobs import Share, Who
 from hangscope.collectors.files.source import Source
-from hangscope.model import bundle
+from hangscope.model import bundle, codec
 from hangscope.model.capture import Capture, Host, Process
 
 
@@ -57,11 +57,11 @@ class Found:
         """For want of a manifest, whether its files are hangscope's."""
         return bool(self.first_host.pids or next(self._records(Process, are_hosts=False), None))
 
-    def _records(self, kind: type[bundle.Stored], *, are_hosts: bool) -> Iterator[bundle.Stored]:
+    def _records(self, kind: type[codec.Stored], *, are_hosts: bool) -> Iterator[codec.Stored]:
         for name, source in self.files.items():
             if bundle.is_record(name) and name.endswith(bundle.HOST) == are_hosts:
-                with contextlib.suppress(OSError, *bundle.DAMAGE):
-                    yield bundle.decode(source.read(), kind)
+                with contextlib.suppress(OSError, *codec.DAMAGE):
+                    yield codec.decode(source.read(), kind)
 
     def load(self) -> Capture:
         return bundle.read({name: source.read for name, source in self.files.items()})

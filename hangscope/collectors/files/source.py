@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import io
+import os
 from typing import IO, Any, NamedTuple
 
 from hangscope.model.capture import Gap
+
+_READING = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 
 class Source(NamedTuple):
@@ -21,13 +24,16 @@ class Source(NamedTuple):
     def read(self, offset: int = 0, count: int | None = None) -> bytes:
         left = max(self.size - offset, 0)
         left = left if count is None else min(count, left)
-        with open(self.path, "rb", buffering=0) as file:
+        file = os.open(self.path, _READING)  # `open` takes as long again, for each of 16,000
+        try:
             if self.start + offset:
-                file.seek(self.start + offset)
-            data = file.read(left)
-            while len(data) < left and (more := file.read(left - len(data))):
+                os.lseek(file, self.start + offset, os.SEEK_SET)
+            data = os.read(file, left)
+            while len(data) < left and (more := os.read(file, left - len(data))):
                 data += more
             return data
+        finally:
+            os.close(file)
 
 
 class _Range(io.RawIOBase):

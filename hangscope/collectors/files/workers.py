@@ -25,6 +25,8 @@ Result = TypeVar("Result")
 
 _MOST_WORKERS = 32
 _BYTES_PER_WORKER = 4 << 20  # less is read before another one has started
+# Or glibc gives it back after each file, and mapping it anew takes a sixth of the time.
+_KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": "268435456", "MALLOC_MMAP_THRESHOLD_": "33554432"}
 
 
 class Failure(NamedTuple):
@@ -77,6 +79,7 @@ class _Worker:
                 python_command(__name__),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
+                env={**_KEEP_FREED_MEMORY, **os.environ},
                 stderr=None if os.environ.get("HANGSCOPE_DEBUG") else subprocess.DEVNULL,
             )
         if (process := self._process) and process.stdin and process.stdout:

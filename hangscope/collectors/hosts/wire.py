@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from hangscope.model import bundle
+from hangscope.model import codec
 
 _MARK = b"@hangscope"
 _LINE = re.compile(re.escape(_MARK) + rb"([+.])([\w=-]*)")
@@ -23,7 +23,7 @@ class Garbled(Exception):
 
 def pack(message: Struct) -> bytes:
     """One word, with nothing in it that a shell would act on."""
-    return base64.urlsafe_b64encode(zlib.compress(bundle.encode(message)))
+    return base64.urlsafe_b64encode(zlib.compress(codec.encode(message)))
 
 
 def unpack(word: bytes, kind: Any) -> Any:
@@ -32,8 +32,8 @@ def unpack(word: bytes, kind: Any) -> Any:
         text = inflater.decompress(base64.urlsafe_b64decode(word), _LARGEST_MESSAGE)
         if not inflater.eof:
             raise Garbled("it is cut short, or too large")
-        return bundle.decode(text, kind)
-    except (ValueError, zlib.error, *bundle.DAMAGE) as error:
+        return codec.decode(text, kind)
+    except (ValueError, zlib.error, *codec.DAMAGE) as error:
         raise Garbled(str(error)) from None
 
 

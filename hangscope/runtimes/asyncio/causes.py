@@ -56,9 +56,10 @@ def explain_blocked_loop(thread: ThreadNode, graph: WaitGraph) -> Cause | None:
 
 def explain_loop_cycle(cycle: Cycle, graph: WaitGraph) -> Cause | None:
     """The blocking call waits for something that needs the loop."""
+    if cycle.meetings or not (cycle.waiting_for(Kind.LOOP) or cycle.waiting_for(Kind.ANSWER)):
+        return None
     blockers = [thread for thread in cycle.threads if resting.holds_up_its_loop(thread)]
-    needs_loop = cycle.waiting_for(Kind.LOOP) or cycle.waiting_for(Kind.ANSWER)
-    if not (blockers and needs_loop) or cycle.meetings or any(t.ends_soon for t in blockers):
+    if not blockers or any(thread.ends_soon for thread in blockers):
         return None
     reason = graph.waits[blockers[0]].reason
     return Cause(

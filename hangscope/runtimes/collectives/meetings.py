@@ -24,7 +24,7 @@ def meeting_waits(job: Job) -> dict[Node, Wait]:
     calls = {
         thread: call
         for process in job.ranks.values() or [lead.process for lead in job.leads]
-        for thread in job.threads(process)
+        for thread in job.python_threads(process)
         if (call := held_call(thread))
     }
     if job.is_post_mortem:
@@ -36,8 +36,11 @@ def meeting_waits(job: Job) -> dict[Node, Wait]:
     meetings = _meetings(calls)
     preceding = _in_long_lines(meetings)
     for meeting in meetings:
+        by_words: dict[str, Wait] = {}
         for thread, call in meeting.calls.items():
-            waits[thread] = Wait([meeting], str(call), is_demanding=False)
+            if (words := str(call)) not in by_words:
+                by_words[words] = Wait([meeting], words, is_demanding=False)
+            waits[thread] = by_words[words]
         if not job.ranks:  # stack dumps that do not say whose they are
             others = [lead for lead in job.leads if lead not in meeting.calls]
             waits[meeting] = Wait(others, basis=Basis.GUESSED, needs_all=False)
@@ -139,8 +142,10 @@ def _missing_members(
     if call.number is None:
         return missing, True
 
+    counts = {rank: job.issued(rank, call.group) for rank in missing}
+
     def has_passed(rank: int) -> bool:
-        issued = job.issued(rank, call.group)
+        issued = counts[rank]
         if issued is None or call.number is None or job.ranks[rank].state != "alive":
             return False
         # With the same count it is in another operation, or has done its part of this one.
@@ -154,7 +159,7 @@ def _missing_members(
 
     # A broadcast lets its receivers go one by one. Those it let go are not what it waits for.
     late = [rank for rank in missing if not has_passed(rank)]
-    behind = [r for r in late if (n := job.issued(r, call.group)) is None or n < call.number]
+    behind = [r for r in late if (n := counts[r]) is None or n < call.number]
     rivals = [r for r in late if r in job.ranks and _is_held(job.main(job.ranks[r]), calls)]
     if blockers := sorted({*behind, *rivals}):
         # One that has queued it behind another group's operation may be on its way.

@@ -41,9 +41,9 @@ def explain_call_cycle(cycle: Cycle, graph: WaitGraph) -> Cause | None:
 
 
 def explain_uncalled_member(cycle: Cycle, graph: WaitGraph) -> Cause | None:
-    idle = [thread for thread in cycle.threads if graph.waits[thread].kind is Kind.ORDER]
-    if not (idle and cycle.meetings):
+    if not (cycle.waiting_for(Kind.ORDER) and cycle.meetings):
         return None
+    idle = [thread for thread in cycle.threads if graph.waits[thread].kind is Kind.ORDER]
     callers = [
         t for t in graph.targets(idle[0]) if isinstance(t, ThreadNode) and t in cycle.threads
     ]

@@ -16,10 +16,9 @@ from hangscope.analyzers.thread import ThreadNode
 
 def _ends(job: Job) -> dict[tuple[str, str, int | None], list[ThreadNode]]:
     ends = defaultdict(list)
-    for process in job.capture.processes:
-        for thread in job.threads(process) if any(t.rings for t in process.threads) else ():
-            for ring in thread.record.rings:
-                ends[process.host, ring.name, ring.reader].append(thread)
+    for thread in job.threads_with("rings"):
+        for ring in thread.record.rings:
+            ends[thread.process.host, ring.name, ring.reader].append(thread)
     return ends
 
 

@@ -33,11 +33,11 @@ def _handlers(job: Job) -> dict[tuple[str, str, str], list[ThreadNode]]:
 
 
 def requests(job: Job) -> Iterator[ThreadNode]:
-    for process in job.capture.processes:
-        if process.listening and not process.is_guest and process.state not in GONE:
-            yield from (
-                t for t in job.threads(process) if t.record.is_request and t.was_there_throughout
-            )
+    for thread in job.threads_with("is_request"):
+        process = thread.process
+        is_served = process.listening and not process.is_guest and process.state not in GONE
+        if is_served and thread.was_there_throughout:
+            yield thread
 
 
 def _server(thread: ThreadNode, connection: Descriptor) -> Process | None:

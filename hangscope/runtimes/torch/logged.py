@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from hangscope.analyzers.call import POINT_TO_POINT, Call
@@ -18,8 +17,7 @@ from hangscope.runtimes.torch.facts import C10D, OPERATIONS
 
 def logged_call(thread: ThreadNode, seen: Call | None = None) -> Call | None:
     """The earliest unfinished operation that can be what holds the rank up."""
-    pending = sorted(_pending(thread.process), key=lambda pair: pair[1].place)
-    if not pending:
+    if not (pending := _pending(thread.process)):
         return None
     job, rank = thread.job, thread.rank
 
@@ -54,8 +52,12 @@ def label_of(operation: Operation, seen: Call | None) -> str:
     return (called if is_apt else operation.name) or "collective"
 
 
-def _pending(process: Process) -> Iterator[tuple[Group, Operation]]:
+def _pending(process: Process) -> list[tuple[Group, Operation]]:
     """Of each group, the first unfinished collective, and the first transfer with each peer."""
-    for group in (group for group in process.groups if group.operations):
-        kinds = {(op.peer, op.peer is not None and op.name): op for op in unfinished(group)[::-1]}
-        yield from ((group, op) for op in kinds.values())
+    pending = []
+    for group in process.groups:
+        if group.operations:
+            latest_first = unfinished(group)[::-1]
+            kinds = {(op.peer, op.peer is not None and op.name): op for op in latest_first}
+            pending += [(group, op) for op in kinds.values()]
+    return sorted(pending, key=lambda pair: pair[1].place) if pending else []

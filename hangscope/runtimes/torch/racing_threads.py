@@ -27,7 +27,7 @@ def _racing(meeting: Meeting, graph: WaitGraph) -> Cause | None:
     rivals = {
         thread: other
         for thread, call in meeting.calls.items()
-        for other in thread.job.threads(thread.process)
+        for other in thread.job.python_threads(thread.process)
         if other is not thread
         and other.stack.shows(distributed_calls)
         and other.record.rank is None

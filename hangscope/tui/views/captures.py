@@ -7,7 +7,7 @@ import contextlib
 import time
 from collections.abc import Callable, Sequence
 
-from hangscope.collectors import files
+from hangscope.collectors.files.paths import read_paths
 from hangscope.errors import HangscopeError
 from hangscope.model.diagnosis import Diagnosis
 from hangscope.report.styled import line, plain
@@ -23,7 +23,7 @@ _MOST_HOSTS = 64
 
 def _verdict(saved: Saved) -> Diagnosis | None:
     is_small = len(list(saved.path.iterdir())) <= _MOST_HOSTS
-    return diagnose(files.read([saved.path])) if is_small else None
+    return diagnose(read_paths([saved.path])) if is_small else None
 
 
 class Captures(View):

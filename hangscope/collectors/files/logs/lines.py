@@ -66,14 +66,12 @@ _MESSAGE_KEYS = ("log", "message", "msg", "textPayload", "MESSAGE", "text", "lin
 
 
 def lines_of(data: bytes, first: int = 1, *, may_be_wrapped: bool = True) -> list[Line]:
-    rows = list(enumerate(_clean(data.decode("utf-8", "replace")).split("\n"), first))
-    if may_be_wrapped:
-        rows = _unwrapped(rows)
+    rows = enumerate(_clean(data.decode("utf-8", "replace")).split("\n"), first)
     lines: list[Line] = []
-    for number, row in rows:
+    for number, row in _unwrapped(list(rows)) if may_be_wrapped else rows:
         for text, speaker, head in _parts(row):
             if lines and speaker == NOBODY and _BARE_HEADER.fullmatch(lines[-1].text):
-                lines.append(lines.pop()._replace(text=text))
+                lines[-1].text = text
             else:
                 lines.append(Line(number, text, speaker, head))
     return lines

@@ -34,7 +34,7 @@ BACKGROUND = (
 )
 
 
-class Line(NamedTuple):
+class Line(Struct, gc=False):
     number: int
     text: str  # without prefixes
     speaker: Speaker = NOBODY

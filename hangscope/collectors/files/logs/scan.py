@@ -30,6 +30,7 @@ _OVERLAP = 256 << 10  # a stack that begins in one part ends within this much of
 _LONGEST_TEXT = 600
 _KEPT_ALIKE = 6  # of one speaker's notes of one kind: this many of the first, and of the last
 _REPETITIVE = ("size", "issued")  # their last lines are among those before the end
+_ABOUT = ("pid", "tasks", "member", "size", "host")  # fields that make two notes unlike
 _LEAD_UP = 64 << 10  # read whole, before the end of a large log and before its first complaint
 _TAGS = (GROUP_TAG, HOOKED_TAG, LAUNCHER_TAG)
 _NEW_MESSAGE = re.compile(r"\[[EWI]\d* |[EWI]\d{4} ")
@@ -106,7 +107,8 @@ def _notes(lines: Sequence[Line]) -> list[Note]:
     ]
     understood = {note.line for note in notes}
     raised = {note.text for note in notes if note.kind == "traceback"}
-    notes += (note for note in course.complaints(lines, understood) if note.text not in raised)
+    unread = [line for line in lines if line.text not in raised]
+    notes += (note for note in course.complaints(unread, understood) if note.text not in raised)
     notes += list(course.resumption(lines, notes))
     heard = {line.speaker: line for line in reversed(lines) if line.speaker.rank is not None}
     notes += [Note("spoke", "", line.number, speaker) for speaker, line in heard.items()]
@@ -173,7 +175,7 @@ def thinned(notes: Iterable[Note]) -> list[Note]:
     notes, failures = list(notes), 0
     for index, note in enumerate(notes):
         failures += note.kind == "failed"
-        about = tuple(map(note.fields.get, ("pid", "tasks", "member", "size", "host")))
+        about = tuple(map(note.fields.get, _ABOUT))
         is_anyone = note.speaker == NOBODY and bool(note.stacks)
         alike[note.speaker, note.kind, failures, about, is_anyone and index % 4096].append(index)
     kept = {i for same in alike.values() for i in (*same[:_KEPT_ALIKE], *same[-_KEPT_ALIKE:])}

@@ -1,0 +1,62 @@
+"""From the paths that a user names to one capture."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from hangscope.collectors.files import incidents
+from hangscope.collectors.files.inventory import Inventory
+from hangscope.collectors.files.merge import merge
+from hangscope.collectors.files.scrub import scrub
+from hangscope.errors import HangscopeError
+from hangscope.model.capture import Capture
+
+HISTORY = 8
+
+
+def read_paths(
+    paths: Iterable[str | os.PathLike[str]],
+    progress: Callable[[str], None] = lambda _: None,
+    *,
+    attempt: int | None = None,
+    history: int = HISTORY,
+) -> Capture:
+    """`-` is standard input. `history` is how many finished operations to keep of each group."""
+    names = [os.fspath(path) for path in paths]
+    with contextlib.ExitStack() as cleanup:
+
+        @functools.cache
+        def scratch() -> Path:
+            return Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="hangscope-")))
+
+        inventory = Inventory(scratch, progress)
+        for name in names:
+            inventory.add(name)
+        if not inventory.bundles and not inventory.files:
+            raise _nothing_in(names, inventory)
+        progress("reading")
+        dumps, cores, logs, log_names = Capture(), Capture(), Capture(), list[str]()
+        if inventory.files:
+            from hangscope.collectors.files.reading import Reader  # which a bundle can do without
+
+            reader = Reader(inventory, progress)
+            dumps, cores, logs = reader.dumps(history), reader.cores(scratch), reader.logs(attempt)
+            log_names = reader.logs_taken
+        saved = incidents.load_chosen(inventory.bundles, logs, log_names)
+    whole = merge([saved, dumps, cores, logs, Capture(gaps=inventory.gaps)])
+    scrub(whole)
+    return whole
+
+
+def _nothing_in(names: list[str], inventory: Inventory) -> HangscopeError:
+    if inventory.gaps:
+        return HangscopeError(inventory.gaps[0].problem, inventory.gaps[0].remedy)
+    return HangscopeError(
+        f"there is no log, dump, core or bundle in {', '.join(names[:3]) or 'no path'}",
+        "pass the job's output, its Flight Recorder dumps, or a folder that hangscope saved",
+    )
