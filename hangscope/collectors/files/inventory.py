@@ -42,7 +42,7 @@ class Inventory:
                 continue
             self._seen.add((source.path, source.start))
             try:
-                kind = kind_of(source.read(0, HEAD))
+                kind = kind_of(head := source.read(0, HEAD))
             except OSError as error:
                 self.gaps.append(unreadable(source.name, error))
                 continue
@@ -54,7 +54,7 @@ class Inventory:
             elif kind in PACKED:
                 self._progress(f"unpacking {source.name}")
                 found += self._sort(self._unpacker.unpack(source, kind), depth + 1, False)
-            elif kind == "other" or source.read(0, 8) in (b"", b"\x80"):
+            elif kind == "other" or head in (b"", b"\x80"):
                 strays.append(source)
             elif kind in ("pickled dump", "core"):
                 self.files[kind].append(source)

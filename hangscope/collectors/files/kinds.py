@@ -20,7 +20,7 @@ _SIGNATURES: dict[Kind, re.Pattern[bytes]] = {
     "zip": re.compile(rb"PK\x03\x04"),
     "tar": re.compile(rb".{257}ustar[\0 ]", re.DOTALL),
     "core": re.compile(rb"\x7fELF.{12}(\x04\0|\0\x04)", re.DOTALL),
-    "pickled dump": re.compile(rb"\x80[\2-\5].*(pg_config|entries|profiling_name|seq_id)", re.S),
+    "pickled dump": re.compile(rb"\x80[\2-\5].*?(pg_config|entries|profiling_name|seq_id)", re.S),
 }
 _JSON_DUMP = re.compile(
     r'\s*\{\s*"(version|entries|pg_config|pg_status|\w+_version|nccl_comm_state)"'

@@ -12,6 +12,7 @@ from pathlib import Path
 from hangscope.collectors.files import incidents
 from hangscope.collectors.files.inventory import Inventory
 from hangscope.collectors.files.merge import merge
+from hangscope.collectors.files.reading import Reader
 from hangscope.collectors.files.scrub import scrub
 from hangscope.errors import HangscopeError
 from hangscope.model.capture import Capture
@@ -40,13 +41,13 @@ def read_paths(
         if not inventory.bundles and not inventory.files:
             raise _nothing_in(names, inventory)
         progress("reading")
-        dumps, cores, logs, log_names = Capture(), Capture(), Capture(), list[str]()
-        if inventory.files:
-            from hangscope.collectors.files.reading import Reader  # which a bundle can do without
+        reader = Reader(inventory, progress)
+        dumps, cores = reader.dumps(history), reader.cores(scratch)
+        logs, log_names = Capture(), list[str]()
+        if attempt or inventory.files["text"] or inventory.files["py-spy JSON"]:
+            from hangscope.collectors.files.log_files import read_logs  # slow to import
 
-            reader = Reader(inventory, progress)
-            dumps, cores, logs = reader.dumps(history), reader.cores(scratch), reader.logs(attempt)
-            log_names = reader.logs_taken
+            logs, log_names = read_logs(reader, attempt)
         saved = incidents.load_chosen(inventory.bundles, logs, log_names)
     whole = merge([saved, dumps, cores, logs, Capture(gaps=inventory.gaps)])
     scrub(whole)
