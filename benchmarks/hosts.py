@@ -14,13 +14,13 @@ import sys
 import tempfile
 import time
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from hangscope import demo
-from hangscope.attach import capture_job
+from hangscope.capturing.local import capture_job
 from hangscope.collectors.hosts import wire
 from hangscope.collectors.hosts.fleet import Fleet
 from hangscope.collectors.hosts.messages import Part
@@ -33,7 +33,7 @@ from hangscope.verdict import diagnose
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from harness import HANGSCOPE, JOINED, READY, TORCH, Job, wait_until
-from network import Network
+from network import Network, hiding
 
 RANKS = 8  # of a simulated host
 HANG = "dist.barrier(); ready()\nif rank == 1: time.sleep(9000)\ndist.all_reduce(x)"
@@ -61,6 +61,10 @@ def over_ssh(count: int, rounds: int) -> None:
                     f"{count} hosts, {'native' if is_native else 'Python'} stacks: "
                     f"attach {describe(ours)}, clush {describe(theirs)}, ratio {ratio:.2f}"
                 )
+            for name in network.names:
+                network.run(name, *hiding(Path(folder)))
+            first, second = (time_attach(network, is_native=True) for _ in range(2))
+            print(f"with nothing installed: {first:.1f} s at first, and then {second:.1f} s")
         finally:
             job.end()
             servers.end()
@@ -106,7 +110,7 @@ class Replay(Transport):
 
     def start(self, command: Sequence[str]) -> None: ...
 
-    def tell(self, lines: bytes) -> None: ...
+    def tell(self, lines: bytes, hosts: Collection[str] | None = None) -> None: ...
 
     def close(self) -> None: ...
 
@@ -174,7 +178,7 @@ def simulated(counts: Sequence[int]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ssh", type=int, default=32, help="hosts; they need root, 0 for none")
-    parser.add_argument("--simulated", type=int, nargs="*", default=[256, 512, 1024, 2048])
+    parser.add_argument("--simulated", type=int, nargs="*", default=[512, 2048, 16384])
     parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
     print(f"{len(os.sched_getaffinity(0))} cores; median and range of {given.rounds}")

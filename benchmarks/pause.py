@@ -42,7 +42,7 @@ def running(program: str) -> Iterator[subprocess.Popen[bytes]]:
 
 def with_hangscope(pid: int) -> None:
     with Helpers() as helpers:
-        stacks = read_native_stacks([pid], helpers)[pid]
+        stacks = read_native_stacks({pid: ()}, helpers)[pid]
     if sum(map(bool, stacks.threads.values())) <= THREADS:
         sys.exit(f"not all stacks were read, so the pause means nothing: {stacks.error}")
 

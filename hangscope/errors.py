@@ -7,9 +7,10 @@ import sys
 class HangscopeError(Exception):
     """Something the user can put right: `str(error)` is the cause, `remedy` what to do."""
 
-    def __init__(self, cause: str, remedy: str | None = None) -> None:
+    def __init__(self, cause: str, remedy: str | None = None, listed: tuple[str, ...] = ()) -> None:
         super().__init__(cause)
         self.remedy = remedy
+        self.listed = listed  # the choices, to show under the cause
 
 
 def own_fault(error: Exception) -> HangscopeError:

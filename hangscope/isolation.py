@@ -11,6 +11,8 @@ import sys
 
 # The caller's environment as it was before the shell of `bin/hangscope` edited it.
 _CARRIED = "HANGSCOPE_ENVIRONMENT"
+# The words before this Python's own, where it is a container's and runs outside it.
+LOADER: list[str] = []
 
 
 def put_own_packages_first() -> None:
@@ -44,12 +46,12 @@ def python_command(module: str, *arguments: object) -> list[str]:
     package_root = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
     # The first entry is a script's own folder, whose modules could hide our packages.
     search_path = os.pathsep.join([package_root, *sys.path[1:], *sys.path[:1]])
-    return [sys.executable, options, "-c", program, search_path, *map(str, arguments)]
+    return [*LOADER, sys.executable, options, "-c", program, search_path, *map(str, arguments)]
 
 
 def runs_module(command: list[str], module: str) -> bool:
     """Whether a process was started by `python_command`, of this hangscope or another."""
-    return any(f"import {module} as program;" in word for word in command[3:4])
+    return any(f"import {module} as program;" in word for word in command[3:7])
 
 
 def callers_environment() -> dict[str, str]:

@@ -1,9 +1,11 @@
 """Hosts on a private network. Each has its own name, address and process table, and runs sshd."""
 
+import contextlib
 import os
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -23,6 +25,23 @@ _HOST = """
     mount --bind "${2%/*}/hosts" /etc/hosts
     "$1" -D -e -f "$2" & wait
 """
+
+
+def hiding(kept, options="rw"):
+    """The words that hide this installation in a mount namespace, and give it a /tmp of its own.
+
+    Of the real /tmp, the folder `kept` stays.
+    """
+    programs = Path(sys.executable).parent
+    packages = [Path(find_spec(name).origin).parent for name in ("hangscope", "msgspec", "pystack")]
+    script = f"""
+        set -e; exec 3<"$0"; mount -t tmpfs -o {options} none /tmp
+        mkdir -p "$0"; mount --no-canonicalize --rbind /proc/self/fd/3 "$0"
+        for path; do
+            [ -d "$path" ] && mount -t tmpfs none "$path" || mount --bind /dev/null "$path"
+        done
+    """
+    return ["sh", "-c", script, kept, *packages, programs / "hangscope", programs / "py-spy"]
 
 
 def address(name):
@@ -105,6 +124,16 @@ class Network:
         space = os.readlink(f"/proc/{self._first[name].pid}/ns/pid")
         return [p for p in psutil.process_iter() if _pid_space(p.pid) == space]
 
+    def commands(self, name):
+        found = []
+        for process in self.processes(name):
+            with contextlib.suppress(psutil.Error):
+                found.append(" ".join(process.cmdline()))
+        return found
+
+    def file(self, name, path):
+        return Path(f"/proc/{self._first[name].pid}/root{path}")
+
     def launch(self, job, names, each=1, *, size=None, prefix=(), env=None, port=29500):
         """Start `each` ranks of the job's script on each of these hosts."""
         for index, name in enumerate(names):
@@ -123,6 +152,7 @@ class Network:
             "CLUSTERSHELL_CFGDIR": str(self.folder),
             "PATH": f"{self.folder}/bin:{os.environ['PATH']}",
             "STAND_IN_FOLDER": str(self.folder),
+            "XDG_CACHE_HOME": str(self.folder / "cache"),
         }
 
     def attach(self, *options, env=()):

@@ -1,18 +1,21 @@
 """A private Slurm cluster of two nodes, in a network namespace of its own."""
 
 import os
+import shlex
 import stat
 import subprocess
 
 from harness import wait_until
 
 NODES = ("a", "b")
+_DEVICES = ("/dev/full", "/dev/random")  # which a job can do without
 
 
-def start_cluster(job, gpus=0):
+def start_cluster(job, gpus=0, *, nodes=NODES, on_node=(), constrained=False):
     """Starts the daemons as part of `job`. Returns the words and variables that reach them.
 
-    Each node has as many stand-in `gpus`.
+    Each node has as many stand-in `gpus`, which if `constrained` only the steps that have them may
+    open. `on_node` is run in a mount namespace of each node's own.
     """
     home = job.folder
     settings = {
@@ -32,15 +35,18 @@ def start_cluster(job, gpus=0):
     if gpus:
         settings |= {"SelectType": "select/cons_tres", "GresTypes": "gpu"}
         for index in range(gpus):
-            os.mknod(home / f"gpu{index}", stat.S_IFCHR, os.stat(os.devnull).st_rdev)
+            os.mknod(home / f"gpu{index}", stat.S_IFCHR, os.stat(_DEVICES[index % 2]).st_rdev)
         (home / "gres.conf").write_text(f"Name=gpu File={home}/gpu[0-{gpus - 1}]\n")
+    if constrained:
+        settings |= {"TaskPlugin": "task/cgroup"}
+        (home / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\nConstrainDevices=yes\n")
     lines = [f"{name}={value}" for name, value in settings.items()]
-    for port, node in enumerate(NODES, 7100):
+    for port, node in enumerate(nodes, 7100):
         lines.append(
             f"NodeName={node} NodeHostname=localhost NodeAddr=127.0.0.1 Port={port} CPUs=4"
             + f" Gres=gpu:{gpus}" * bool(gpus)
         )
-    lines.append(f"PartitionName=main Nodes={','.join(NODES)} Default=YES OverSubscribe=YES")
+    lines.append(f"PartitionName=main Nodes={','.join(nodes)} Default=YES OverSubscribe=YES")
     (home / "slurm.conf").write_text("\n".join(lines) + "\n")
     (home / "key").write_bytes(os.urandom(64))
     (home / "key").chmod(0o600)
@@ -60,8 +66,9 @@ def start_cluster(job, gpus=0):
     )
     wait_until((home / "munge").exists, "munged")
     job.start([*inside, "slurmctld", "-D"], variables)
-    for node in NODES:
-        job.start([*inside, "slurmd", "-D", "-N", node], variables)
+    own = ["unshare", "--mount", "sh", "-c", f'{shlex.join(map(str, on_node))} && exec "$@"', "sh"]
+    for node in nodes:
+        job.start([*inside, *own * bool(on_node), "slurmd", "-D", "-N", node], variables)
 
     def is_idle():
         query = [*inside, "sinfo", "--noheader", "--states=idle", "--format=%D"]

@@ -15,6 +15,9 @@ def missing_hosts(job: Job) -> list[Host]:
         return []
     most = max(loads.values())
     failed = [host for host in job.capture.hosts if host.failure]
+    # A cluster also lists those that ended long ago, so these too have to tally.
+    if most * (sum(host.failure == "ended" for host in failed) - 1) >= len(job.unseen):
+        failed = [host for host in failed if host.failure != "ended"]
     if job.incident and len(loads) > 1:  # no watchdog speaks for a host that has died
         failed = [Host(address, failure="unreachable") for address in silent_strangers(job)]
     if failed:

@@ -32,7 +32,7 @@ def main() -> None:
     try:
         hangscope(prog_name="hangscope")
     except HangscopeError as error:
-        _fail(str(error), error.remedy)
+        _fail(str(error), error.remedy, error.listed)
     except OSError as error:
         _fail(f"{error.strerror}: {error.filename}" if error.filename else str(error), None)
     except Exception as error:
@@ -42,7 +42,7 @@ def main() -> None:
         _fail(str(fault), fault.remedy)
 
 
-def _fail(cause: str, remedy: str | None) -> NoReturn:
+def _fail(cause: str, remedy: str | None, listed: tuple[str, ...] = ()) -> NoReturn:
     from hangscope.report.styled import plain
 
     colour = False if os.environ.get("NO_COLOR") else None
@@ -51,4 +51,6 @@ def _fail(cause: str, remedy: str | None) -> NoReturn:
             click.echo(
                 f"{click.style(label, shade, bold=True)}: {plain(text)}", err=True, color=colour
             )
+        for row in listed if label == "error" else ():
+            click.echo(plain(row), err=True)
     sys.exit(EXIT_ERROR)

@@ -32,8 +32,9 @@ if TYPE_CHECKING:
 @options.stacks
 @options.tui
 @options.as_json
+@options.form
 @cluster.options
-@click.option("--serve", hidden=True)  # be one host's collector
+@click.option("--serve", hidden=True)  # be one host's collector, where `__main__` has not seen it
 def attach(
     pids: tuple[int, ...],
     out: Path,
@@ -43,31 +44,44 @@ def attach(
     stacks: bool,
     tui: bool,
     as_json: bool,
+    form: str | None,
     serve: str | None,
     **where: Any,
 ) -> None:
     """Diagnose a running job, given any of its PIDs, or its hosts.
 
     PID may be the launcher, a shell above it, one rank or a worker. The job needs no preparation.
-    On many hosts the job is found without a PID, and each host needs hangscope.
+    Without one, your only job that has ranks is taken. Other hosts need nothing installed.
     """
     if serve is not None:
-        return _serve(serve)
+        from hangscope.capturing import collector
+
+        return collector.serve(serve)
     options.check_tui(tui, as_json)
+    form = options.chosen_form(form, as_json)
+    if tui and form != "text":
+        raise click.UsageError(f"--tui and --format {form} ask for different things.")
     hosts = cluster.Cluster(**where)
     hosts.check(has_pids=bool(pids))
 
     from hangscope.cli import browsing, output
-    from hangscope.verdict import diagnose
+
+    if not (pids or hosts.ways):
+        require_linux()
+        from hangscope.capturing.candidates import only_job
+
+        pid, description = only_job(hosts.match)
+        output.remark(f"attaching to {pid}: {description}")
+        pids = (pid,)
 
     def make_capture(progress: Callable[[str], None]) -> Capture:
         how: dict[str, Any] = {"duration": duration, "keep_locals": keep_locals}
         how |= {"native": not no_native, "progress": progress}
         if pids:
-            from hangscope.attach import capture_job
+            from hangscope.capturing.local import capture_job
 
             return capture_job(pids, **how)
-        from hangscope.attach.cluster import capture_cluster
+        from hangscope.capturing.cluster import capture_cluster
 
         progress("finding the hosts")
         transport = hosts.connect()
@@ -78,14 +92,7 @@ def attach(
     saved = output.save(capture, out)
     if tui and browsing.has_terminal():
         diagnosis, saved = browsing.browse_job(capture, saved, make_capture, out)
+        output.show(diagnosis, saved, as_json=False, stacks=stacks)
     else:
-        diagnosis = diagnose(capture)
-    output.show(diagnosis, saved, as_json=as_json, stacks=stacks)
+        diagnosis = output.report(capture, saved, form, stacks=stacks)
     sys.exit(output.EXIT_CODES[diagnosis.status])
-
-
-def _serve(request: str) -> None:
-    require_linux()
-    from hangscope.attach.collector import serve
-
-    serve(request)

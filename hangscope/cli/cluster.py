@@ -31,12 +31,14 @@ _OPTIONS = [
     click.option("--k8s", metavar="SELECTOR", help="The pods with these labels."),
     click.option("--namespace", metavar="NAME", help="With --k8s: the pods' namespace."),
     click.option("--container", metavar="NAME", help="With --k8s: the job's container."),
-    click.option("--tpu", metavar="NAME", help="The workers of this Cloud TPU."),
+    click.option("--tpu", metavar="NAME", help="The workers of this Cloud TPU, or of A,B,C."),
     click.option("--zone", metavar="ZONE", help="With --tpu: its zone."),
     click.option(
         "--match", metavar="REGEX", help="Of several jobs, the one with this in its command."
     ),
-    click.option("--remote-command", metavar="CMD", help="How to run hangscope on the hosts."),
+    click.option(
+        "--remote-command", metavar="CMD", help="Run this hangscope on the hosts; send none."
+    ),
     click.option(
         "--host-timeout",
         type=click.FloatRange(1, 3600),
@@ -75,15 +77,21 @@ class Cluster:
     host_timeout: float | None
     transport_option: tuple[str, ...]
 
-    def check(self, *, has_pids: bool) -> None:
+    @property
+    def ways(self) -> int:
+        """How many are given of reaching other hosts."""
         ways = (self.slurm, self.hosts or self.hostfile, self.ray, self.k8s, self.tpu)
-        if (count := sum(way is not None for way in ways) + has_pids) != 1:
-            amount = "only one of" if count else "a PID of the job, or its hosts:"
-            raise click.UsageError(f"Give {amount} {'PID, ' * bool(count)}{WAYS}.")
+        return sum(way is not None for way in ways)
+
+    def check(self, *, has_pids: bool) -> None:
+        if self.ways + has_pids > 1:
+            raise click.UsageError(f"Give only one of PID, {WAYS}.")
+        if has_pids and self.match is not None:
+            raise click.UsageError("Give a PID or --match, and not both.")
         needs = [
             (("namespace", "container"), self.k8s is not None, "--k8s"),
             (("zone",), self.tpu is not None, "--tpu"),
-            (("match", "remote_command", "host_timeout", "transport_option"), not has_pids, WAYS),
+            (("remote_command", "host_timeout", "transport_option"), self.ways, WAYS),
             (("transport_option",), self.ray is None, "a program to pass it to, and Ray has none"),
         ]
         for names, is_met, needed in needs:

@@ -27,7 +27,7 @@ def _scenarios(_context: click.Context, _parameter: click.Parameter, typed: str)
 def demo(scenario: str | None, list_only: bool, out: Path | None, tui: bool, as_json: bool) -> None:
     """Start a real hung job, diagnose it, and clean up."""
     from hangscope import demo as demos
-    from hangscope.attach import capture_job
+    from hangscope.capturing.local import capture_job
     from hangscope.cli import browsing, output
     from hangscope.verdict import diagnose
 

@@ -96,5 +96,9 @@ def progress() -> Iterator[Callable[[str], None]]:
 
 def save(capture: Capture, out: Path) -> Path | None:
     if saved := bundle.save_somewhere(capture, out):
-        print_lines(console(stderr=True), [line((f"saved {saved}", "dim"))])
+        remark(f"saved {saved}")
     return saved
+
+
+def remark(text: str) -> None:
+    print_lines(console(stderr=True), [line((text, "dim"))])

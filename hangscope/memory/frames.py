@@ -248,6 +248,17 @@ def has_stack_deeper_than(python: Interpreter, depth: int) -> bool:
     return False
 
 
+def innermost_frames(python: Interpreter) -> list[int] | None:
+    """The address of each thread's, where they can be read."""
+    with contextlib.suppress(Unreadable):
+        found, state = list[int](), python.first_thread_state()
+        while state and len(found) < _MOST_THREADS and python.minor in LAYOUTS:
+            found.append(_innermost(python, python.layout, state))
+            state = python.memory.word(state + 8)
+        return None if state else found
+    return None
+
+
 def _innermost(python: Interpreter, layout: Layout, state: int) -> int:
     address = state
     for offset in layout.current:

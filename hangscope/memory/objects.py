@@ -40,6 +40,9 @@ class Interpreter:
         self.memory = memory
         self._type_names: dict[int, str] = {}
         self._names: dict[int, str | None] = {}  # keys of modules and attributes, which live long
+        self._module_table = b"", 0  # `sys.modules` as it was when these two were made
+        self._found_modules: dict[str | None, int] = {}
+        self._unseen_modules: Iterator[tuple[int, int]] = iter(())
         self._runtime, self.minor = find_runtime(memory)
         self.layout = LAYOUTS.get(self.minor, UNKNOWN)
         self._modules = self._find_modules()
@@ -165,9 +168,15 @@ class Interpreter:
 
     def module(self, name: str) -> dict[str, int]:
         """The globals of a module; empty where it is not imported."""
+        table = self._table(self.memory.word(self._modules + 32))
+        if table != self._module_table:
+            self._module_table, self._found_modules = table, {}
+            self._unseen_modules = iter(self.items(self._modules))
         # The few that every program has come first, and there may be thousands more.
-        modules = (module for key, module in self.items(self._modules) if self.name(key) == name)
-        return self.attributes(module) if (module := next(modules, None)) else {}
+        while name not in self._found_modules and (entry := next(self._unseen_modules, None)):
+            with contextlib.suppress(Unreadable):
+                self._found_modules[self.name(entry[0])] = entry[1]
+        return self.attributes(module) if (module := self._found_modules.get(name)) else {}
 
     def attributes(self, address: int) -> dict[str, int]:
         """What `vars()` would give."""
@@ -253,7 +262,8 @@ class Interpreter:
             self._names[key] = self.string(key)
         return self._names[key]
 
-    def _entries(self, keys: int, split_values: int) -> list[tuple[int, int]]:
+    def _table(self, keys: int) -> tuple[bytes, int]:
+        """A dict's entries, and how many words each has."""
         if self.layout.has_compact_keys:
             index_bits, kind, count = struct.unpack("=9xBB13xq", self.memory.read(keys, 32))
             start, width = keys + 32 + (1 << index_bits), 2 if kind else 3
@@ -262,7 +272,11 @@ class Interpreter:
             start, width = keys + 40 + size * (1 if size <= 0xFF else 2 if size <= 0xFFFF else 4), 3
         if not 0 <= count <= _MOST_ITEMS:
             raise Unreadable
-        table = self.memory.words(start, count * width)
+        return self.memory.read(start, 8 * count * width), width
+
+    def _entries(self, keys: int, split_values: int) -> list[tuple[int, int]]:
+        data, width = self._table(keys)
+        table, count = struct.unpack(f"={len(data) // 8}Q", data), len(data) // 8 // width
         values = table[width - 1 :: width]
         if split_values:
             values = self.memory.words(split_values + self.layout.split_values, count)

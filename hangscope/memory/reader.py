@@ -9,10 +9,7 @@ import threading
 from abc import ABC, abstractmethod
 from functools import cached_property
 
-from elftools.common.exceptions import ELFError
-from elftools.elf.elffile import ELFFile
-from elftools.elf.hash import GNUHashSection
-
+from hangscope.memory.elf import open_elf
 from hangscope.system.procfs import Library
 
 
@@ -68,12 +65,10 @@ class Memory(ABC):
         """The addresses of a library's variables that begin as zero."""
         if (mapped := self.libraries.get(library)) is None:
             return range(0)
-        with contextlib.suppress(OSError, ELFError), open(mapped.path, "rb") as file:
-            segments = list(ELFFile(file).iter_segments("PT_LOAD"))
-            base = mapped.base - (segments[0]["p_vaddr"] - segments[0]["p_offset"])
-            last = max(segments, key=lambda part: part["p_memsz"] - part["p_filesz"])
-            start = base + last["p_vaddr"]
-            return range((start + last["p_filesz"] + 7) & ~7, (start + last["p_memsz"]) & ~7, 8)
+        with contextlib.suppress(OSError), open_elf(mapped.path) as elf:
+            last = max(elf.segments, key=lambda part: part.size - part.file_size)
+            start = mapped.base - elf.origin + last.address
+            return range((start + last.file_size + 7) & ~7, (start + last.size) & ~7, 8)
         return range(0)
 
 
@@ -99,14 +94,6 @@ def _symbol_offset(path: str, name: str) -> int | None:
 
 
 def _look_up(path: str, name: str) -> int | None:
-    try:
-        with open(path, "rb") as file:
-            elf = ELFFile(file)
-            table = next(elf.iter_sections("SHT_GNU_HASH"), None)
-            symbol = table.get_symbol(name) if isinstance(table, GNUHashSection) else None
-            if symbol is None or symbol["st_shndx"] == "SHN_UNDEF":
-                return None
-            first = next(elf.iter_segments("PT_LOAD"))
-            return int(symbol["st_value"] - (first["p_vaddr"] - first["p_offset"]))
-    except (OSError, ELFError):
-        return None
+    with contextlib.suppress(OSError), open_elf(path) as elf:
+        return elf.symbol(name)
+    return None

@@ -11,7 +11,7 @@ import stat
 import tempfile
 import time
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ from hangscope.version import __version__
 FORMAT = 2
 MANIFEST, HOST = "manifest.json", "host.json"
 _PROCESS_FILE = re.compile(r"([0-9]{1,10})\.json")
+_WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | getattr(os, "O_BINARY", 0)
 _COPY_AGAIN = "copy the bundle again, or capture anew"
 
 Files = Mapping[str, Callable[[], bytes]]
@@ -67,7 +68,7 @@ def save(capture: Capture, parent: Path, prefix: str = "hangscope", **verdict: A
     """
     folder = _new_folder(parent, prefix)
     try:
-        _write(folder / MANIFEST, Manifest(FORMAT, __version__, time.time(), **verdict))
+        _write(folder, MANIFEST, Manifest(FORMAT, __version__, time.time(), **verdict))
     except OSError:
         with contextlib.suppress(OSError):
             folder.rmdir()
@@ -78,12 +79,13 @@ def save(capture: Capture, parent: Path, prefix: str = "hangscope", **verdict: A
 
 def add(capture: Capture, folder: Path) -> None:
     """Write the capture's hosts into a bundle, beside those that it has. Raises OSError."""
+    folder_of = cache(lambda host: str(_host_folder(folder, host)))
     for host in capture.hosts:
-        _host_folder(folder, host.name).mkdir(mode=0o700, exist_ok=True)
-        _write(_host_folder(folder, host.name) / HOST, host)
+        os.makedirs(folder_of(host.name), mode=0o700, exist_ok=True)
+        _write(folder_of(host.name), HOST, host)
     # Ranks first, so that a disk which fills up keeps what matters most.
     for process in sorted(capture.processes, key=lambda process: process.role != "rank"):
-        _write(_host_folder(folder, process.host) / f"{process.pid}.json", process)
+        _write(folder_of(process.host), f"{process.pid}.json", process)
 
 
 def make_parent(folder: Path) -> None:
@@ -116,14 +118,20 @@ def _host_folder(bundle: Path, host: str) -> Path:
     return bundle / f"host-{re.sub(r'[^A-Za-z0-9._-]', '_', host)}"
 
 
-def _write(path: Path, record: msgspec.Struct) -> None:
-    draft = path.with_suffix(".partial")
+def _write(folder: str | Path, name: str, record: msgspec.Struct) -> None:
+    """In plain calls, since a large job has 150,000 files."""
+    path, unwritten = f"{folder}/{name}", memoryview(encode(record))
+    draft = f"{path.removesuffix('.json')}.partial"
     try:
-        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.write(encode(record))
-        draft.replace(path)
+        file = os.open(draft, _WRITING, 0o600)
+        try:
+            while unwritten:
+                unwritten = unwritten[os.write(file, unwritten) :]
+        finally:
+            os.close(file)
+        os.replace(draft, path)
     except BaseException:
-        draft.unlink(missing_ok=True)
+        Path(draft).unlink(missing_ok=True)
         raise
 
 

@@ -18,8 +18,9 @@ Rank = Annotated[int, Meta(ge=0, lt=MAX_RANK)]
 Role = Literal["launcher", "rank", "worker", "main"]
 Origin = Literal["log", "dump", "stacks", "core"]
 Trigger = Literal["stall", "request", "signal", "crash"]
-# Why a host was not seen: it gave no answer at all, or it is up and could not be captured.
-HostFailure = Literal["unreachable", "refused"]
+# Why a host was not seen: it gave no answer at all; it is up and could not be captured; or its
+# cluster says that it does not run.
+HostFailure = Literal["unreachable", "refused", "ended"]
 # "ended" is a process that was there when the capture began and vanished before it was over.
 ProcessState = Literal["alive", "stopped", "traced", "frozen", "zombie", "ended"]
 # The most promising first. One that is "sleeping" wakes within SHORT_WAIT.
@@ -90,6 +91,7 @@ class Syscall(Record):
     library: str | None = None  # from which a futex call was made
     path: str | None = None  # of a call that takes one
     is_mutex_wait: bool = False
+    depth: int = 0  # bytes of its stack in use
 
 
 class Descriptor(Record):
@@ -248,6 +250,7 @@ class Thread(Record):
     samples: list[Sample] = []
     stacks: list[list[Frame]] = []  # each distinct stack once, outermost frame first
     native: list[NativeFrame] = []  # outermost first
+    native_of: str = ""  # whose those are, where they were read of another that stands alike
     # As of the last sample:
     syscall: Syscall | None = None
     descriptors: list[Descriptor] = []
@@ -556,6 +559,7 @@ class Host(Record):
     captured_at: str = ""
     addresses: list[str] = []
     failure: HostFailure | None = None  # its `pids` then say nothing of what runs there
+    fate: str = ""  # of one that has ended, as in "has failed (OOMKilled)"
     incident: Incident | None = None
     pids: list[int] = []
     exited_ranks: RankSet = RankSet()  # started here by the launcher, and no longer there

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import astuple
 
-from hangscope.model.capture import Frame, NativeFrame, Process, Thread
+from hangscope.model.capture import Capture, Frame, NativeFrame, Process, Thread
 from hangscope.model.ranks import RankSet
 
 DAMAGE = (msgspec.DecodeError, UnicodeError, RecursionError)
@@ -56,6 +56,10 @@ class _UnreadProcess(Process):
     threads: list[_UnreadThread] = []  # type: ignore[assignment]
 
 
+class UnreadCapture(Capture):
+    processes: list[msgspec.Raw] = []  # type: ignore[assignment]
+
+
 class ProcessDecoder:
     """Ranks have mostly the same stacks. Decoding and keeping each once is what fits 16,000."""
 
@@ -76,3 +80,8 @@ class ProcessDecoder:
         except ValueError as error:
             raise msgspec.ValidationError(str(error)) from None
         return process
+
+    def capture(self, unread: Capture) -> Capture:
+        """Of an UnreadCapture. Raises one of `DAMAGE`."""
+        assert isinstance(unread, UnreadCapture)
+        return Capture(unread.hosts, list(map(self, unread.processes)), unread.log, unread.gaps)

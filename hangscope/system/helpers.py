@@ -29,17 +29,20 @@ class Helpers:
             return [helper.pid for helper in self._started if helper.returncode is None]
 
     def start(
-        self, command: Sequence[str], environment: Mapping[str, str] | None = None
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str] | None = None,
+        link: int = subprocess.PIPE,
     ) -> subprocess.Popen[bytes]:
-        """`environment` is for a command of the user's."""
+        """`environment` is for a command of the user's. `link` is its input and output."""
         with self._lock:
             if self._closed:
                 raise OSError("the capture is over")
             # In a session of its own, Ctrl+Z cannot freeze a helper while it holds a process.
             helper = subprocess.Popen(
                 command,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
+                stdin=link,
+                stdout=link,
                 stderr=subprocess.PIPE,
                 env=environment or {**os.environ, "RUST_BACKTRACE": "0"},
                 start_new_session=True,

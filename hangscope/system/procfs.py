@@ -6,7 +6,7 @@ import os
 import re
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from hangscope.model.capture import Sample
 
@@ -44,8 +44,7 @@ def fields(path: str) -> dict[str, str]:
     return {name: value.strip() for name, _, value in pairs if name}
 
 
-@dataclass(frozen=True)
-class Stat:
+class Stat(NamedTuple):
     pid: int
     name: str
     state: str
@@ -57,6 +56,7 @@ class Stat:
     start_ticks: int
     wait_status: int
     is_foreground: bool
+    stack_start: int = 0
 
     @property
     def is_fork(self) -> bool:
@@ -94,6 +94,7 @@ def stat(pid: int, tid: int | None = None) -> Stat | None:
         cpu_ticks=int(values[11]) + int(values[12]),
         threads=int(values[17]),
         start_ticks=int(values[19]),
+        stack_start=int(values[25]) if len(values) > 25 else 0,
         wait_status=int(values[49]) if len(values) > 49 else 0,
     )
 
@@ -120,8 +121,7 @@ def inner_id(status: dict[str, str]) -> int | None:
     return int(ids[-1]) if ids else None
 
 
-@dataclass(frozen=True)
-class ThreadLook:
+class ThreadLook(NamedTuple):
     name: str
     inner_tid: int
     sample: Sample
@@ -184,8 +184,7 @@ def is_frozen(pid: int) -> bool:
     return False
 
 
-@dataclass(frozen=True)
-class Library:
+class Library(NamedTuple):
     path: str  # one that opens from here, even where the process is in a container
     base: int
 
@@ -202,9 +201,10 @@ def library_at(pid: int, address: int) -> str | None:
 def libraries(pid: int) -> dict[str, Library]:
     """The files mapped into a process, by file name."""
     found: dict[str, Library] = {}
-    pattern = r"^(\w+)-(\w+) \S+ 0+ \S+ \d+ +(/.*?)( \(deleted\))?$"
-    for start, end, path, deleted in re.findall(pattern, read(f"/proc/{pid}/maps"), re.MULTILINE):
-        base = int(start, 16)
+    pattern = r"^(\w+)-(\w+) .... 0+ \S+ \d+ +(/.*)"
+    for start, end, shown in re.findall(pattern, read(f"/proc/{pid}/maps"), re.MULTILINE):
+        base, path = int(start, 16), shown.removesuffix(" (deleted)")
+        deleted = path != shown
         inside = f"map_files/{base:x}-{int(end, 16):x}" if deleted else f"root{path}"
         found.setdefault(path.rpartition("/")[2], Library(f"/proc/{pid}/{inside}", base))
     return found

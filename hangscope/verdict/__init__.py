@@ -1,6 +1,7 @@
 """From a Capture to a Diagnosis: the engine, run on all runtimes' rules, and the words for it."""
 
 from hangscope.verdict.examination import diagnose
+from hangscope.verdict.native_stacks import share_native_stacks, worth_pausing
 from hangscope.verdict.sampling import (
     has_advanced,
     has_ended,
@@ -8,7 +9,6 @@ from hangscope.verdict.sampling import (
     is_proven_by_records,
     lacks_starting_ranks,
     needs_more_samples,
-    worth_pausing,
 )
 
 __all__ = [
@@ -19,5 +19,6 @@ __all__ = [
     "is_proven_by_records",
     "lacks_starting_ranks",
     "needs_more_samples",
+    "share_native_stacks",
     "worth_pausing",
 ]

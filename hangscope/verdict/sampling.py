@@ -1,4 +1,4 @@
-"""What a capture so far says about how to go on: whether to keep watching, and whom to pause."""
+"""What a capture so far says about how to go on: whether to keep watching."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from hangscope.analyzers.outlook import living_leads, solve
 from hangscope.analyzers.standing import is_served
 from hangscope.analyzers.thread import GONE, ThreadNode
 from hangscope.analyzers.waits import build_graph
-from hangscope.model.capture import Capture, Process
+from hangscope.model.capture import Capture
 from hangscope.model.diagnosis import Diagnosis
 from hangscope.runtimes.registry import RULES
 from hangscope.verdict.examination import STILL_SECONDS, diagnose, judge
@@ -26,13 +26,15 @@ _DOUBT_SECONDS = 5.0
 _GPU_DOUBT_SECONDS = 15.0  # one step of a large model can keep Python waiting for long
 
 
-def needs_more_samples(capture: Capture, watched: float) -> bool:
+def needs_more_samples(
+    capture: Capture, watched: float, diagnosis: Diagnosis | None = None
+) -> bool:
     """A proof needs no more time. Mere stillness does, since it may be one slow step."""
     job = Job(capture, RULES)
     leads = [lead for lead in job.leads if lead.is_alive and lead.frames]
     if any(motion.span(lead.samples) < STILL_SECONDS for lead in leads):
         return watched < _SETTLING_SECONDS
-    diagnosis = diagnose(capture)
+    diagnosis = diagnosis or diagnose(capture)
     cause = diagnosis.root_cause
     if diagnosis.status == "hang" and cause and cause.confidence == "possible":
         on_gpu = any(call.operation == DEVICE for lead in leads if (call := held_call(lead)))
@@ -52,10 +54,10 @@ def is_proven_by_records(capture: Capture) -> bool:
     """Unfinished operations that differ stay so, however long they are watched."""
     job = Job(capture, RULES)
     is_queued = any(group.is_queued for process in job.ranks.values() for group in process.groups)
-    return is_queued and _is_on_record(diagnose(capture), job)
+    return is_queued and is_on_record(diagnose(capture), job)
 
 
-def _is_on_record(diagnosis: Diagnosis, job: Job) -> bool:
+def is_on_record(diagnosis: Diagnosis, job: Job) -> bool:
     cause, ranks = diagnosis.root_cause, job.ranks.values()
     is_read = all(any(g.is_queued and g.is_recorded for g in process.groups) for process in ranks)
     is_mismatch = cause is not None and cause.code in ("collective-mismatch", "uneven-work")
@@ -82,30 +84,6 @@ def lacks_starting_ranks(capture: Capture) -> bool:
     job = Job(capture, RULES)
     is_forming = not any(process.groups for process in job.ranks.values())
     return is_forming and bool(job.unseen | job.exited)
-
-
-def worth_pausing(capture: Capture) -> list[Process]:
-    """The processes whose native stacks to read, ranks first.
-
-    A job that is plainly healthy is left alone, and so is any process that is getting somewhere.
-    """
-    job = Job(capture, RULES, STILL_SECONDS)
-    # A rank that stands still may be in a wait that only its native stack shows.
-    has_still_rank = len(job.world) > 1 and any(
-        lead.motion in (Motion.BLOCKED, Motion.SPINNING) for lead in job.leads
-    )
-    diagnosis = diagnose(capture)
-    if _is_on_record(diagnosis, job) or (not has_still_rank and diagnosis.status == "healthy"):
-        return []
-    stuck = [
-        process
-        for process in capture.processes
-        if process.state == "alive"
-        and job.main(process).frames
-        and job.main(process).motion not in (Motion.ADVANCING, Motion.UNKNOWN)
-        and not any(rule(job.main(process)) for rule in RULES.needs_no_native_stack)
-    ]
-    return sorted(stuck, key=lambda process: process.role != "rank")
 
 
 def has_advanced(capture: Capture) -> bool:

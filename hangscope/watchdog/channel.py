@@ -14,8 +14,10 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from hangscope.isolation import python_command
 from hangscope.model.capture import Crash
 from hangscope.runtimes.torch.flight_recorder import Dump
+from hangscope.system.helpers import Helpers
 from hangscope.watchdog.agent import agent
 
 _LARGEST_MESSAGE = 64 << 20
@@ -66,8 +68,9 @@ class Channel:
     """Reads on a thread of its own. `on_departure` is called there when a rank leaves."""
 
     def __init__(
-        self, listener: socket.socket | None, on_departure: Callable[[Peer], None]
+        self, listener: socket.socket | None, on_departure: Callable[[Peer], None], helpers: Helpers
     ) -> None:
+        self._helpers = helpers
         self._peers: dict[int, Peer] = {}
         self.heartbeat_at: float | None = None
         self.step: int | None = None
@@ -205,9 +208,20 @@ class Channel:
                 peer.timeout = message.seconds or None
             case "unwatch":
                 peer.has_left = True
+            case "deputy":
+                self._start_deputy(connection, peer)
             case "goodbye":
                 peer.farewell, peer.error = connection, message.error
                 self._depart(peer)
+
+    def _start_deputy(self, connection: socket.socket, asker: Peer) -> None:
+        """For an `attach` that may not read the job itself."""
+        connection.setblocking(True)
+        with contextlib.suppress(OSError):
+            command = python_command("hangscope.collectors.live.deputy", os.getpid())
+            deputy = self._helpers.start(command, link=connection.fileno())
+            threading.Thread(target=deputy.communicate, daemon=True).start()
+        self._close(connection, asker)
 
     def _depart(self, peer: Peer) -> None:
         is_of_device = peer.error is not None and agent.is_of_device(peer.error.message)

@@ -14,7 +14,7 @@ from hangscope.model.capture import Capture, Crash, Gap, Incident, Trigger
 from hangscope.model.ranks import RankSet
 from hangscope.runtimes.launchers.variables import RANK_VARIABLES
 from hangscope.system.helpers import Helpers
-from hangscope.verdict import has_advanced, worth_pausing
+from hangscope.verdict import has_advanced, share_native_stacks, worth_pausing
 from hangscope.verdict.examination import STILL_SECONDS
 from hangscope.verdict.second_look import has_lost_processes
 from hangscope.watchdog.agent_reports import AgentWitness, departed_process
@@ -127,13 +127,14 @@ class Evidence:
 
     def read_native_stacks(self, incident: Incident) -> None:
         assert self._live
-        stuck = worth_pausing(self.capture(incident))
-        self._live.read_native_stacks([process.pid for process in stuck])
+        for threads in worth_pausing(self.capture(incident)).values():
+            self._live.read_native_stacks(threads)
 
     def capture(self, incident: Incident, crashes: Mapping[int, Crash] | None = None) -> Capture:
         """`crashes` are by pid."""
         assert self._live
         capture = self._live.snapshot()
+        share_native_stacks(capture)
         capture.hosts[0].incident = incident
         if _is_one_task(capture):
             capture.hosts[0].exited_ranks = RankSet()  # the others are beyond this supervisor

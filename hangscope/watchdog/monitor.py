@@ -50,7 +50,7 @@ class Monitor:
     ) -> None:
         self._settings, self._end_job = settings, end_job
         self._requests: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self.channel = Channel(listener, self._queue_departure)
+        self.channel = Channel(listener, self._queue_departure, helpers)
         self._departures = Departures()
         self._progress = Progress(self.channel, settings.timeout, settings.kill_after)
         self._evidence = Evidence(

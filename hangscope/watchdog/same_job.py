@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 
 from hangscope.collectors.live import identity
+from hangscope.collectors.live.host import describe_host
 from hangscope.collectors.live.member import Member
-from hangscope.collectors.live.session import describe_host
 from hangscope.collectors.redact import Redactor
 from hangscope.model.ranks import RankSet
 

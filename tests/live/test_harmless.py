@@ -107,7 +107,7 @@ def test_captures_change_no_result(ranks, count):
         with Helpers() as helpers:
             live = LiveCapture(find_job([job.pid]), helpers, job.pid)
             live.sample()
-            live.read_native_stacks(pids[1:])
+            live.read_native_stacks(dict.fromkeys(pids[1:], ()))
     assert all(p.main_thread.native for p in live.snapshot().processes if p.role == "rank")
     (job.folder / "stop").touch()
     wait_until(lambda: job.output.count("same results") == 2, "the job's end")
@@ -138,7 +138,7 @@ def test_a_pause_that_drags_on_is_given_up(script, monkeypatch):
     job = script(MANY_THREADS)
     monkeypatch.setattr(native, "_unwinder_command", lambda: slow_unwinder(job.pid, has_alarm=True))
     with Helpers() as helpers:
-        error = native.read_native_stacks([job.pid], helpers)[job.pid].error
+        error = native.read_native_stacks({job.pid: ()}, helpers)[job.pid].error
     assert error == "the host is too busy to keep a pause under 1 s"
     wait_until(lambda: thread_states(job.pid) == {"S"}, "the job to go on", 5)
 
@@ -151,7 +151,7 @@ def test_a_pause_fails_no_system_call(script, c_library):
     """)
     job = script(f"import ctypes; ready(); ctypes.CDLL('{library}').block()")
     with Helpers() as helpers:
-        stacks = native.read_native_stacks([job.pid], helpers)[job.pid]
+        stacks = native.read_native_stacks({job.pid: ()}, helpers)[job.pid]
     assert "block" in [frame.symbol for frame in stacks.threads[job.pid]]
     with pytest.raises(subprocess.TimeoutExpired):
         job.started[0].wait(1)
@@ -161,7 +161,7 @@ def test_the_unwinder_has_a_deadline(script, monkeypatch):
     job = script(MANY_THREADS)
     monkeypatch.setattr(native, "DEADLINE", 0.01)
     with Helpers() as helpers:
-        assert "no answer" in native.read_native_stacks([job.pid], helpers)[job.pid].error
+        assert "no answer" in native.read_native_stacks({job.pid: ()}, helpers)[job.pid].error
     wait_until(lambda: thread_states(job.pid) == {"S"}, "the job to go on", 5)
 
 
@@ -231,9 +231,9 @@ def test_a_victim_that_another_capture_woke_is_not_blamed(ranks):
         for number in range(4):
             live.sample()
             if number == 2:
-                native.read_native_stacks([pids[2]], helpers)
+                native.read_native_stacks({pids[2]: ()}, helpers)
             time.sleep(0.5)
-        live.read_native_stacks(list(pids.values()))
+        live.read_native_stacks(dict.fromkeys(pids.values(), ()))
     (finding,) = diagnose(live.snapshot()).findings
     assert (set(finding.ranks), set(finding.waiting_ranks)) == ({1}, {0, 2})
 
@@ -271,7 +271,7 @@ def test_no_signal_is_lost_to_a_pause(script):
     sender = subprocess.Popen(["sh", "-c", send])
     with Helpers() as helpers:
         while sender.poll() is None:
-            native.read_native_stacks([job.pid] * 5, helpers)
+            native.read_native_stacks({job.pid: ()}, helpers)
     wait_until(lambda: job.output.count("!") == 600, "every signal", 10)
 
 

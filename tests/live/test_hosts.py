@@ -6,7 +6,6 @@ import shutil
 import signal
 import sys
 
-import psutil
 import pytest
 from accelerators import ASKS_FOR_DEVICES, OFFLINE, tpu_variables
 from harness import (
@@ -67,18 +66,8 @@ def assert_blames_rank_3(verdict, job, host="n2"):
     assert (verdict.exit_code, verdict.cause["waiting_ranks"]) == (1, [0, 1, 2])
 
 
-def commands(network, name):
-    found = []
-    for process in network.processes(name):
-        try:
-            found.append(" ".join(process.cmdline()))
-        except psutil.Error:
-            continue
-    return found
-
-
 def collectors(network):
-    lines = (line for name in network.names for line in commands(network, name))
+    lines = (line for name in network.names for line in network.commands(name))
     return [line for line in lines if any(w in line for w in ("--serve", "unwinder", "py-spy"))]
 
 
@@ -240,7 +229,7 @@ def test_a_host_that_falls_silent_in_mid_capture(network, hung, new_job):
     with open(hung.folder / "verdict", "w") as file:
         attach = new_job()
         attach.start([*network.head, *HANGSCOPE, *words], network.environment, stdout=file)
-    wait_until(lambda: "unwinder" in str(commands(network, "n2")), "the last stage")
+    wait_until(lambda: "unwinder" in str(network.commands("n2")), "the last stage")
     network.drop("n2", "ip saddr 192.0.2.254 drop")
     assert attach.exit_code() == 1
     verdict = json.loads((hung.folder / "verdict").read_text())
@@ -252,7 +241,16 @@ def test_kubernetes(network, hung):
     assert "no pod matches app=x" in network.attach("--k8s", "app=x").stderr
     verdict = network.diagnose(*SELECTOR, "--container", "pytorch", "--no-native")
     assert_blames_rank_3(verdict, hung)
-    assert verdict.gaps.startswith("n9: the pod is Pending")
+    assert verdict.gaps.startswith("n9: has not started")
+
+
+def test_a_pod_that_was_killed_is_the_culprit(network, hung):
+    killed = {"name": "pytorch", "state": {"terminated": {"reason": "OOMKilled", "exitCode": 137}}}
+    pods = {"n1": {"phase": "Running"}, "n2": {"phase": "Failed", "containerStatuses": [killed]}}
+    verdict = network.diagnose(*SELECTOR, "--no-native", env={"STAND_IN_PODS": json.dumps(pods)})
+    assert (verdict.status, verdict.blames) == ("hang", ("rank-exited", {2: None, 3: None}))
+    assert verdict.cause["summary"].endswith("n2 has failed (OOMKilled, exit code 137)")
+    assert "memory limit" in verdict.cause["help"][0]
 
 
 def test_cloud_tpu(network, hung):
@@ -264,6 +262,13 @@ def test_cloud_tpu(network, hung):
     assert [gap.partition(";")[0] for gap in verdict.json["gaps"]] == [
         "worker-2: connection refused"
     ]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["only-1,only-2", "pair"])
+def test_the_private_slices_of_one_job(network, hung, name):
+    options = ["--zone", "here-1a", "--transport-option=--tunnel-through-iap", "--no-native"]
+    assert_blames_rank_3(network.diagnose("--tpu", name, *options), hung, "only-2-worker-0")
 
 
 @pytest.mark.long

@@ -59,5 +59,5 @@ def test_asks_for_the_pods_and_runs_the_collector_in_each(tmp_path):
     assert (refusal.returncode, "train-0: forbidden" in refusal.stderr) == (2, True), refusal.stderr
     assert server.asked[PODS]["labelSelector"] == ["app in (train,eval)"]
     asked = server.asked[f"{PODS}/train-0/exec"]
-    assert asked["command"][:3] == ["hangscope", "attach", "--serve"]
+    assert asked["command"][:2] == ["sh", "-c"]
     assert (asked["container"], asked["stdin"], "tty" in asked) == (["pytorch"], ["true"], False)

@@ -3,7 +3,7 @@
 import pytest
 from harness import JOINED, PYTHON, READY, meeting_point, wait_until
 
-from hangscope.attach.local import capture_job
+from hangscope.capturing.local import capture_job
 from hangscope.verdict import diagnose
 
 ADVANCING = {

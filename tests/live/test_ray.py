@@ -1,10 +1,12 @@
 """attach --ray, on a real cluster in a network namespace that has only loopback."""
 
 import re
+import shlex
 import shutil
 
 import pytest
 from harness import ALONE, JOBS, PYTHON, Verdict, hangscope, needs, needs_root
+from network import hiding
 
 pytest.importorskip("ray")
 pytestmark = [needs_root, needs("unshare", "nsenter", "ip")]
@@ -73,6 +75,23 @@ def test_actors_on_two_nodes_without_torch(new_job):
     verdict = Verdict(hangscope(*words, prefix=inside, env=variables))
     assert verdict.blames == ("lock-deadlock", {None: job.line()})
     assert len({culprit["host"] for culprit in verdict.cause["culprits"]}) == 2
+
+
+@pytest.mark.long
+def test_bare_nodes_of_which_one_was_shut_down(new_job, tmp_path):
+    ending = "cluster.remove_node(cluster.add_node(**small), allow_graceful=True)"
+    job = new_job().write(CYCLE.replace("    @ray.remote", f"    {ending}\n    @ray.remote"))
+    variables = {**job.ray_variables(), "XDG_CACHE_HOME": str(tmp_path / "cache")}
+    hide = shlex.join(map(str, hiding("/tmp")))
+    bare = ["unshare", "--mount", "sh", "-c", f'{hide} && exec "$@"', "sh"]
+    job.start([*ALONE, *bare, PYTHON, "-u", job.script], variables).wait_ready(1, 400)
+    address = re.search(r"Ray is at (\S+)", job.output)[1]
+    inside = ["nsenter", "--net", "--uts", "--target", str(job.pid)]
+    words = ["attach", "--json", "--out", job.out, "--ray", address, "--host-timeout", 90]
+    verdict = Verdict(hangscope(*words, prefix=inside, env=variables))
+    assert verdict.blames == ("lock-deadlock", {None: job.line()})
+    assert any((tmp_path / "cache").rglob("*.zip"))
+    assert "was shut down" in verdict.gaps
 
 
 @pytest.mark.long

@@ -1,8 +1,12 @@
 """attach --slurm and the watchdog, on a real Slurm cluster of two nodes."""
 
 import os
+import shlex
+import shutil
 import signal
 import subprocess
+from pathlib import Path
+from textwrap import dedent
 
 import pytest
 from harness import (
@@ -20,6 +24,7 @@ from harness import (
     wait_until,
     watchdog,
 )
+from network import hiding
 from slurm import start_cluster
 
 pytestmark = [needs_root, needs("slurmctld", "slurmd", "srun", "munged", "ip")]
@@ -34,9 +39,10 @@ AS_TASK = "os.environ.update(RANK=os.environ['SLURM_PROCID'], WORLD_SIZE='2'); "
 
 
 class Cluster:
-    def __init__(self, job):
+    def __init__(self, job, **settings):
         self.job = job
-        self.inside, self.variables = start_cluster(job)
+        self.inside, self.variables = start_cluster(job, **settings)
+        self.variables["XDG_CACHE_HOME"] = str(job.folder / "cache")
 
     def srun(self, job, *words):
         command = [*self.inside, "srun", "--unbuffered", "--oversubscribe", *words]
@@ -52,6 +58,13 @@ class Cluster:
     def attach(self, *options):
         words = ["attach", "--out", self.job.out, "--slurm", *options]
         return hangscope(*words, prefix=self.inside, env=self.variables)
+
+    def attach_in_one_step(self, *options):
+        program = "import hangscope.collectors.hosts.slurm as s, hangscope.cli as c"
+        command = [*self.inside, HANGSCOPE[0], "-c", f"{program}; s.MOST_STEPS = 1; c.main()"]
+        command += ["attach", "--json", "--out", self.job.out, "--slurm", *options]
+        environment = {**os.environ, **self.variables}
+        return Verdict(subprocess.run(command, env=environment, capture_output=True, text=True))
 
     def collectors(self):
         return self.ask("squeue", "-h", "--steps", "-o%j").count("hangscope")
@@ -103,6 +116,15 @@ def test_a_job_with_the_same_number_in_another_cluster_is_left_out(cluster, hung
     assert_blames_node_b(Verdict(cluster.attach(hung.id, "--json")), hung)
 
 
+def test_tasks_that_have_none_of_slurms_variables(cluster, new_job):
+    job = new_job().write("import torch; ready(); os.read(os.pipe()[0], 1)  # culprit")
+    clean = ["env", "-i", PYTHON, "train.py"]
+    cluster.srun(job, "--job-name=clean", "-N1", *clean).wait_ready(1)
+    cluster.attach(number := cluster.id_of("clean"))
+    cluster.ask("scancel", number)
+    assert "train.py" in str(cluster.job.saved_processes())
+
+
 def test_refusals(cluster, hung):
     assert "Invalid job id" in cluster.attach(4711).stderr
     assert "is no Slurm job id" in cluster.attach("1;id").stderr
@@ -124,13 +146,9 @@ def test_a_node_that_does_not_answer_is_the_suspect(cluster, hung):
 @pytest.mark.long
 @pytest.mark.parametrize("is_dead", [False, True])
 def test_a_step_on_many_nodes_is_split_if_one_is_dead(cluster, hung, is_dead):
-    program = "import hangscope.collectors.hosts.slurm as s, hangscope.cli as c"
-    command = [*cluster.inside, HANGSCOPE[0], "-c", f"{program}; s.MOST_STEPS = 1; c.main()"]
-    command += ["attach", "--slurm", hung.id, "--json", "--out", cluster.job.out]
     cluster.daemon("a").send_signal(signal.SIGSTOP if is_dead else signal.SIGCONT)
     try:
-        environment = {**os.environ, **cluster.variables}
-        verdict = Verdict(subprocess.run(command, env=environment, capture_output=True, text=True))
+        verdict = cluster.attach_in_one_step(hung.id)
     finally:
         cluster.daemon("a").send_signal(signal.SIGCONT)
     if is_dead:
@@ -167,3 +185,37 @@ def test_the_watchdogs_of_a_step_make_one_report(cluster, new_job, shape):
     assert job.exit_code(180) == 124, job.output
     assert (len(job.incidents), job.output.count("hang[")) == (1, 1), job.output
     assert_blames_node_b(job.latest_incident(), job)
+
+
+@pytest.mark.parametrize("has_sbcast", [True, pytest.param(False, marks=pytest.mark.long)])
+def test_nodes_that_are_bare_and_numbered_out_of_order(new_job, tmp_path, has_sbcast):
+    cluster = Cluster(new_job(), nodes=("b", "a"), on_node=hiding(tmp_path))
+    sbcast = shutil.which("sbcast") if has_sbcast else "false"
+    (tmp_path / "sbcast").write_text(f'#!/bin/sh\n{sbcast} "$@" && touch {tmp_path}/used')
+    (tmp_path / "sbcast").chmod(0o755)
+    cluster.variables["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
+    program = "rank == 1 and print('culprit on', os.environ['SLURMD_NODENAME'])\n" + dedent(HANG)
+    job = new_job().write(program, READY + TORCH + AS_TASK)
+    cluster.srun(job, "--job-name=hung", "-N2", PYTHON, "-u", "train.py").wait_ready(2)
+    verdict = cluster.attach_in_one_step(cluster.id_of("hung"))
+    assert (verdict.blames, verdict.gaps) == (("rank-absent", {1: job.line()}), "")
+    assert f"culprit on {verdict.cause['culprits'][0]['host']}" in job.output
+    assert (tmp_path / "used").exists() == has_sbcast
+    folders = [Path(f"/proc/{cluster.daemon(node).pid}/root/tmp") for node in "ab"]
+    wait_until(lambda: not any(any(f.glob("hangscope-*")) for f in folders), "their removal", 10)
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not os.access("/sys/fs/cgroup/devices", os.W_OK), reason="needs cgroup v1")
+@pytest.mark.parametrize("wish", ["--gres=gpu:2", "--gpus-per-task=1", "--gpus=4"])
+def test_collectors_may_open_the_jobs_gpus(new_job, wish):
+    cluster, job = Cluster(new_job(), gpus=2, constrained=True), new_job()
+    job.write("ready(); time.sleep(1000)")
+    cluster.srun(job, "--job-name=hung", "-N2", "-n4", wish, PYTHON, "train.py").wait_ready(4)
+    devices = " ".join(f"{cluster.job.folder}/gpu{index}" for index in range(2))
+    probe = f"head -qc1 {devices} | wc -c >>{job.folder}/opened; {shlex.join(HANGSCOPE)}"
+    number = cluster.id_of("hung")
+    verdict = Verdict(cluster.attach(number, "--json", "--remote-command", probe))
+    assert (verdict.gaps, (job.folder / "opened").read_text().split()) == ("", ["2", "2"])
+    cluster.attach(number, "--remote-command", probe, "--transport-option=--gres=none")
+    assert (job.folder / "opened").read_text().split()[2:] == ["0", "0"]

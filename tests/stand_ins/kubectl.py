@@ -20,16 +20,19 @@ parser.add_argument("--stdin", action="store_true")
 given, command = parser.parse_intermixed_args(words[:split]), words[split + 1 :]
 
 if given.verb == "get":
-    pods = {"n1": "Running", "n2": "Running", "n9": "Pending"}
+    pods = {"n1": {"phase": "Running"}, "n2": {"phase": "Running"}, "n9": {"phase": "Pending"}}
+    pods = json.loads(os.environ.get("STAND_IN_PODS", "null")) or pods
     is_found = (given.namespace, given.selector) == ("team", "app in (train,eval)")
-    items = [{"metadata": {"name": n}, "status": {"phase": p}} for n, p in pods.items() if is_found]
+    items = [{"metadata": {"name": n}, "status": p} for n, p in pods.items() if is_found]
     print(json.dumps({"apiVersion": "v1", "kind": "List", "items": items}))
     sys.exit()
 
 if not given.container:
     print('Defaulted container "pytorch" out of: pytorch, logs', file=sys.stderr, flush=True)
 path = f"{os.path.dirname(sys.executable)}:{os.defpath}"
-if not shutil.which(command[0], path=path):
+if command[0] in os.environ.get("STAND_IN_LACKS", "").split() or not shutil.which(
+    command[0], path=path
+):
     sys.exit(f'OCI runtime exec failed: exec: "{command[0]}": executable file not found in $PATH')
 pod = ["nsenter", "-n", "-u", "-m", "-p", "-t", (folder / f"{given.name}.pid").read_text()]
 stdin = None if given.stdin else subprocess.DEVNULL

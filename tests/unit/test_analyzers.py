@@ -127,7 +127,7 @@ def test_a_gpu_job_whose_count_grows_is_healthy_at_one_line():
     for process in processes:
         process.groups[0].issued[-1] = (1.5, 59)
     assert diagnose(capture(processes)).status == "healthy"
-    assert worth_pausing(capture(processes)) == []
+    assert worth_pausing(capture(processes)) == {}
 
 
 def test_a_handle_that_no_native_stack_explains_is_not_taken_for_an_absent_rank():

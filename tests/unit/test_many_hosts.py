@@ -38,9 +38,10 @@ def test_a_message_survives_what_a_profile_prints(noise, size):
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [
-        ([], "Give a PID of the job, or its hosts"),
+        (["--remote-command", "x"], "--remote-command needs"),
+        (["--match", "("], "is no regular expression"),
         ([1, "--slurm", 2], "Give only one of"),
-        ([1, "--match", "x"], "--match needs"),
+        ([1, "--match", "x"], "a PID or --match"),
         (["--hosts", "n1", "--zone", "x"], "--zone needs --tpu"),
         (["--hosts=-oProxyCommand"], "is no host name"),
         (["--hosts", "n1;id"], "is no list of hosts"),

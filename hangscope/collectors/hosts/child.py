@@ -68,6 +68,11 @@ class Child:
         errors.join(1.0)
         on_end(self._process.wait())
 
+    def succeeds_within(self, seconds: float) -> bool:
+        if not self.has_ended_by(time.monotonic() + seconds):
+            self.stop()
+        return self._process.returncode == 0
+
     def has_ended_by(self, deadline: float) -> bool:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(max(0.0, deadline - time.monotonic()))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -31,6 +32,16 @@ class _Job:
         details += [self.first.step] if self.first.step else []
         place = f"`{self.first.command}` on {hostnames.fold(self.offers)}"
         return f"{place} ({', '.join(details)})" if details else place
+
+
+def check_pattern(match: str | None) -> None:
+    try:
+        re.compile(match or "")
+    except (re.error, OverflowError, RecursionError) as error:
+        raise HangscopeError(
+            f"--match {match!r} is no regular expression: {error}",
+            "put a backslash before each of ( [ * + ? that stands for itself",
+        ) from None
 
 
 def choose(found: Mapping[str, Found], scope: Scope) -> dict[str, Offer]:

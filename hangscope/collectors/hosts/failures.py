@@ -11,8 +11,9 @@ from hangscope import hostnames
 from hangscope.collectors.redact import Redactor
 from hangscope.model.capture import Gap, HostFailure
 
-_PROVIDE = "install it there, or say how to run it: --remote-command /shared/venv/bin/hangscope"
-_SAME_VERSION = "install the same version on all hosts"
+_PROVIDE = "correct --remote-command, or leave it out to have the collector sent"
+_SAME_VERSION = "leave out --remote-command, to have this version sent"
+_NEWER_PYTHON = "put Python 3.10 or later on its PATH, or name its hangscope with --remote-command"
 _CHECK_HOST = "check that it is up, or allow more time with --host-timeout"
 # As OpenSSH, Slurm, kubectl, container runtimes and shells put it.
 _UNREACHABLE = re.compile(
@@ -30,6 +31,8 @@ _MISSING = re.compile(
     r"No module named '?hangscope|executable file not found|execve\(\).*No such file"
     r"|FileNotFoundError|hangscope: (command )?not found"
 )
+_NO_PYTHON = "hangscope: no Python will do"
+_OLD_PYTHON = re.compile(r"hangscope: (Python [\d.]+) is too old")
 _TOO_OLD = re.compile(r"No such option:? '?--serve")
 # Said after the line that matters.
 _EPILOGUE = re.compile(r"command terminated with exit code|srun: error: .*: task \d+: ")
@@ -46,13 +49,19 @@ class Failure:
 def explain(host: str, said: Sequence[str], code: int | None, access_remedy: str) -> Failure:
     """For a command that ended. `said` are its last lines, which a banner comes before."""
     lines = [line for line in said if not _EPILOGUE.match(line)] or list(said)
+    old = [found[1] for found in map(_OLD_PYTHON.search, lines) if found]
+    if old or _NO_PYTHON in lines:
+        problem = f"its {old[-1]} is too old for the collector" if old else "no Python was found"
+        return Failure("refused", problem, _NEWER_PYTHON)
     if code == _NOT_FOUND or any(map(_MISSING.search, lines)):
         return Failure("refused", "hangscope was not found", _PROVIDE)
     if any(map(_TOO_OLD.search, lines)):
         return Failure("refused", "its hangscope is too old", _SAME_VERSION)
     if known := _known(lines, access_remedy):
         return known
-    last = Redactor().text(lines[-1].replace(host, "it"))[:160] if lines else ""
+    # Without its name, hosts that failed alike share a gap.
+    last = re.sub(rf"(?<![\w.-]){re.escape(host)}(?![\w-])", "it", lines[-1]) if lines else ""
+    last = Redactor().text(last)[:160]
     ending = "the collector ended early" + (f", with code {code}" if code else "")
     return Failure("refused", last or ending, access_remedy)
 

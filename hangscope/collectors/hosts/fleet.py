@@ -4,51 +4,55 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from queue import Empty
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from hangscope import hostnames
 from hangscope.collectors.hosts import failures, parts, wire
 from hangscope.collectors.hosts.failures import Failure
-from hangscope.collectors.hosts.messages import Answer, Failed, Found, Order, Part, Pulse
-from hangscope.collectors.hosts.transport import Ended, Event, Transport, allow_many_files
+from hangscope.collectors.hosts.messages import (
+    Bare,
+    Failed,
+    Finish,
+    Found,
+    Order,
+    Part,
+    Pulse,
+    Received,
+    Threads,
+)
+from hangscope.collectors.hosts.remote import Remote
+from hangscope.collectors.hosts.transport import Ended, Event, Gone, Transport, allow_many_files
 from hangscope.errors import HangscopeError
 from hangscope.model.capture import Capture, Host
+from hangscope.model.codec import DAMAGE, ProcessDecoder
+
+if TYPE_CHECKING:
+    from hangscope.collectors.hosts.courier import Courier
 
 _PULSE_SECONDS = 2.0
 _REVIEW_SECONDS = 0.05
 _LONGEST_STAGE = 45.0  # beyond the timeout, for a host that is alive; native stacks take up to 35
 
 
-@dataclass
-class Remote:
-    """What is known of one host."""
-
-    name: str
-    heard_at: float  # all times are this machine's
-    has_spoken: bool = False
-    found: Found | None = None
-    found_at: float = 0.0
-    part: Part | None = None
-    parts: int = 0
-    failure: Failure | None = None
-    said: deque[str] = field(default_factory=lambda: deque(maxlen=12))
-    reader: wire.Reader = field(default_factory=lambda: wire.Reader(Answer))
-
-    @property
-    def is_done(self) -> bool:
-        return self.failure is not None or (self.part is not None and self.part.is_last)
-
-
 class Fleet:
-    def __init__(self, transport: Transport, progress: Callable[[str], None]) -> None:
+    def __init__(
+        self, transport: Transport, progress: Callable[[str], None], *, native: bool = True
+    ) -> None:
         self.remotes: dict[str, Remote] = {}
         self._transport, self._progress = transport, progress
         self._told_at = self._joined_at = time.monotonic()
+        self._native, self._decoder = native, ProcessDecoder()
+        self._courier: Courier | None = None
+
+    def close(self) -> None:
+        self._transport.close()
+        if self._courier:
+            self._courier.close()
 
     def start(self, command: Sequence[str]) -> None:
         allow_many_files()
@@ -59,6 +63,16 @@ class Fleet:
         self._transport.tell(wire.lines(order))
         self._told_at = time.monotonic()
 
+    def ask_for_native_stacks(self, wanted: Mapping[str, Threads]) -> None:
+        """By host. Each is told no more than its transport has to."""
+        audiences: dict[Hashable, dict[str, Threads]] = defaultdict(dict)
+        for name, threads in wanted.items():
+            audiences[self._transport.audience(name)][name] = threads
+        for own in audiences.values():
+            order = Finish({f.collector: t for n, t in own.items() if (f := self.remotes[n].found)})
+            self._transport.tell(wire.lines(order), own.keys())
+        self.gather("native stacks", lambda remote: remote.name not in wanted)
+
     def gather(
         self, stage: str, has_answered: Callable[[Remote], object], extra: float = 0
     ) -> None:
@@ -67,12 +81,18 @@ class Fleet:
         while True:
             self.listen(_REVIEW_SECONDS)
             now = time.monotonic()
+            if self._courier:
+                self._courier.advance()
+                began = now if self._courier.is_awaited else began
             awaited = [r for r in self.remotes.values() if not (r.is_done or has_answered(r))]
             if not self.remotes and now > began + timeout:
                 raise HangscopeError(
                     f"no host was reached in {timeout:g} s", self._transport.access_remedy
                 )
-            if self.remotes and not awaited:
+            for name in [*self._transport.unheard] * (now > began + timeout):
+                self._transport.unheard.discard(name)
+                self._remote(name).failure = failures.silence((), timeout, "")
+            if self.remotes and not (awaited or self._transport.unheard):
                 return
             is_too_long = now > began + timeout + extra + _LONGEST_STAGE
             for remote in awaited:
@@ -85,6 +105,8 @@ class Fleet:
 
     def _show(self, stage: str, awaited: list[Remote]) -> None:
         total, failed = len(self.remotes), sum(bool(r.failure) for r in self.remotes.values())
+        if any(remote.platform and not remote.found for remote in awaited):
+            stage = "sending the collector"
         text = f"{stage}: {max(0, total - failed - len(awaited))} of {total} hosts"
         text += f", {failed} failed" if failed else ""
         if 0 < len(awaited) <= min(total / 2, 8):
@@ -122,7 +144,9 @@ class Fleet:
         remote = self._remote(event.host)
         if remote.is_done:
             return
-        if isinstance(event, Ended):
+        if isinstance(event, Gone):
+            remote.failure = Failure("ended", event.fate, event.remedy)
+        elif isinstance(event, Ended):
             remedy = self._transport.access_remedy
             remote.failure = failures.explain(remote.name, remote.said, event.code, remedy)
         elif wire.is_ours(event.text):
@@ -136,17 +160,33 @@ class Fleet:
             remote.has_spoken, self._joined_at = True, remote.heard_at
             remote.said.clear()  # a banner
         try:
-            answer = remote.reader.feed(line)
-        except wire.Garbled as error:
+            if isinstance(answer := remote.reader.feed(line), Part):
+                answer.capture = self._decoder.capture(answer.capture)
+        except (wire.Garbled, *DAMAGE) as error:
             remote.failure = failures.other_version(f"its answer cannot be read ({error})")
             return
-        if isinstance(answer, Found):
+        if isinstance(answer, (Bare, Found)) and (
+            remote.found or (remote.platform and isinstance(answer, Bare))
+        ):
+            remote.failure = failures.explain(remote.name, (), None, self._transport.access_remedy)
+        elif isinstance(answer, Bare):
+            remote.platform, remote.folder = answer.platform, answer.folder
+            self._send_collector(remote)
+        elif isinstance(answer, Received):
+            remote.received = answer.size
+        elif isinstance(answer, Found):
             remote.found, remote.found_at = answer, remote.heard_at
         elif isinstance(answer, Part):
             parts.named(answer.capture, remote.name)
             remote.part, remote.parts = answer, remote.parts + 1
         elif isinstance(answer, Failed):
             remote.failure = Failure("refused", answer.problem, answer.remedy)
+
+    def _send_collector(self, remote: Remote) -> None:
+        from hangscope.collectors.hosts.courier import Courier
+
+        self._courier = self._courier or Courier(self._transport, self.remotes, native=self._native)
+        self._courier.serve(remote)
 
     def found(self) -> dict[str, Found]:
         """Raises HangscopeError if no host has answered."""
@@ -174,7 +214,8 @@ class Fleet:
                     failed[name] = Failure(failure.kind, problem, failure.remedy)
             elif failure:
                 failed[name] = failure
-                captures.append(Capture([Host(name, failure=failure.kind)]))
+                fate = failure.problem if failure.kind == "ended" else ""
+                captures.append(Capture([Host(name, failure=failure.kind, fate=fate)]))
         whole, gaps = parts.merge(captures), failures.gaps(failed)
         whole.hosts = [
             replace(host, gaps=[*host.gaps, gaps[host.name]]) if host.name in gaps else host

@@ -1,7 +1,7 @@
 """What `attach` and the collector on each host say to each other.
 
-No message holds a time of day, so the hosts' clocks need not agree. Orders go to all hosts alike,
-which is all that srun and ClusterShell's tree offer.
+No message holds a time of day, so the hosts' clocks need not agree. An order may reach hosts for
+which it is not meant, since srun and ClusterShell's tree give all the same input.
 """
 
 from __future__ import annotations
@@ -11,9 +11,11 @@ from enum import IntEnum
 from msgspec import Struct
 
 from hangscope.model.capture import Capture
+from hangscope.model.codec import UnreadCapture
 from hangscope.model.ranks import RankSet
 
-PROTOCOL = 1
+PROTOCOL = 2
+Threads = dict[int, list[int]]  # their ids, by pid
 
 
 class Scope(Struct, omit_defaults=True):
@@ -34,6 +36,7 @@ class Request(Struct, omit_defaults=True):
     duration: float | None = None
     keep_locals: bool = False
     native: bool = True
+    version: str = ""
 
 
 class Likeness(IntEnum):
@@ -87,6 +90,19 @@ class Report(_Message):
 class Finish(_Message):
     """Read native stacks, send the last part, and end."""
 
+    threads: dict[str, Threads]  # by collector; the others go on
+
+
+class Bare(_Message):
+    """From the receiver, on a host that lacks this version."""
+
+    platform: str
+    folder: str
+
+
+class Received(_Message):
+    size: int
+
 
 class Found(_Message):
     collector: str  # a random name
@@ -101,10 +117,14 @@ class Part(_Message):
     is_unordered: bool = False  # no order reaches its collector
 
 
+class UnreadPart(Part, tag="Part"):
+    capture: UnreadCapture
+
+
 class Failed(_Message):
     problem: str
     remedy: str
 
 
 Order = Pulse | Watch | Report | Finish
-Answer = Pulse | Found | Part | Failed
+Answer = Pulse | Bare | Received | Found | UnreadPart | Failed

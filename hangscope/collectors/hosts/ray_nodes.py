@@ -6,7 +6,8 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
@@ -14,29 +15,45 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from hangscope.collectors.hosts.messages import Scope
-from hangscope.collectors.hosts.transport import PARTING_SECONDS, Ended, Line, Transport
+from hangscope.collectors.hosts.transport import (
+    COPY_SECONDS,
+    PARTING_SECONDS,
+    Ended,
+    Gone,
+    Line,
+    Transport,
+)
 from hangscope.errors import HangscopeError
 from hangscope.system.deadline import call_within
 
-_OWN_PYTHON = "{python}"
-_DIED_UNEXPECTEDLY = 2  # NodeDeathInfo.Reason; the autoscaler's nodes end for other reasons
+_OWN_PROGRAMS = "{hangscope}", "{python}"
+# By NodeDeathInfo.Reason. A node that was drained for being idle had no part in any job.
+_DIED_UNEXPECTEDLY = 2
+_FATES = {1: "was shut down", 3: "was preempted"}
 _REMEDY = "run this on a node of the cluster, or give its address: `--ray HOST:6379`"
 
 
 def _relay_class() -> type:
     """Ray sends a local class by value, so a node without hangscope can still say so."""
-    own_python = _OWN_PYTHON
+    placeholders = _OWN_PROGRAMS
 
     class HangscopeRelay:
         def __init__(self, command: list[str]) -> None:
+            import os
             import subprocess
             import sys
 
-            words = [sys.executable if word == own_python else word for word in command]
+            beside = os.path.join(os.path.dirname(sys.executable), "hangscope")
+            own = dict(zip(placeholders, (beside, sys.executable)))  # noqa: B905
+            words = [own.get(word, word) for word in command]
             pipe, self._rest = subprocess.PIPE, b""
             self._child = subprocess.Popen(
                 words, bufsize=0, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT
             )
+
+        def store(self, path: str, data: bytes) -> None:
+            with open(path, "wb") as file:
+                file.write(data)
 
         def exchange(self, lines: bytes, is_last: bool) -> tuple[list[bytes], int | None]:
             """Its new lines, and its exit code once there are no more."""
@@ -71,11 +88,12 @@ class Ray(Transport):
             raise HangscopeError(f"Ray gave no answer in {self.timeout:g} s", _REMEDY)
         self._nodes = _by_name(nodes)
         self.hosts = list(self._nodes)
-        self._input: SimpleQueue[bytes] = SimpleQueue()
+        self._input: SimpleQueue[tuple[bytes, Collection[str] | None]] = SimpleQueue()
+        self._relays: dict[str, Any] = {}
         self._thread: threading.Thread | None = None
 
-    def hangscope(self) -> list[str]:
-        return [_OWN_PYTHON, "-m", "hangscope"]
+    def programs(self) -> tuple[str, str]:
+        return _OWN_PROGRAMS
 
     def start(self, command: Sequence[str]) -> None:
         self._thread = threading.Thread(target=self._run, args=(list(command),), daemon=True)
@@ -83,11 +101,13 @@ class Ray(Transport):
 
     def _run(self, command: list[str]) -> None:
         try:
-            relay, relays = ray.remote(num_cpus=0)(_relay_class()), {}
+            relay, relays = ray.remote(num_cpus=0)(_relay_class()), self._relays
             for host, node in self._nodes.items():
                 if node["Alive"]:
                     pinned = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
                     relays[host] = relay.options(scheduling_strategy=pinned).remote(command)
+                elif fate := _FATES.get(node.get("DeathReason", 0)):
+                    self.events.put(Gone(host, fate, "see `ray list nodes --detail`"))
                 else:
                     self._fail(host, "the node is dead")
             self._exchange(relays)
@@ -97,18 +117,20 @@ class Ray(Transport):
             self.events.put(HangscopeError(f"Ray failed: {error}", self.access_remedy))
 
     def _exchange(self, relays: dict[str, Any]) -> None:
-        told, sent = bytearray(), dict.fromkeys(relays, 0)
+        unsent: dict[str, list[bytes]] = {host: [] for host in relays}
         calls = {actor.exchange.remote(b"", False): host for host, actor in relays.items()}
         end_at: float | None = None
         while calls and (end_at is None or time.monotonic() < end_at):
             done, _ = ray.wait(list(calls), num_returns=len(calls), timeout=0.05)
             while not self._input.empty():
-                told += (lines := self._input.get())
+                lines, hosts = self._input.get()
+                for host in unsent if hosts is None else unsent.keys() & hosts:
+                    unsent[host].append(lines)
                 end_at = end_at if lines else time.monotonic() + PARTING_SECONDS
             for call in done:
                 if self._take(host := calls.pop(call), call):
-                    unsent, sent[host] = bytes(told[sent[host] :]), len(told)
-                    calls[relays[host].exchange.remote(unsent, end_at is not None)] = host
+                    lines, unsent[host] = b"".join(unsent[host]), []
+                    calls[relays[host].exchange.remote(lines, end_at is not None)] = host
 
     def _take(self, host: str, call: Any) -> bool:
         """Whether there is more to come."""
@@ -128,11 +150,22 @@ class Ray(Transport):
             self.events.put(Line(host, line.encode()))
         self.events.put(Ended(host))
 
-    def tell(self, lines: bytes) -> None:
-        self._input.put(lines)
+    def can_copy(self, hosts: Collection[str]) -> bool:
+        return True
+
+    def copy(self, file: Path, folder: str, hosts: Collection[str]) -> bool:
+        """Through the object store, where nodes fetch it from each other."""
+        data, path = ray.put(file.read_bytes()), f"{folder}/{file.name}"
+        ray.get(
+            [self._relays[host].store.remote(path, data) for host in hosts], timeout=COPY_SECONDS
+        )
+        return True
+
+    def tell(self, lines: bytes, hosts: Collection[str] | None = None) -> None:
+        self._input.put((lines, None if hosts is None else list(hosts)))
 
     def close(self) -> None:
-        self._input.put(b"")
+        self.tell(b"")
         if self._thread:
             self._thread.join(PARTING_SECONDS + 2)
         call_within(PARTING_SECONDS, ray.shutdown)
@@ -154,6 +187,7 @@ def _by_name(nodes: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
         name = node["NodeManagerHostname"]
         if node["Alive"]:
             named[name if alive[name] == 1 else f"{name}-{node['NodeID'][:6]}"] = node
-        elif name not in alive and node.get("DeathReason") == _DIED_UNEXPECTEDLY:
-            named[name] = node
+        elif node.get("DeathReason") in (_DIED_UNEXPECTEDLY, *_FATES):
+            # Its host may have come back as another node, without the job's ranks.
+            named[f"{name}-{node['NodeID'][:6]}" if name in alive else name] = node
     return named

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from functools import cache
 
 from hangscope.collectors.hosts.messages import Likeness, Offer, Scope
 from hangscope.collectors.live import discovery, identity
@@ -49,19 +50,31 @@ def _limit(scope: Scope) -> Limit | None:
     return None
 
 
-def _of_slurm_job(ids: Sequence[str]) -> Callable[[int, object], bool]:
+def _of_slurm_job(ids: Sequence[str]) -> Limit:
     # What ssh starts within a job, as DeepSpeed does, has its cgroup and none of its variables.
-    cgroup = re.compile(rf"/job_({'|'.join(map(re.escape, ids))})/")
-
+    # Since Slurm 26.05 that is named by no job id, but this step lies in it too.
+    own = re.findall(r"(/[^/\n]+/)step_", procfs.read("/proc/self/cgroup"))
+    names = [*(f"/job_{number}/" for number in ids), *own]
+    cgroup = re.compile("|".join(map(re.escape, names)))
     node, cluster = os.environ.get("SLURMD_NODENAME"), _cluster(os.environ)
 
-    def belongs(pid: int, _: object) -> bool:
+    def belongs(pid: int, ancestors: Collection[int]) -> bool:
         variables = procfs.environment(pid)
         if variables.get("SLURM_JOB_ID") in ids:
             # Nodes can share a machine, even those of two clusters, which both count from job 1.
             is_foreign = cluster and _cluster(variables) not in ("", cluster)
             return node in (None, variables.get("SLURMD_NODENAME")) and not is_foreign
-        return cgroup.search(procfs.read(f"/proc/{pid}/cgroup")) is not None
+        # Apptainer's --cleanenv leaves no variable either, and a site may use no cgroups.
+        if cgroup.search(procfs.read(f"/proc/{pid}/cgroup")):
+            return True
+        return "SLURM_JOB_ID" not in variables and any(job_of(a) in ids for a in ancestors)
+
+    @cache
+    def job_of(pid: int) -> str | None:
+        """Of a step's daemon, by its title."""
+        is_daemon = (stat := procfs.stat(pid)) and stat.name == "slurmstepd"
+        found = re.search(r"\[(\d+)[.+]", " ".join(procfs.command(pid))) if is_daemon else None
+        return found[1] if found else None
 
     return belongs
 

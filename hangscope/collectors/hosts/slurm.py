@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
+import shutil
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Sequence
+from pathlib import Path
 
-from hangscope.collectors.hosts import wire
 from hangscope.collectors.hosts.child import Child, end_all
+from hangscope.collectors.hosts.host_lists import expand
 from hangscope.collectors.hosts.messages import Scope
 from hangscope.collectors.hosts.transport import (
     Ended,
@@ -19,14 +22,18 @@ from hangscope.collectors.hosts.transport import (
     require,
 )
 from hangscope.errors import HangscopeError
+from hangscope.model.ranks import RankSet
 
 # One dead node fails a whole step, or holds up its input. So a small job gets a step on each node,
 # and a large one this many steps, of which one that does not start is split.
 MOST_STEPS = 32
 _JOB = re.compile(r"\d+([_+]\d+)?", re.ASCII)
 _LABELLED = re.compile(rb" *(\d+): (.*)", re.DOTALL)
+_SAY_NAME = ["sh", "-c", 'echo "@node $SLURMD_NODENAME"; exec "$@"', "hangscope-collector"]
+_NAME = re.compile(rb"@node (\S+)")
+_GPUS = re.compile(r"^ +Nodes=(\S+) .*GRES=(\S*gpu\S*)", re.MULTILINE)
 _STEP = [
-    *("--overlap", "--ntasks-per-node=1", "--mem=0", "--gres=none", "--cpu-bind=none"),
+    *("--overlap", "--ntasks-per-node=1", "--mem=0", "--cpu-bind=none"),
     *("--mpi=none", "--kill-on-bad-exit=0", "--wait=0", "--label", "--job-name=hangscope"),
 ]
 # Inside an allocation, srun takes the others for options.
@@ -48,6 +55,7 @@ class Slurm(Transport):
         self.scope = Scope(slurm_jobs=list(self._nodes), is_exclusive=True)
         self.lock = threading.RLock()
         self.children: list[Child] = []
+        self.steps: dict[str, Child] = {}  # by node
         self.is_closed = False
 
     def _allocation(self, job: str) -> dict[str, list[str]]:
@@ -70,16 +78,54 @@ class Slurm(Transport):
             seen.update(listed)
         return nodes
 
+    def _gpus(self, job: str) -> dict[str, int]:
+        """How many the job has on each node. Slurm may deny a step the devices that it lacks.
+
+        A step must name that number, or it inherits wishes that fit only the job's own shape.
+        Before 22.05, steps cannot share GPUs.
+        """
+        counts: dict[str, int] = {}
+        with contextlib.suppress(HangscopeError, ValueError):
+            listed = ask(["scontrol", "--details", "show", "job", job], self.timeout, "")
+            found = _GPUS.findall(listed)
+            version = found and re.search(r"(\d+)\.", ask(["srun", "--version"], self.timeout, ""))
+            for names, resources in found if version and int(version[1]) >= 22 else ():
+                indices = re.findall(r"\bgpu\b[^(,]*\(IDX:([\d,-]+)\)", resources)
+                counts |= dict.fromkeys(expand([names]), len(RankSet.parse(",".join(indices))))
+        return counts
+
     def start(self, command: Sequence[str]) -> None:
         size = -(-len(self.hosts) // MOST_STEPS)
         for job, nodes in self._nodes.items():
-            for first in range(0, len(nodes), size):
-                _Step(self, job, nodes[first : first + size], command)
+            counts, alike = self._gpus(job), defaultdict(list)
+            for node in nodes:
+                alike[counts.get(node, 0)].append(node)
+            for gpus, same in alike.items():
+                for first in range(0, len(same), size):
+                    _Step(self, job, same[first : first + size], gpus, command)
 
-    def tell(self, lines: bytes) -> None:
+    def audience(self, host: str) -> Hashable:
+        return self.steps[host]
+
+    def tell(self, lines: bytes, hosts: Collection[str] | None = None) -> None:
         with self.lock:
-            for child in self.children:
-                child.tell(lines)
+            for step in {self.steps[host] for host in hosts or self.steps}:
+                step.tell(lines)
+
+    def can_copy(self, hosts: Collection[str]) -> bool:
+        """sbcast writes on all nodes of a job, so each must have a receiver to clean up."""
+        return len(hosts) == len(self.hosts) > 1 and shutil.which("sbcast") is not None
+
+    def copy(self, file: Path, folder: str, hosts: Collection[str]) -> bool:
+        for job in self._nodes:
+            words = ["sbcast", f"--jobid={job}", "--force", str(file), f"{folder}/{file.name}"]
+            with self.lock:
+                if self.is_closed:
+                    return False
+                self.children.append(child := Child(words, _ignore, _ignore, _environment()))
+            if not child.succeeds_within(3 * self.timeout):
+                return False
+        return True
 
     def close(self) -> None:
         with self.lock:
@@ -87,59 +133,77 @@ class Slurm(Transport):
         end_all(self.children)
 
 
-class _Step:
-    """One srun. What several nodes say is held back until all have spoken, or the step is split."""
+def _ignore(_: object) -> None:
+    pass
 
-    def __init__(self, slurm: Slurm, job: str, nodes: list[str], command: Sequence[str]) -> None:
-        self._slurm, self._job, self._nodes, self._command = slurm, job, nodes, command
-        self._held: dict[str, list[bytes]] | None = defaultdict(list) if len(nodes) > 1 else None
-        self._started: set[str] = set()
-        self._is_split = False
-        environment = {
-            name: value
-            for name, value in os.environ.items()
-            if name in _KEPT_VARIABLES or not name.startswith(("SLURM_", "SRUN_"))
-        }
-        # Tasks are numbered in the allocation's order of nodes, which `nodes` keep.
-        place = [f"--jobid={job}", f"--nodelist={','.join(nodes)}"]
-        place += [f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}"]
+
+def _environment() -> dict[str, str]:
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name in _KEPT_VARIABLES or not name.startswith(("SLURM_", "SRUN_", "SBCAST_"))
+    }
+
+
+class _Step:
+    """One srun. What its nodes say is held back until all have named themselves.
+
+    Slurm lists nodes in one order, and numbers their tasks in another.
+    """
+
+    def __init__(
+        self, slurm: Slurm, job: str, nodes: list[str], gpus: int, command: Sequence[str]
+    ) -> None:
+        self._slurm, self._job, self._nodes = slurm, job, nodes
+        self._gpus, self._command = gpus, command
+        self._is_last_resort = len(nodes) == 1 and not gpus
+        self._held: list[tuple[bytes, bytes]] | None = None if self._is_last_resort else []
+        self._names: dict[bytes, str] = {}  # by task
+        self._is_replaced = False
+        place = [f"--jobid={job}", f"--nodelist={','.join(nodes)}", f"--nodes={len(nodes)}"]
+        place += [f"--ntasks={len(nodes)}", f"--gres={f'gpu:{gpus}' if gpus else 'none'}"]
         with slurm.lock:
-            words = ["srun", *place, *_STEP, *slurm.options, *command]
-            self._child = Child(words, self._hear, self._end, environment)
-            slurm.children.append(self._child)
-        if self._held is not None:
-            timer = threading.Timer(slurm.timeout / 3, self._split)
+            words = ["srun", *place, *_STEP, *slurm.options, *_SAY_NAME, *command]
+            slurm.children.append(child := Child(words, self._hear, self._end, _environment()))
+            slurm.steps |= dict.fromkeys(nodes, child)
+            self._child = child
+        if not self._is_last_resort:
+            timer = threading.Timer(slurm.timeout / 3, self._replace)
             timer.daemon = True
             timer.start()
 
     def _hear(self, line: bytes) -> None:
-        nodes = self._nodes
-        if (labelled := _LABELLED.fullmatch(line)) and int(labelled[1]) < len(nodes):
-            nodes, line = [nodes[int(labelled[1])]], labelled[2]
-        elif len(nodes) > 1:
-            return  # srun's own, which may be about any of them
+        task, text = found.groups() if (found := _LABELLED.fullmatch(line)) else (b"", line)
         with self._slurm.lock:
-            if self._held is None:
-                self._slurm.events.put(Line(nodes[0], line))
-                return
-            self._held[nodes[0]].append(line)
-            self._started.update(nodes if wire.is_ours(line) else ())
-            if len(self._started) == len(self._nodes) and not self._is_split:
-                held, self._held = self._held, None
-                for node, lines in held.items():
-                    for text in lines:
-                        self._slurm.events.put(Line(node, text))
+            if named := _NAME.search(text):
+                self._names[task] = named[1].decode(errors="replace")
+            elif self._held is None:
+                self._pass_on(task, text)
+            else:
+                self._held.append((task, text))
+            if self._held is not None and len(self._names) == len(self._nodes):
+                held, self._held = self._held * (not self._is_replaced), None
+                for pair in held:
+                    self._pass_on(*pair)
+
+    def _pass_on(self, task: bytes, text: bytes) -> None:
+        """Of several nodes, srun's own lines may be about any."""
+        node = self._nodes[0] if len(self._nodes) == 1 else self._names.get(task, "")
+        if node in self._nodes and not self._is_replaced:
+            self._slurm.events.put(Line(node, text))
 
     def _end(self, code: int) -> None:
-        self._split()
-        for node in () if self._is_split else self._nodes:
+        self._replace()
+        for node in () if self._is_replaced else self._nodes:
             self._slurm.events.put(Ended(node, code))
 
-    def _split(self) -> None:
+    def _replace(self) -> None:
+        """One that does not start is tried node by node, and then without GPUs."""
         with self._slurm.lock:
-            if self._held is None or self._is_split or self._slurm.is_closed:
+            if self._held is None or self._is_replaced or self._slurm.is_closed:
                 return
-            self._is_split = True
+            self._is_replaced = True
             self._child.stop()
             for node in self._nodes:
-                _Step(self._slurm, self._job, [node], self._command)
+                gpus = self._gpus * (len(self._nodes) > 1)
+                _Step(self._slurm, self._job, [node], gpus, self._command)

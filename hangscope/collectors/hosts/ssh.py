@@ -8,7 +8,7 @@ import math
 import shlex
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from queue import SimpleQueue
 from typing import Any
 
@@ -53,11 +53,12 @@ class Ssh(Transport, EventHandler):  # type: ignore[misc]
         self._settings = _clush_settings()
         if not self._settings.get("ssh_path"):
             require("ssh", "install OpenSSH's client")
-        self._input: SimpleQueue[bytes] = SimpleQueue()
+        self._input: SimpleQueue[tuple[bytes, Collection[str] | None]] = SimpleQueue()
         self._thread: threading.Thread | None = None
         self._running: set[str] = set()
         self._abort_at = math.inf
-        self._worker: Any = None
+        self._workers: dict[Hashable, Any] = {}  # by audience
+        self._has_tree = False
 
     def start(self, command: Sequence[str]) -> None:
         logging.getLogger("ClusterShell").addHandler(logging.NullHandler())
@@ -78,8 +79,11 @@ class Ssh(Transport, EventHandler):  # type: ignore[misc]
             task.set_info("ssh_options", f"{own} {self._settings.get('ssh_options', '')}")
             if task._default_tree_is_enabled():
                 task.router = _Router(str(task.topology.root.nodeset), task.topology)
-            nodes = NodeSet.fromlist(self.hosts)
-            self._worker = task.shell(shlex.join(command), nodes=nodes, handler=self, stderr=True)
+                self._has_tree = True
+            line = shlex.join(command)
+            for hosts in [self.hosts] if self._has_tree else ([host] for host in self.hosts):
+                worker = task.shell(line, nodes=NodeSet.fromlist(hosts), handler=self, stderr=True)
+                self._workers[self.audience(hosts[0])] = worker
             task.timer(0, self, interval=_TICK_SECONDS, autoclose=True)
             task.run()
         except Exception as error:
@@ -89,10 +93,14 @@ class Ssh(Transport, EventHandler):  # type: ignore[misc]
     def ev_timer(self, _: Any) -> None:
         """ClusterShell's objects may be used only on its own thread."""
         while not self._input.empty():
-            if lines := self._input.get():
-                self._worker.write(lines)
-            else:
-                self._worker.set_write_eof()
+            lines, hosts = self._input.get()
+            told = self._workers if hosts is None else map(self.audience, hosts)
+            for audience in self._workers.keys() & told:
+                if lines:
+                    self._workers[audience].write(lines)
+                else:
+                    self._workers[audience].set_write_eof()
+            if not lines:
                 self._abort_at = time.monotonic() + PARTING_SECONDS
         if self._abort_at < (math.inf if not self._running else time.monotonic()):
             task_self().abort()
@@ -106,13 +114,19 @@ class Ssh(Transport, EventHandler):  # type: ignore[misc]
 
     def ev_hup(self, _: Any, node: str, code: int) -> None:
         self._running.discard(str(node))
+        if not self._has_tree:
+            self._workers.pop(str(node), None)
         self.events.put(Ended(str(node), code))
 
-    def tell(self, lines: bytes) -> None:
-        self._input.put(lines)
+    def audience(self, host: str) -> Hashable:
+        """A tree sends everything once to each gateway, which passes it on."""
+        return None if self._has_tree else host
+
+    def tell(self, lines: bytes, hosts: Collection[str] | None = None) -> None:
+        self._input.put((lines, None if hosts is None else list(hosts)))
 
     def close(self) -> None:
-        self._input.put(b"")
+        self.tell(b"")
         if self._thread:
             self._thread.join(PARTING_SECONDS + 2)
 

@@ -9,20 +9,16 @@ import shutil
 import subprocess
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from queue import SimpleQueue
 
 from hangscope.collectors.hosts.messages import Scope
 from hangscope.errors import HangscopeError
 
 PARTING_SECONDS = 3.0  # for collectors to end by themselves, once their input has
-# ssh starts no login shell, so a virtual environment or ~/.local/bin is seldom on its PATH.
-_FIND_HANGSCOPE = (
-    'for h in "$0" hangscope "$HOME/.local/bin/hangscope"; do '
-    'command -v "$h" >/dev/null && exec "$h" "$@"; done; '
-    'echo "hangscope: command not found" >&2; exit 127'
-)
+COPY_SECONDS = 300.0
 
 
 @dataclass(frozen=True)
@@ -37,7 +33,16 @@ class Ended:
     code: int | None = None
 
 
-Event = Line | Ended | HangscopeError
+@dataclass(frozen=True)
+class Gone:
+    """The cluster says that it does not run."""
+
+    host: str
+    fate: str
+    remedy: str
+
+
+Event = Line | Ended | Gone | HangscopeError
 
 
 class Transport(ABC):
@@ -45,25 +50,43 @@ class Transport(ABC):
 
     timeout = 20.0  # seconds for which a host may be silent, unless the user says otherwise
     access_remedy = ""
+    has_input = True
 
     def __init__(self, options: Sequence[str], timeout: float | None) -> None:
         """`options` are the user's, for the program that reaches the hosts."""
         self.options, self.timeout = list(options), timeout or self.timeout
         self.hosts: list[str] = []  # empty where only their answers tell
+        self.unheard: set[str] = set()  # parts of the cluster whose hosts are not known yet
         self.scope = Scope()
         self.events: SimpleQueue[Event] = SimpleQueue()
+        self.without_shell: list[list[str]] = []  # commands to try in turn where a host has none
 
-    def hangscope(self) -> list[str]:
-        """The words that run hangscope on a host: from the same path as here, or from its own."""
+    def programs(self) -> tuple[str, str]:
+        """The hangscope and the Python to try first on a host: those that are like ours.
+
+        ssh starts no login shell, so a virtual environment is seldom on its PATH.
+        """
         here = shutil.which("hangscope", path=os.path.dirname(sys.executable))
-        return ["sh", "-c", _FIND_HANGSCOPE, here or shutil.which("hangscope") or "hangscope"]
+        return here or shutil.which("hangscope") or "hangscope", f"python3.{sys.version_info.minor}"
 
     @abstractmethod
     def start(self, command: Sequence[str]) -> None: ...
 
     @abstractmethod
-    def tell(self, lines: bytes) -> None:
-        """Write to the command's input on every host."""
+    def tell(self, lines: bytes, hosts: Collection[str] | None = None) -> None:
+        """Write to the command's input on these hosts and their audiences, or else on all."""
+
+    def audience(self, host: str) -> Hashable:
+        """The same for hosts that share their input."""
+        return host
+
+    def can_copy(self, hosts: Collection[str]) -> bool:
+        """Whether the cluster has a way of its own to get a file to just these."""
+        return False
+
+    def copy(self, file: Path, folder: str, hosts: Collection[str]) -> bool:
+        """Whether it worked. This one blocks, for COPY_SECONDS at most."""
+        return False
 
     @abstractmethod
     def close(self) -> None:

@@ -8,13 +8,11 @@ from functools import partial
 
 from hangscope.collectors.live.member import Member
 from hangscope.collectors.redact import Redactor
-from hangscope.forms import recognise
 from hangscope.memory.objects import Interpreter
 from hangscope.memory.reader import Unreadable
 from hangscope.model.capture import Accelerator, Thread
 from hangscope.runtimes.torch_xla.read import number_replicas
 from hangscope.runtimes.tpu.facts import starts_tpu
-from hangscope.runtimes.tpu.logs import FORMS
 from hangscope.runtimes.tpu.read import find_tpu_holder
 from hangscope.system.deadline import call_within
 
@@ -41,10 +39,14 @@ def read_accelerator(
         if python and found.replicas > 1:
             world = python.module("torch.distributed.distributed_c10d")["_world"]
             found.has_group_per_thread = python.type_name(world) == "ThreadLocalWorld"
-    said = {
-        kind for error in (exception, *found.backend_errors) for kind, _ in recognise(error, FORMS)
-    }
-    if is_starting or said & {"tpu held", "tpu lock"}:
+    if is_starting or any(map(_says_tpu_is_held, filter(None, (exception, *found.backend_errors)))):
         search = partial(find_tpu_holder, member.pid, member.environment)
         found.tpu_holder = call_within(_DEADLINE, search)
     return found if member.jax or found != Accelerator() else None
+
+
+def _says_tpu_is_held(error: str) -> bool:
+    from hangscope.forms import recognise
+    from hangscope.runtimes.tpu.logs import FORMS  # which brings in the whole engine
+
+    return any(kind in ("tpu held", "tpu lock") for kind, _ in recognise(error, FORMS))

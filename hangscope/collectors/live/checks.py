@@ -72,7 +72,7 @@ def _python_stacks(pid: int, helpers: Helpers) -> Check:
 
 
 def _native_stacks(pid: int, helpers: Helpers) -> Check:
-    if error := native.read_native_stacks([pid], helpers)[pid].error:
+    if error := native.read_native_stacks({pid: ()}, helpers)[pid].error:
         return Check("native stacks", "warning", error, _remedy("pystack", error))
     return Check("native stacks", "ok", "read with pystack's libdw")
 

@@ -10,7 +10,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from hangscope.collectors.live import identity
 from hangscope.collectors.live.jobs import is_peer, split_jobs
 from hangscope.collectors.live.member import Member
-from hangscope.collectors.live.native import is_unwinder
 from hangscope.collectors.live.ray_jobs import is_ray_daemon, ray_job
 from hangscope.collectors.live.sockets import read_sockets
 from hangscope.collectors.live.table import Limit, Table
@@ -19,6 +18,10 @@ from hangscope.model.ranks import RankSet
 from hangscope.system import procfs
 
 _HANGSCOPE = re.compile(r"[ /.]hangscope (attach|run|view|analyze)\b|hangscope\.\S+ as program")
+_COLLECTOR = (
+    "hangscope-collector",
+    '"hangscope-collector"',
+)  # in the commands of `parcel.commands`
 # Children that are not the job's. Asked after the processes are listed, so that none is missed.
 Spared = Callable[[], Collection[int | None]]
 
@@ -59,13 +62,16 @@ def find_jobs(limit: Limit | None) -> list[list[Member]]:
 
 def _is_hangscope(member: Member) -> bool:
     """One of our own commands or helpers."""
-    return member.is_python and _HANGSCOPE.search(" ".join(member.command[:4])) is not None
+    is_sent = any(word.startswith(_COLLECTOR) for word in member.command[2:6])
+    return is_sent or (member.is_python and bool(_HANGSCOPE.search(" ".join(member.command[:4]))))
 
 
 def _is_helper(child: Member) -> bool:
     """Of a supervisor: the idle `cat` that shows how signals are addressed, or a stack reader."""
     is_py_spy = child.stat.name == "py-spy" and child.command[1:2] in (["dump"], [])
-    return child.command == ["cat"] or is_py_spy or is_unwinder(child.command)
+    return (
+        child.command == ["cat"] or is_py_spy or "import hangscope." in " ".join(child.command[3:4])
+    )
 
 
 def _job_of(given: Sequence[int], table: Table) -> list[Member]:
@@ -76,9 +82,8 @@ def _job_of(given: Sequence[int], table: Table) -> list[Member]:
         found = _one_job(found | _slurm_tasks(found, table), given, table)
         found |= _peers(found, table)
     supervisors = {member.pid for member in table.members(found) if member.is_supervisor}
-    members = [
-        m for m in table.members(found) if not (m.stat.parent in supervisors and _is_helper(m))
-    ]
+    helpers = (m for m in table.members(found) if m.stat.parent in supervisors and _is_helper(m))
+    members = table.members(found.difference(*(table.tree(helper.pid) for helper in helpers)))
     identity.assign_roles(members)
     return members
 

@@ -8,7 +8,7 @@ import re
 import signal
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from queue import Empty, SimpleQueue
 
@@ -28,12 +28,15 @@ _INTERPRETER_SYMBOL = re.compile(
 )
 
 
+Threads = Mapping[int, Sequence[int]]  # ids by pid; none stands for all
+
+
 class NativeStacks(msgspec.Struct):
     threads: dict[int, list[NativeFrame]] = {}
     error: str | None = None
 
 
-def read_native_stacks(pids: Sequence[int], helpers: Helpers) -> dict[int, NativeStacks]:
+def read_native_stacks(pids: Threads, helpers: Helpers) -> dict[int, NativeStacks]:
     results = {pid: NativeStacks(error=f"no time was left after {_BUDGET:g} s") for pid in pids}
     waiting: SimpleQueue[int] = SimpleQueue()
     for pid in pids:
@@ -52,7 +55,7 @@ def read_native_stacks(pids: Sequence[int], helpers: Helpers) -> dict[int, Nativ
                     problem = f"the unwinder did not start ({error.strerror})"
                     results[pid] = NativeStacks(error=problem)
                     continue
-                results[pid] = _ask(unwinder, pid)
+                results[pid] = _ask(unwinder, pid, pids[pid])
                 if results[pid].error:
                     end(unwinder)
                     unwinder = None
@@ -73,10 +76,10 @@ def _unwinder_command() -> list[str]:
     return python_command(_UNWINDER, os.getpid())
 
 
-def _ask(unwinder: subprocess.Popen[bytes], pid: int) -> NativeStacks:
+def _ask(unwinder: subprocess.Popen[bytes], pid: int, tids: Sequence[int]) -> NativeStacks:
     assert unwinder.stdin and unwinder.stdout
     with contextlib.suppress(OSError):
-        os.write(unwinder.stdin.fileno(), b"%d\n" % pid)
+        os.write(unwinder.stdin.fileno(), " ".join(map(str, (pid, *tids))).encode() + b"\n")
     answer = call_within(DEADLINE, unwinder.stdout.readline)
     try:
         stacks = msgspec.json.decode(answer or b"", type=NativeStacks)

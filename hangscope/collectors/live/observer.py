@@ -12,12 +12,14 @@ from dataclasses import dataclass, field
 
 from hangscope.collectors.live import deep_stacks, pyspy
 from hangscope.collectors.live.accelerator import read_accelerator
+from hangscope.collectors.live.depths import Depths
 from hangscope.collectors.live.descriptors import describe, has_attended_terminal, pipe_ends
+from hangscope.collectors.live.last_dump import LastDump
 from hangscope.collectors.live.member import Member
 from hangscope.collectors.live.native import is_unwinder
 from hangscope.collectors.live.neighbours import is_zeromq_thread
 from hangscope.collectors.live.program import ProgramState
-from hangscope.collectors.live.sockets import Sockets, read_sockets
+from hangscope.collectors.live.sockets import Sockets, Tables, read_sockets
 from hangscope.collectors.live.syscalls import awaited_descriptors, read_syscall
 from hangscope.collectors.live.tcp import Traffic
 from hangscope.collectors.live.variables import StackReader
@@ -72,6 +74,7 @@ class Shared:
     awaited_pipes: dict[str, int] = field(default_factory=dict)  # for a message, and by which pid
     traffic: dict[int, Traffic] = field(default_factory=dict)  # as of this round of samples
     unix_peers: dict[int, int] = field(default_factory=dict)
+    socket_tables: dict[str, Tables] = field(default_factory=dict)  # by network namespace
     sources: Sources = field(default_factory=Sources)
     redactor: Redactor = field(default_factory=Redactor)
     began: float = field(default_factory=time.monotonic)
@@ -111,6 +114,8 @@ class Observer:
         self.versions: dict[str, str] = {}
         self._memory = member.memory
         self._group_watch = GroupWatch()
+        self._last_dump = LastDump()
+        self._depths = Depths()
         self._variables: dict[int, tuple[Hashable, int]] = {}
         self._integers: dict[int, dict[Hashable, str]] = {}
         self._counts: Counter[int] = Counter()
@@ -172,7 +177,9 @@ class Observer:
             if self.member.is_python:
                 self._read_python(memory, looks, at)
                 self._look_again_at_pollers(memory)
-            self.sockets = read_sockets(pid)
+                self._depths.note(self.member.stat, self.threads.values())
+            tables = self._shared.socket_tables.setdefault(self.member.network, {})
+            self.sockets = read_sockets(pid, tables)
             self._read_waits(memory, looks, at)
             self._read_devices(memory)
 
@@ -308,7 +315,7 @@ class Observer:
         spied = None
         if memory and not (self.spy_error and self.spy_error.is_final):
             try:
-                spied = self._dump(interpreter)
+                spied = self._last_dump.renewed(looks, interpreter, self._dump)
                 self.spy_error = None
             except pyspy.SpyError as error:
                 # Once, a crowded host may be to blame.
@@ -323,6 +330,7 @@ class Observer:
             self.used_fallback |= bool(spied)
         host_tids = {look.inner_tid: tid for tid, look in looks.items()}
         self._keep_stacks(spied or [], memory, interpreter, host_tids)
+        self._last_dump.tids = [thread.tid for thread in self._by_ident.values()]
 
     def _dump(self, interpreter: Interpreter | None) -> list[SpyThread]:
         self.is_too_deep = self.is_too_deep and deep_stacks.is_too_deep(interpreter)

@@ -10,7 +10,6 @@ import subprocess
 import sys
 from collections.abc import Collection, Sequence
 from functools import cache
-from importlib import metadata
 
 import msgspec
 
@@ -36,6 +35,8 @@ def find_py_spy() -> str | None:
         return chosen
     if beside := shutil.which("py-spy", path=os.path.dirname(sys.executable)):
         return beside
+    from importlib import metadata  # slow to import
+
     with contextlib.suppress(metadata.PackageNotFoundError):
         for file in metadata.files("py-spy") or ():
             if file.name == "py-spy" and os.access(str(file.locate()), os.X_OK):

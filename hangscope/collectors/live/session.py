@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
-import datetime
-import ipaddress
 import os
-import socket
 import time
 from collections import defaultdict
 from collections.abc import Sequence
 
-import psutil
 from msgspec.structs import replace
 
 from hangscope.collectors.live import access, deep_stacks, identity, native, pyspy, tcp, unix
 from hangscope.collectors.live.discovery import find_guests
+from hangscope.collectors.live.host import describe_host
 from hangscope.collectors.live.member import Member
 from hangscope.collectors.live.neighbours import Neighbours
 from hangscope.collectors.live.observer import Observer, Shared
@@ -23,8 +19,7 @@ from hangscope.collectors.live.records import process_record
 from hangscope.collectors.live.sockets import listeners_at
 from hangscope.collectors.live.witness import Witness
 from hangscope.frames import has_own_code, user_frames
-from hangscope.model.capture import Capture, Crash, Gap, Host, Site
-from hangscope.runtimes.nccl.read_ras import DEFAULT_PORT, ask_for_status
+from hangscope.model.capture import Capture, Crash, Gap, Site
 from hangscope.system import procfs
 from hangscope.system.deadline import call_within, map_within
 from hangscope.system.helpers import Helpers
@@ -37,23 +32,10 @@ _FREE_THREADED = Gap(
     "its locks, process groups and globals cannot be read on a free-threaded Python",
     "compare the stacks with --stacks, or run the job on a build with the GIL",
 )
-
-
-def describe_host() -> Host:
-    """This host, as yet without processes."""
-    addresses = []
-    with contextlib.suppress(OSError):
-        addresses = [
-            ipaddress.ip_address(address.address.partition("%")[0])
-            for interface in psutil.net_if_addrs().values()
-            for address in interface
-            if address.family in (socket.AF_INET, socket.AF_INET6)
-        ]
-    return Host(
-        name=os.environ.get("SLURMD_NODENAME") or socket.gethostname(),
-        captured_at=datetime.datetime.now(datetime.timezone.utc).isoformat("T", "seconds"),
-        addresses=[str(a) for a in addresses if not (a.is_loopback or a.is_link_local)],
-    )
+_NO_GPUS = Gap(
+    "its GPUs are closed to hangscope, so it is not known whether they compute",
+    "attach from within the job's allocation, or start the job with `hangscope run`",
+)
 
 
 class LiveCapture:
@@ -99,6 +81,7 @@ class LiveCapture:
     def sample(self) -> None:
         self._shared.traffic = tcp.read_traffic()
         self._shared.unix_peers = unix.read_peers()
+        self._shared.socket_tables = {}
         observers = [o for o in self._observers.values() if not o.is_unresponsive]
         lanes = min(4 * len(os.sched_getaffinity(0)), _MOST_LANES)
         map_within(_SAMPLE_DEADLINE, Observer.sample, observers, lanes)
@@ -152,17 +135,18 @@ class LiveCapture:
     def sites(self) -> dict[str, dict[int, Site]]:
         return self._shared.sources.masked(self._shared.redactor)
 
-    def read_native_stacks(self, pids: Sequence[int]) -> None:
+    def read_native_stacks(self, threads: native.Threads) -> None:
         """Do this last: a pause wakes threads, which a later sample would take for progress."""
+        pids = [pid for pid in threads if pid in self._observers]
         self._ask_nccl(pids)
-        pausable = []
+        pausable = {}
         for pid in pids:
             if self._observers[pid].member.is_denied or self._observers[pid].member.is_guest:
                 continue
             if obstacle := self._obstacle_to_pausing(self._observers[pid]):
                 self._observers[pid].gaps.append(obstacle)
             else:
-                pausable.append(pid)
+                pausable[pid] = threads[pid]
         for pid, stacks in native.read_native_stacks(pausable, self._shared.helpers).items():
             for tid, thread in self._observers[pid].threads.items():
                 thread.native = stacks.threads.get(tid, [])
@@ -172,6 +156,8 @@ class LiveCapture:
 
     def _ask_nccl(self, stuck: Sequence[int]) -> None:
         """Only where all that listen at its RAS port are of this job, and one of those is stuck."""
+        from hangscope.runtimes.nccl.read_ras import DEFAULT_PORT, ask_for_status
+
         own = {inode for o in self._observers.values() for inode in o.sockets.listeners}
         for observer in (self._observers[pid] for pid in stuck):
             member = observer.member
@@ -241,6 +227,8 @@ class LiveCapture:
         if member.is_denied:
             return [access.denial(member.pid, self._given_pid)]
         gaps = [_FREE_THREADED] if observer.is_free_threaded else []
+        if observer.uses_cuda and self._shared.gpus.is_shut_out:
+            gaps.append(_NO_GPUS)
         if observer.spy_error and (observer.spy_error.is_final or not member.main_stack):
             reason = self._shared.redactor.text(str(observer.spy_error))
             remedy = deep_stacks.GAP.remedy if observer.is_too_deep else "run `hangscope doctor`"

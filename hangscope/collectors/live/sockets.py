@@ -1,12 +1,10 @@
-"""A process's sockets, as its own network namespace shows them.
-
-psutil lists connections of the caller's namespace only, and without retransmission counts.
-"""
+"""A process's sockets, as its own network namespace shows them."""
 
 from __future__ import annotations
 
 import ipaddress
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,6 +14,8 @@ _ESTABLISHED, _SYN_SENT, _LISTEN = "01", "02", "0A"
 _FIRST_EPHEMERAL_PORT = 32768
 _UNIX_ACCEPTS = 0x10000
 _SEVERAL_RETRIES = 2  # one is an ordinary lost packet
+
+Tables = dict[str, list[list[str]]]
 
 
 @dataclass
@@ -61,12 +61,21 @@ def _port(address: str) -> str:
     return address.rpartition(":")[2]
 
 
-def read_sockets(pid: int) -> Sockets:
+def read_sockets(pid: int, tables: Tables | None = None) -> Sockets:
+    """`tables` are those read so far of its network. The kernel takes long over each."""
+    known = {} if tables is None else tables
+
+    def rows(*names: str) -> Iterator[list[str]]:
+        for name in names:
+            if name not in known:
+                known[name] = _table(pid, name)
+            yield from known[name]
+
     own = set(map(str, procfs.socket_inodes(pid, procfs.numbered(f"/proc/{pid}/fd"))))
     sockets = Sockets()
     if not own:
         return sockets
-    for row in (*_table(pid, "tcp"), *_table(pid, "tcp6")):
+    for row in rows("tcp", "tcp6"):
         if len(row) < 10 or row[9] not in own:
             continue
         # Retransmissions where the packet is lost; probes where it cannot even be sent.
@@ -77,10 +86,10 @@ def read_sockets(pid: int) -> Sockets:
         sockets.connections[int(row[9])] = _address(row[1]), _address(row[2]), row[3] == _SYN_SENT
         if row[3] == _ESTABLISHED and retries >= _SEVERAL_RETRIES:
             sockets.unanswered.append(_address(row[2]))
-    for row in (*_table(pid, "udp"), *_table(pid, "udp6")):
+    for row in rows("udp", "udp6"):
         if len(row) >= 10 and row[9] in own and _is_udp_server(row[1], row[2]):
             sockets.listeners[int(row[9])] = _address(row[1])
-    for row in _table(pid, "unix"):
+    for row in rows("unix"):
         accepts = len(row) > 7 and row[6] in own and int(row[3], 16) & _UNIX_ACCEPTS
         # multiprocessing listens too, to pass descriptors around; that serves nobody.
         if accepts and "pymp-" not in row[7] and "listener-" not in row[7]:
@@ -94,7 +103,14 @@ def _is_udp_server(own: str, peer: str) -> bool:
     return int(_port(peer), 16) == 0 and (host != 0 or 0 < port < _FIRST_EPHEMERAL_PORT)
 
 
+def has_tcp6(pid: int | str) -> bool:
+    """Listing even an empty table walks through the whole host's."""
+    return "TCP6: inuse 0\n" not in procfs.read(f"/proc/{pid}/net/sockstat6")
+
+
 def _table(pid: int, name: str) -> list[list[str]]:
+    if name == "tcp6" and not has_tcp6(pid):
+        return []
     return [line.split() for line in procfs.read(f"/proc/{pid}/net/{name}").splitlines()[1:]]
 
 

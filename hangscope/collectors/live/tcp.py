@@ -5,9 +5,10 @@ from __future__ import annotations
 import socket
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from hangscope.collectors.live import sock_diag
+from hangscope.collectors.live.sockets import has_tcp6
 
 _INET_DIAG_INFO = 2
 _MESSAGE = 72
@@ -15,8 +16,7 @@ _MESSAGE = 72
 _TIMES, _BYTES = struct.Struct("=44xI4xI"), struct.Struct("=120xQQ")
 
 
-@dataclass(frozen=True)
-class Traffic:
+class Traffic(NamedTuple):
     bytes: int  # in both directions
     silent_for: float  # seconds since data last went either way
     was_last_received: bool  # the peer has sent something, and nothing has gone back since
@@ -25,7 +25,7 @@ class Traffic:
 def read_traffic() -> dict[int, Traffic]:
     """By socket inode, for this network namespace."""
     traffic = {}
-    for family in (socket.AF_INET, socket.AF_INET6):
+    for family in (socket.AF_INET, *[socket.AF_INET6] * has_tcp6("self")):
         try:
             for message in _dump(family):
                 info = sock_diag.attribute(message[_MESSAGE:], _INET_DIAG_INFO)

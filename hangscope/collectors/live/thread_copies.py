@@ -59,8 +59,10 @@ class ThreadCopy(NamedTuple):
     stack: bytes
 
 
-def copy_threads(pid: int, mapping_ends: Sequence[int]) -> dict[int, ThreadCopy]:
-    """Raises OSError. Threads that end meanwhile are left out."""
+def copy_threads(
+    pid: int, tids: Sequence[int], mapping_ends: Sequence[int]
+) -> dict[int, ThreadCopy]:
+    """Without `tids`, all. Raises OSError. Threads that end meanwhile are left out."""
     if (processor := _PROCESSORS.get(platform.machine())) is None:
         raise OSError(errno.ENOSYS, f"the registers of {platform.machine()} are not known")
     copies, last_pause = {}, time.monotonic() + _PAUSING_SECONDS
@@ -72,7 +74,8 @@ def copy_threads(pid: int, mapping_ends: Sequence[int]) -> dict[int, ThreadCopy]
         return ThreadCopy(counter, registers, start, stack)
 
     with ProcessMemory(pid) as memory:
-        for tid in sorted(procfs.numbered(f"/proc/{pid}/task"), key=lambda tid: tid != pid):
+        alive = set(procfs.numbered(f"/proc/{pid}/task"))
+        for tid in sorted(alive.intersection(tids or alive), key=lambda tid: (tid != pid, tid)):
             with contextlib.suppress(ProcessLookupError, ChildProcessError, Unreadable, IndexError):
                 if time.monotonic() < last_pause and _bears_a_pause(pid, tid):
                     with _paused(tid, _NOTICE_SECONDS if _is_sleeping_main(pid, tid) else 0.0):

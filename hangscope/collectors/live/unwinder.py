@@ -1,7 +1,8 @@
 """The helper program that reads native stacks.
 
-It reads one pid a line and answers each with a line of JSON. It runs apart from hangscope because
-its death is what surely ends a pause, and serves many processes because they share their symbols.
+It reads lines of a pid and its threads, and answers each with a line of JSON. It runs apart from
+hangscope because its death is what surely ends a pause, and serves many processes because they
+share their symbols.
 """
 
 from __future__ import annotations
@@ -24,9 +25,9 @@ _MAPPING = re.compile(r"^(\w+)-(\w+) ..(.). (\w+) (\S+ \d+) *(.*)", re.MULTILINE
 _VDSO = "[vdso]"
 
 
-def _stacks(pid: int) -> dict[int, list[tuple[str, str]]]:
+def _stacks(pid: int, *tids: int) -> dict[int, list[tuple[str, str]]]:
     mappings = _MAPPING.findall(procfs.read(f"/proc/{pid}/maps"))
-    copies = copy_threads(pid, [int(end, 16) for _, end, *_ in mappings])
+    copies = copy_threads(pid, tids, [int(end, 16) for _, end, *_ in mappings])
     return libdw.unwind(pid, _modules(pid, mappings), copies)
 
 
@@ -67,7 +68,7 @@ def main(parent: str) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
     for line in sys.stdin:
         try:
-            print(json.dumps({"threads": _stacks(int(line))}), flush=True)
+            print(json.dumps({"threads": _stacks(*map(int, line.split()))}), flush=True)
         except Exception as error:
             reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
             print(json.dumps({"error": reason}), flush=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -32,6 +33,8 @@ def _unseen(job: Job, graph: WaitGraph) -> Cause | None:
     meetings = graph.meetings
     is_starting = all(meeting.call.is_rendezvous for meeting in meetings)
     names = Subject(hostnames.fold((host.name for host in missing), 24), len(missing) > 1)
+    if all(host.failure == "ended" for host in missing):
+        return _ended(awaited, missing, names, is_starting=is_starting)
     if missing[0].failure:
         return _silent(job, awaited, missing, names, is_starting=is_starting)
     age = max(process.age for process in job.ranks.values())
@@ -51,11 +54,37 @@ def _unseen(job: Job, graph: WaitGraph) -> Cause | None:
     )
 
 
+def _ended(
+    awaited: list[Absentee], missing: Sequence[Host], names: Subject, *, is_starting: bool
+) -> Cause:
+    """The cluster itself says what became of them."""
+    fates = {host.fate for host in missing}
+    fate = missing[0].fate if len(fates) == 1 else "no longer run"
+    if names.is_plural:
+        fate = re.sub("^was", "were", re.sub("^has", "have", fate))
+    is_taken = all(re.search("preempted|shut down|Evicted|Shutdown|Preempt", f) for f in fates)
+    advice = f"see the end of the log of {names}"
+    if "OOMKilled" in fate:
+        advice = f"raise the memory limit of {names}, or use less memory there"
+    elif "not started" in fate:
+        advice = f"see why {names} cannot start; the gap below says how"
+    elif is_taken:
+        advice = "restart the job from its last checkpoint"
+    return Cause(
+        "rendezvous-incomplete" if is_starting else "rank-exited",
+        "likely",
+        awaited,
+        lambda culprits, waiting: f"{waiting.waits} for {culprits}, and {names} {fate}",
+        help=[advice],
+        fault="environment" if is_taken else None,
+    )
+
+
 def _silent(
     job: Job, awaited: list[Absentee], missing: Sequence[Host], names: Subject, *, is_starting: bool
 ) -> Cause:
     """A host that merely refused us says nothing of its ranks. One that is down does."""
-    is_down = all(host.failure == "unreachable" for host in missing)
+    is_down = all(host.failure != "refused" for host in missing)
     unanswered = hosts.silent_strangers(job)
     state = "did not answer" if is_down else "could not be captured"
     evidence = [f"TCP data to {unanswered[0]} goes unacknowledged"] if unanswered else []
@@ -73,5 +102,5 @@ def _silent(
         ],
         status="hang" if is_down or unanswered else "inconclusive",
         fault="host" if is_down else None,
-        bad_hosts=[host.name for host in missing if is_down],
+        bad_hosts=[host.name for host in missing if is_down and not host.fate],
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import subprocess
 import threading
 import time
@@ -16,12 +17,14 @@ from hangscope.system.helpers import Helpers, end
 _DEADLINE = 10.0
 _INTERVAL = 1.0  # NVML averages over up to a second
 _MOST_LOOKS = 8
+_DRIVER = "/dev/nvidiactl"
 
 
 class GpuWatch:
     def __init__(self, helpers: Helpers) -> None:
         self._helpers = helpers
         self._gpus: list[Gpu] = []
+        self.is_shut_out = False  # the host has GPUs, and NVML shows none
         self._began = self._next_look = time.monotonic()
         self._is_looking = threading.Lock()  # held for good once NVML has proved of no use
 
@@ -36,6 +39,7 @@ class GpuWatch:
 
     def _look(self) -> None:
         if not (gpus := read_gpus(self._helpers)):
+            self.is_shut_out = not self._gpus and os.path.exists(_DRIVER)
             return
         earlier, elapsed = {gpu.index: gpu for gpu in self._gpus}, time.monotonic() - self._began
         for gpu in gpus:

@@ -10,7 +10,7 @@ from hangscope.memory.objects import Interpreter
 from hangscope.memory.reader import Memory, Unreadable
 from hangscope.model.capture import MpiCall
 from hangscope.runtimes.look import Look
-from hangscope.runtimes.mpi.calls import OPERATIONS
+from hangscope.runtimes.mpi.facts import OPERATIONS
 
 _PREFIX = "mpi4py.MPI."
 

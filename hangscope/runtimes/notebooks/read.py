@@ -9,7 +9,7 @@ from typing import NamedTuple
 from hangscope.memory.objects import Interpreter
 from hangscope.memory.reader import UNEXPECTED
 from hangscope.runtimes.look import Look
-from hangscope.runtimes.notebooks.rules import RUNNING
+from hangscope.runtimes.notebooks.facts import RUNNING
 
 
 class Cell(NamedTuple):

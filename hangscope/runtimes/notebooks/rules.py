@@ -4,8 +4,8 @@ from hangscope.analyzers.job import Job
 from hangscope.analyzers.runtime import Runtime
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.patterns import FramePattern
+from hangscope.runtimes.notebooks.facts import RUNNING
 
-RUNNING = FramePattern("IPython/core/interactiveshell.py", "run_code")
 _KERNEL = FramePattern("ipykernel/kernelapp.py", "start")
 
 

@@ -1,7 +1,7 @@
 """The test that a thread runs."""
 
 from hangscope.runtimes.look import Look
-from hangscope.runtimes.pytest.rules import RUNNING
+from hangscope.runtimes.pytest.facts import RUNNING
 
 
 def note_tests(look: Look) -> None:

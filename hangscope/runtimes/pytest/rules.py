@@ -5,8 +5,8 @@ from hangscope.analyzers.node import Wait
 from hangscope.analyzers.runtime import Clue, Rule, Runtime
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.patterns import FramePattern
+from hangscope.runtimes.pytest.facts import RUNNING
 
-RUNNING = FramePattern("_pytest/runner.py", "call_and_report")
 _CONTROLLER = FramePattern("xdist/dsession.py", "loop_once")
 _BETWEEN_TESTS = FramePattern("xdist/remote.py", "get")
 

@@ -153,8 +153,9 @@ def own_recorder(python: Interpreter, backend: str, *, may_search: bool) -> Reco
         if not (may_search and statics):
             return None
         words = memoryview(memory.read(statics.start, 8 * len(statics))).cast("Q")
+        own = range(memory.libraries[library].base, statics.stop)  # a recorder is on the heap
         for address in filter(looks_like_pointer, set(words)):
-            if recorder := _recorder_at(python, address):
+            if address not in own and (recorder := _recorder_at(python, address)):
                 _offsets[build] = words.tolist().index(address)
                 return recorder
     return None

@@ -139,6 +139,11 @@ class Rank(JobView):
                 values = ", ".join(f"{name}={value}" for name, value in variables.items())
                 for row in make.wrapped(line((values, "dim")), width - 6):
                     yield Row(stem + line("  ") + row, "more")
+        if thread.native_of and shown.native:
+            whose = f"native frames as read of {thread.native_of}, which stands alike"
+            yield from (
+                Row(stem + row, "more") for row in make.wrapped(line((whose, "dim")), width - 4)
+            )
         if thread.native and not shown.native:
             count = counted(len(thread.native), "native frame")
             fold = f"… {count}, the last: {thread.native[-1].symbol}"

@@ -12,7 +12,7 @@ from queue import Empty, SimpleQueue
 
 from msgspec import Struct
 
-from hangscope.attach.local import FEWEST_SAMPLES, interval
+from hangscope.capturing.schedule import FEWEST_SAMPLES, interval
 from hangscope.collectors.hosts import choice, search, wire
 from hangscope.collectors.hosts.messages import (
     PROTOCOL,
@@ -23,15 +23,16 @@ from hangscope.collectors.hosts.messages import (
     Order,
     Part,
     Pulse,
+    Report,
     Request,
     Watch,
 )
+from hangscope.collectors.live.deputies import Sampler, sampler_for
+from hangscope.collectors.live.host import describe_host
 from hangscope.collectors.live.member import Member
-from hangscope.collectors.live.session import LiveCapture, describe_host
 from hangscope.errors import HangscopeError
 from hangscope.model.capture import Capture, Gap, Host
 from hangscope.system.helpers import Helpers
-from hangscope.verdict import worth_pausing
 from hangscope.version import __version__
 
 _PULSE_SECONDS = 0.5
@@ -41,6 +42,7 @@ _SUDO = "add --remote-command 'sudo hangscope', or start the job with `hangscope
 
 class _Version(Struct):
     protocol: int
+    version: str = ""
 
 
 class _Link:
@@ -55,7 +57,7 @@ class _Link:
         threading.Thread(target=self._read, daemon=True).start()
         threading.Thread(target=self._pulse, args=(patience,), daemon=True).start()
 
-    def send(self, answer: Answer) -> None:
+    def send(self, answer: Answer | Part) -> None:
         unsent = memoryview(wire.lines(answer))
         with self._writing:
             try:
@@ -92,12 +94,16 @@ def _leave() -> None:
     time.sleep(5)
 
 
-def serve(word: str) -> None:
+def serve(word: str, *, needs_same_version: bool = False) -> None:
+    """Where the same version is needed and this is not it, it leaves the input for another."""
     link = _Link()
     signal.signal(signal.SIGTERM, _end_quietly)
     try:
-        if wire.unpack(word.encode(), _Version).protocol != PROTOCOL:
-            raise HangscopeError(f"it has hangscope {__version__}", "install the same on all hosts")
+        wanted = wire.unpack(word.encode(), _Version)
+        if needs_same_version and (wanted.protocol, wanted.version) != (PROTOCOL, __version__):
+            raise SystemExit(2)
+        if wanted.protocol != PROTOCOL:
+            raise HangscopeError(f"it has hangscope {__version__}", "leave out --remote-command")
         request: Request = wire.unpack(word.encode(), Request)
         link.open(request.patience)
         _collect(request, link)
@@ -126,7 +132,7 @@ def _collect(request: Request, link: _Link) -> None:
     if not wanted or found.collector in watch.excused:
         link.send(Part(Capture([_idle_host(programs)]), 0.0, is_last=True))
     else:
-        _watch(wanted[0], request, link, is_unordered=order is None)
+        _watch(wanted[0], request, link, found.collector, is_unordered=order is None)
 
 
 def _idle_host(jobs: list[list[Member]]) -> Host:
@@ -147,20 +153,22 @@ def _own_choice(found: Found, request: Request) -> Watch:
         return Watch([])  # `attach` has the offers, and says what is wrong
 
 
-def _watch(job: list[Member], request: Request, link: _Link, *, is_unordered: bool) -> None:
+def _watch(
+    job: list[Member], request: Request, link: _Link, name: str, *, is_unordered: bool
+) -> None:
     least = request.duration if request.duration is not None else _UNORDERED_SECONDS * is_unordered
     with Helpers() as helpers:
-        live = LiveCapture(job, helpers, job[0].pid, keep_locals=request.keep_locals)
+        live = sampler_for(job, helpers, job[0].pid, keep_locals=request.keep_locals)
         began, samples, has_reported = time.monotonic(), 0, False
         order: Order | None = None
-        while not isinstance(order, Finish):
+        while not (isinstance(order, Finish) and name in order.threads):
             round_began = time.monotonic()
             live.sample()
             samples, watched = samples + 1, round_began - began
             is_enough = samples >= FEWEST_SAMPLES and watched >= least
             if is_enough and is_unordered:
                 break
-            if is_enough and (order or not has_reported):
+            if is_enough and (isinstance(order, Report) or not has_reported):
                 link.send(Part(_snapshot(live), watched))
                 has_reported = True
             try:
@@ -168,12 +176,17 @@ def _watch(job: list[Member], request: Request, link: _Link, *, is_unordered: bo
                 order = link.orders.get(timeout=max(0.0, pause))
             except Empty:
                 order = None
-        if request.native:
-            live.read_native_stacks([process.pid for process in worth_pausing(live.snapshot())])
+        if isinstance(order, Finish):
+            live.read_native_stacks(order.threads[name])
+        elif request.native:
+            from hangscope.verdict import worth_pausing  # the engine is slow to import
+
+            for threads in worth_pausing(live.snapshot()).values():
+                live.read_native_stacks(threads)
         link.send(Part(_snapshot(live), watched, is_last=True, is_unordered=is_unordered))
 
 
-def _snapshot(live: LiveCapture) -> Capture:
+def _snapshot(live: Sampler) -> Capture:
     capture = live.snapshot()
     for process in capture.processes:
         process.gaps = [

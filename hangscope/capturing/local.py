@@ -6,25 +6,19 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from hangscope.capturing.schedule import FEWEST_SAMPLES, interval
 from hangscope.errors import HangscopeError, require_linux
 from hangscope.model.capture import Capture
 from hangscope.verdict import (
     is_proven_by_records,
     lacks_starting_ranks,
     needs_more_samples,
+    share_native_stacks,
     worth_pausing,
 )
 
 if TYPE_CHECKING:
-    from hangscope.collectors.live.session import LiveCapture
-
-_INTERVAL = 0.5
-FEWEST_SAMPLES = 4
-
-
-def interval(watched: float) -> float:
-    """Until the next sample. A long watch need not make a large bundle."""
-    return max(_INTERVAL, watched / 10)
+    from hangscope.collectors.live.deputies import Sampler
 
 
 def capture_job(
@@ -37,15 +31,15 @@ def capture_job(
 ) -> Capture:
     """`duration` fixes how long to watch; by default that depends on what is seen."""
     require_linux()
+    from hangscope.collectors.live.deputies import sampler_for
     from hangscope.collectors.live.discovery import find_job
-    from hangscope.collectors.live.session import LiveCapture
     from hangscope.system.helpers import Helpers
 
     with Helpers() as helpers:
         progress("finding the job")
         members = find_job(pids)
         for may_begin_again in (True, False):
-            live = LiveCapture(members, helpers, pids[0], keep_locals=keep_locals)
+            live = sampler_for(members, helpers, pids[0], keep_locals=keep_locals)
             capture = _watch(live, duration, progress)
             if not (may_begin_again and lacks_starting_ranks(capture)):
                 break
@@ -57,16 +51,16 @@ def capture_job(
                 break
             if all(member.pid in known for member in members if member.role == "rank"):
                 break
-        if native and (stuck := worth_pausing(capture)):
-            progress(f"native stacks of {len(stuck)} processes")
-            live.read_native_stacks([process.pid for process in stuck])
-        capture = live.snapshot()
+        for threads in worth_pausing(capture).values() if native else ():
+            progress(f"native stacks of {len(threads)} processes")
+            live.read_native_stacks(threads)
+        share_native_stacks(capture := live.snapshot())
         for process in capture.processes:
             process.is_target = process.pid in pids
         return capture
 
 
-def _watch(live: LiveCapture, duration: float | None, progress: Callable[[str], None]) -> Capture:
+def _watch(live: Sampler, duration: float | None, progress: Callable[[str], None]) -> Capture:
     began, samples = time.monotonic(), 0
     while True:
         round_began = time.monotonic()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -14,11 +13,14 @@ from hangscope import hostnames
 from hangscope.collectors.hosts import choice, wire
 from hangscope.collectors.hosts.failures import Failure
 from hangscope.collectors.hosts.fleet import Fleet
-from hangscope.collectors.hosts.messages import PROTOCOL, Finish, Offer, Report, Request
+from hangscope.collectors.hosts.messages import PROTOCOL, Offer, Report, Request
 from hangscope.collectors.hosts.transport import Transport, users_command
+from hangscope.collectors.parcel.commands import commands
 from hangscope.errors import HangscopeError
 from hangscope.model.capture import Capture, Gap
-from hangscope.verdict import needs_more_samples, worth_pausing
+from hangscope.model.diagnosis import Diagnosis
+from hangscope.verdict import diagnose, needs_more_samples, share_native_stacks, worth_pausing
+from hangscope.version import __version__
 
 # Seconds of watching after which all hosts report again, while the diagnosis is in doubt.
 _REPORTS = (3.6, 5.1, 15.1)
@@ -36,35 +38,28 @@ def capture_cluster(
     progress: Callable[[str], None] = lambda _: None,
 ) -> Capture:
     """However this ends, the transport is closed, and with it every collector."""
-    with contextlib.closing(transport):
-        _check_pattern(match)
+    with contextlib.closing(Fleet(transport, progress, native=native)) as fleet:
+        choice.check_pattern(match)
         scope = replace(transport.scope, match=match)
-        request = Request(PROTOCOL, scope, _PATIENCE, duration, keep_locals, native)
-        program = transport.hangscope() if remote_command is None else users_command(remote_command)
-        fleet = Fleet(transport, progress)
-        fleet.start([*program, "attach", "--serve", wire.pack(request).decode()])
+        request = Request(PROTOCOL, scope, _PATIENCE, duration, keep_locals, native, __version__)
+        word = wire.pack(request).decode()
+        if remote_command is None:
+            command, *transport.without_shell = commands(word, *transport.programs())
+        else:
+            command = [*users_command(remote_command), "attach", "--serve", word]
+        fleet.start(command)
         fleet.gather("finding the job", lambda remote: remote.found)
         chosen = _choose(fleet, request)
         fleet.order(choice.order_for(chosen, fleet.found()))
-        capture = _sample(fleet, duration, progress)
-        if native and worth_pausing(capture):
-            fleet.order(Finish())
-            fleet.gather("native stacks", lambda _: False)
+        capture, diagnosis = _sample(fleet, duration, progress)
+        if native and (wanted := worth_pausing(capture, diagnosis)):
+            fleet.ask_for_native_stacks(wanted)
     _drop_strays(fleet, chosen)
     if not (capture := fleet.capture()).processes:
         raise fleet.error()
     _note_latecomers(fleet, capture)
+    share_native_stacks(capture)
     return capture
-
-
-def _check_pattern(match: str | None) -> None:
-    try:
-        re.compile(match or "")
-    except (re.error, OverflowError, RecursionError) as error:
-        raise HangscopeError(
-            f"--match {match!r} is no regular expression: {error}",
-            "put a backslash before each of ( [ * + ? that stands for itself",
-        ) from None
 
 
 def _choose(fleet: Fleet, request: Request) -> dict[str, Offer]:
@@ -79,7 +74,10 @@ def _choose(fleet: Fleet, request: Request) -> dict[str, Offer]:
         raise
 
 
-def _sample(fleet: Fleet, duration: float | None, progress: Callable[[str], None]) -> Capture:
+def _sample(
+    fleet: Fleet, duration: float | None, progress: Callable[[str], None]
+) -> tuple[Capture, Diagnosis | None]:
+    """With its diagnosis, where that was needed."""
     began = time.monotonic()
     fleet.gather("sampling", lambda remote: remote.part, duration or 0)
     capture = fleet.capture()
@@ -88,15 +86,17 @@ def _sample(fleet: Fleet, duration: float | None, progress: Callable[[str], None
         watched = min((remote.part.watched for remote in going if remote.part), default=None)
         if watched is not None and watched >= due:
             continue
-        if watched is None or not needs_more_samples(capture, watched):
+        if watched is None:
             break
+        if not needs_more_samples(capture, watched, diagnosis := diagnose(capture)):
+            return capture, diagnosis
         progress(f"watching {len(going)} hosts for longer")
         fleet.listen(began + due - time.monotonic())
         had = {remote.name: remote.parts for remote in going}
         fleet.order(Report())
         fleet.gather("sampling", lambda remote, had=had: remote.parts > had[remote.name])  # type: ignore[misc]
         capture = fleet.capture()
-    return capture
+    return capture, None
 
 
 def _drop_strays(fleet: Fleet, chosen: Mapping[str, Offer]) -> None:

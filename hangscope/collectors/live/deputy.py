@@ -1,0 +1,49 @@
+"""The helper program that samples a job for an `attach` which may not read it.
+
+Where Yama limits ptrace, a watched job admits only its supervisor and what that starts. So the
+supervisor starts this, on the connection through which it was asked.
+"""
+
+from __future__ import annotations
+
+import sys
+
+from msgspec import Struct
+
+from hangscope.collectors.live import identity
+from hangscope.collectors.live.session import LiveCapture
+from hangscope.collectors.live.table import Table
+from hangscope.model import codec
+from hangscope.system.helpers import Helpers, end_with_parent
+
+READY = b"deputy 1\n"  # with the version of these messages, since its hangscope may be another
+
+
+class Begin(Struct):
+    pids: list[int]
+    keep_locals: bool
+
+
+class Step(Struct):
+    """Answered by the capture so far."""
+
+    native: dict[int, list[int]] | None = None  # where it is no sample that is wanted
+
+
+def main(supervisor: str) -> None:
+    end_with_parent(int(supervisor))
+    orders, answers = sys.stdin.buffer, sys.stdout.buffer
+    answers.write(READY)
+    answers.flush()
+    begin, table = codec.decode(orders.readline(), Begin), Table()
+    members = table.members(table.tree(int(supervisor)).intersection(begin.pids))
+    identity.assign_roles(members)
+    with Helpers() as helpers:
+        live = LiveCapture(members, helpers, begin.pids[0], keep_locals=begin.keep_locals)
+        for line in orders:
+            if (threads := codec.decode(line, Step).native) is None:
+                live.sample()
+            else:
+                live.read_native_stacks(threads)
+            answers.write(codec.encode(live.snapshot()) + b"\n")
+            answers.flush()

@@ -1,0 +1,1 @@
+"""Sending the collector to hosts that lack this version of hangscope."""

@@ -1,0 +1,91 @@
+"""The parcel for one platform: this very collector and its packages, in one cached zip file."""
+
+from __future__ import annotations
+
+import hashlib
+import marshal
+import os
+import tempfile
+import zipfile
+from importlib.util import MAGIC_NUMBER, cache_from_source, source_hash
+from pathlib import Path
+
+from hangscope.collectors.parcel import wheels
+from hangscope.collectors.parcel.wheels import Files, Package, Platform
+from hangscope.errors import HangscopeError
+from hangscope.system.deadline import map_within
+
+# As in pyproject.toml. Without an optional one, a capture has a gap.
+NEEDED = ("msgspec>=0.19", "py-spy>=0.4.1")
+FOR_GPUS, FOR_NATIVE_STACKS = "nvidia-ml-py>=12", "pystack>=1.7"
+_NEVER = 3600.0  # pip has deadlines of its own
+_PACKAGE = Path(__file__).parents[2]
+_NOT_SENT = ("cli", "report", "scenarios", "tui")
+_UNCHECKED = (1).to_bytes(4, "little")  # bytecode that is used without a look at its source
+
+
+def cache_folder() -> Path:
+    """Raises OSError."""
+    root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    (folder := Path(root, "hangscope")).mkdir(mode=0o700, parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=folder).close()
+    return folder
+
+
+def pack(platform: Platform, cache: Path, *, native: bool) -> Path:
+    """Its name has its digest and size. Raises HangscopeError and OSError."""
+
+    def find(requirement: str) -> Package | None:
+        try:
+            return wheels.find(requirement, platform, cache)
+        except HangscopeError:
+            if requirement in NEEDED:
+                raise
+            return None
+
+    requirements = [*NEEDED, FOR_GPUS, *[FOR_NATIVE_STACKS] * native]
+    packages = list(filter(None, map_within(_NEVER, find, requirements)))
+    own = dict(_own_files())
+    has_bytecode = platform.magic == MAGIC_NUMBER.hex()
+    recipe = hashlib.sha256(repr(([p.identity for p in packages], has_bytecode, own)).encode())
+    shelf = cache / "parcels" / f"{platform.name}{'-native' * native}"
+    if made := next((shelf / recipe.hexdigest()[:16]).glob("*.zip"), None):
+        return made
+    shelf.mkdir(parents=True, exist_ok=True)
+    files = {**own, **{name: data for package in packages for name, data in package.files()}}
+    return _shelve(
+        files | (dict(_bytecode(files)) if has_bytecode else {}), shelf, recipe.hexdigest()
+    )
+
+
+def _own_files() -> Files:
+    for path in sorted(_PACKAGE.rglob("*.py")):
+        if (inner := path.relative_to(_PACKAGE)).parts[0] not in _NOT_SENT:
+            yield f"hangscope/{inner.as_posix()}", path.read_bytes()
+
+
+def _bytecode(files: dict[str, bytes]) -> Files:
+    """Or each host would take a second to compile it."""
+    for name, source in files.items():
+        if name.endswith(".py"):
+            code = marshal.dumps(compile(source, name, "exec", dont_inherit=True, optimize=0))
+            path = (
+                Path(name).parent
+                / "__pycache__"
+                / Path(cache_from_source(name, optimization="")).name
+            )
+            yield path.as_posix(), MAGIC_NUMBER + _UNCHECKED + source_hash(source) + code
+
+
+def _shelve(files: dict[str, bytes], shelf: Path, recipe: str) -> Path:
+    """In place of those of earlier versions."""
+    with tempfile.TemporaryDirectory(dir=shelf) as scratch:
+        with zipfile.ZipFile(draft := Path(scratch, "draft"), "w", zipfile.ZIP_DEFLATED) as archive:
+            for name, data in files.items():
+                archive.writestr(name, data)
+        data = draft.read_bytes()
+        for old in shelf.glob("*/*.zip"):
+            if old.parent.name != recipe[:16]:
+                old.unlink(missing_ok=True)
+        (folder := shelf / recipe[:16]).mkdir(exist_ok=True)
+        return draft.replace(folder / f"{hashlib.sha256(data).hexdigest()}-{len(data)}.zip")
