@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import base64
+import gc
 import json
 import multiprocessing
 import os
@@ -14,12 +15,13 @@ import sys
 import tempfile
 import time
 import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from hangscope import demo
+from hangscope.capturing.cluster import LARGE_JOB_GC
 from hangscope.capturing.local import capture_job
 from hangscope.collectors.hosts import wire
 from hangscope.collectors.hosts.fleet import Fleet
@@ -32,10 +34,11 @@ from hangscope.model.ranks import RankSet
 from hangscope.verdict import diagnose
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-from harness import HANGSCOPE, JOINED, READY, TORCH, Job, wait_until
+from harness import HANGSCOPE, JOBS, JOINED, READY, TORCH, Job, meeting_point, wait_until
 from network import Network, hiding
 
 RANKS = 8  # of a simulated host
+LOADING = "next(batches := iter(torch.utils.data.DataLoader(range(999), num_workers=8)))\n"
 HANG = "dist.barrier(); ready()\nif rank == 1: time.sleep(9000)\ndist.all_reduce(x)"
 
 
@@ -102,7 +105,7 @@ def time_clush(network: Network, is_native: bool) -> float:
 class Replay(Transport):
     """Hosts whose answers are all there already."""
 
-    def __init__(self, answers: list[bytes]) -> None:
+    def __init__(self, answers: Iterable[bytes]) -> None:
         super().__init__((), None)
         for number, answer in enumerate(answers):
             for line in answer.splitlines():
@@ -140,27 +143,35 @@ def simulate(real: Capture, count: int) -> Iterator[bytes]:
         yield wire.lines(Part(part, 1.5, is_last=True))
 
 
-def merge(answers: list[bytes], culprits: str) -> str:
+def answers_in(path: Path) -> Iterator[bytes]:
+    with open(path, "rb") as file:
+        yield from file
+
+
+def merge(saved_answers: Path, count: int, culprits: str) -> str:
     """In a process of its own, for its memory. Times are of the CPU."""
+    gc.set_threshold(LARGE_JOB_GC)  # as `attach` does
     began = time.process_time()
-    fleet = Fleet(Replay(answers), lambda _: None)
+    fleet = Fleet(Replay(answers_in(saved_answers)), lambda _: None)
     fleet.gather("merging", lambda remote: remote.part)
     capture = fleet.capture()
     merged = time.process_time()
     found = diagnose(capture).findings[0]
     diagnosed = time.process_time()
-    assert (str(found.ranks), len(found.waiting_ranks)) == (culprits, len(answers) * RANKS - 1)
+    assert (str(found.ranks), len(found.waiting_ranks)) == (culprits, count * RANKS - 1)
     with tempfile.TemporaryDirectory() as out:
         bundle.save(capture, Path(out))
         saved = time.process_time()
     megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    words = [b"".join(line[11:] for line in answer.splitlines()) for answer in answers]
+    words = [
+        b"".join(line[11:] for line in answer.splitlines()) for answer in answers_in(saved_answers)
+    ]
     parsing = time.process_time()
     for word in words:
         json.loads(zlib.decompress(base64.urlsafe_b64decode(word)))
     peer = time.process_time() - parsing
     return (
-        f"{len(answers)} hosts: merge {merged - began:.2f} s, diagnose {diagnosed - merged:.2f} s, "
+        f"{count} hosts: merge {merged - began:.2f} s, diagnose {diagnosed - merged:.2f} s, "
         f"save {saved - diagnosed:.2f} s, {megabytes:.0f} MB; json.loads of the parts {peer:.2f} s"
     )
 
@@ -171,19 +182,52 @@ def simulated(counts: Sequence[int]) -> None:
     print(f"a real part of {RANKS} ranks: {len(wire.lines(Part(real, 1.5))) / 1000:.1f} kB as sent")
     culprits = str(diagnose(real).findings[0].ranks)
     for count in counts:
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            print(pool.apply(merge, (list(simulate(real, count)), culprits)))
+        with (
+            multiprocessing.get_context("spawn").Pool(1) as pool,
+            tempfile.NamedTemporaryFile() as file,
+        ):
+            file.writelines(
+                answer.replace(b"\n", b"\r") + b"\n" for answer in simulate(real, count)
+            )
+            file.flush()
+            print(pool.apply(merge, (Path(file.name), count, culprits)))
+
+
+def with_workers(rounds: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        job = Job(Path(folder)).write(LOADING + HANG, READY + TORCH + JOINED)
+        try:
+            command = [sys.executable, JOBS / "fork_ranks.py", job.script, RANKS]
+            job.start(command, meeting_point()).wait_ready(RANKS, 300)
+            ours, theirs, pids = [], [], [str(process.pid) for process in job.processes()]
+            for _ in range(rounds):
+                began = time.perf_counter()
+                if (verdict := job.diagnose()).blames[1].keys() != {1} or verdict.gaps:
+                    sys.exit(f"attach was wrong, so its time means nothing: {verdict}")
+                ours.append((between := time.perf_counter()) - began)
+                for pid in pids:
+                    dump = [str(find_py_spy()), "dump", "--native", "--pid", pid]
+                    subprocess.run(dump, capture_output=True, check=True)
+                theirs.append(time.perf_counter() - between)
+        finally:
+            job.end()
+    ratio = statistics.median(ours) / statistics.median(theirs)
+    times = f"attach {describe(ours)}, py-spy {describe(theirs)}"
+    print(f"{len(pids)} processes: {times}, ratio {ratio:.2f}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ssh", type=int, default=32, help="hosts; they need root, 0 for none")
     parser.add_argument("--simulated", type=int, nargs="*", default=[512, 2048, 16384])
+    parser.add_argument("--workers", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
     print(f"{len(os.sched_getaffinity(0))} cores; median and range of {given.rounds}")
     if given.simulated:
         simulated(given.simulated)
+    if given.workers:
+        with_workers(given.rounds)
     if given.ssh:
         over_ssh(given.ssh, given.rounds)
 

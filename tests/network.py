@@ -27,16 +27,19 @@ _HOST = """
 """
 
 
-def hiding(kept, options="rw"):
+def hiding(kept):
     """The words that hide this installation in a mount namespace, and give it a /tmp of its own.
 
     Of the real /tmp, the folder `kept` stays.
     """
     programs = Path(sys.executable).parent
     packages = [Path(find_spec(name).origin).parent for name in ("hangscope", "msgspec", "pystack")]
-    script = f"""
-        set -e; exec 3<"$0"; mount -t tmpfs -o {options} none /tmp
-        mkdir -p "$0"; mount --no-canonicalize --rbind /proc/self/fd/3 "$0"
+    script = """
+        set -e
+        if [ "$0" != /tmp ]; then
+            exec 3<"$0"; mount -t tmpfs none /tmp
+            mkdir -p "$0"; mount --no-canonicalize --rbind /proc/self/fd/3 "$0"
+        fi
         for path; do
             [ -d "$path" ] && mount -t tmpfs none "$path" || mount --bind /dev/null "$path"
         done
@@ -111,9 +114,9 @@ class Network:
     def run(self, name, *command):
         subprocess.run([*self.on(name), *command], check=True)
 
-    def drop(self, name, rule):
-        """Drop the packets that arrive at a host and fit the rule, until `mend`."""
-        chain = f"chain c {{ type filter hook input priority 0; {rule}; }}"
+    def drop(self, name, rule, hook="input"):
+        """Drop the packets of a host that fit the rule, until `mend`."""
+        chain = f"chain c {{ type filter hook {hook} priority 0; {rule}; }}"
         self.run(name, "nft", f"table inet test {{ {chain}; }}")
 
     def mend(self):

@@ -24,6 +24,7 @@ from hangscope.version import __version__
 
 # Seconds of watching after which all hosts report again, while the diagnosis is in doubt.
 _REPORTS = (3.6, 5.1, 15.1)
+LARGE_JOB_GC = 200_000  # new objects between two collections, each of which looks at all records
 _PATIENCE = 120.0  # judging 16,000 ranks keeps us from sending orders for a while
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -81,9 +82,10 @@ def attach(
             from hangscope.capturing.local import capture_job
 
             return capture_job(pids, **how)
-        from hangscope.capturing.cluster import capture_cluster
+        from hangscope.capturing.cluster import LARGE_JOB_GC, capture_cluster
 
         progress("finding the hosts")
+        gc.set_threshold(LARGE_JOB_GC)
         transport = hosts.connect()
         return capture_cluster(transport, hosts.match, hosts.remote_command, **how)
 

@@ -11,6 +11,7 @@ import contextlib
 import re
 import struct
 from collections.abc import Iterator
+from itertools import groupby
 
 from hangscope.memory.layouts import LAYOUTS, UNKNOWN, Attributes
 from hangscope.memory.reader import Memory, Unreadable, looks_like_pointer
@@ -18,6 +19,7 @@ from hangscope.memory.reader import Memory, Unreadable, looks_like_pointer
 _MOST_ITEMS = 1 << 20
 _LONGEST_STRING = 4096
 _MOST_CONTENTS, _MOST_FIELDS = 256, 24
+_STRING_HEAD = struct.Struct("=8xQQ8xB")
 _DEQUE_BLOCK = 64
 _DELETED = (1 << 64) - 1  # the hash of a set's former entry
 # tp_flags
@@ -40,9 +42,8 @@ class Interpreter:
         self.memory = memory
         self._type_names: dict[int, str] = {}
         self._names: dict[int, str | None] = {}  # keys of modules and attributes, which live long
-        self._module_table = b"", 0  # `sys.modules` as it was when these two were made
-        self._found_modules: dict[str | None, int] = {}
-        self._unseen_modules: Iterator[tuple[int, int]] = iter(())
+        self._module_table = b"", 0  # `sys.modules` as it was when the next was made
+        self._found_modules: dict[str, int] = {}
         self._runtime, self.minor = find_runtime(memory)
         self.layout = LAYOUTS.get(self.minor, UNKNOWN)
         self._modules = self._find_modules()
@@ -170,12 +171,7 @@ class Interpreter:
         """The globals of a module; empty where it is not imported."""
         table = self._table(self.memory.word(self._modules + 32))
         if table != self._module_table:
-            self._module_table, self._found_modules = table, {}
-            self._unseen_modules = iter(self.items(self._modules))
-        # The few that every program has come first, and there may be thousands more.
-        while name not in self._found_modules and (entry := next(self._unseen_modules, None)):
-            with contextlib.suppress(Unreadable):
-                self._found_modules[self.name(entry[0])] = entry[1]
+            self._found_modules, self._module_table = self.names(self._modules), table
         return self.attributes(module) if (module := self._found_modules.get(name)) else {}
 
     def attributes(self, address: int) -> dict[str, int]:
@@ -254,7 +250,25 @@ class Interpreter:
         return items[:size]
 
     def _by_name(self, entries: list[tuple[int, int]]) -> dict[str, int]:
-        return {name: value for key, value in entries if (name := self.name(key))}
+        names = self._names
+        if unknown := [key for key, _ in entries if key not in names]:
+            self._learn_names(unknown)
+        return {name: value for key, value in entries if (name := names[key])}
+
+    def _learn_names(self, keys: list[int]) -> None:
+        """Neighbours in one read: a program has thousands of modules, and a host many programs."""
+        data_at, keys = self.layout.ascii_data, sorted(keys)
+        for start, *rest in (group for _, group in groupby(keys, lambda key: key >> 14)):
+            with contextlib.suppress(Unreadable):
+                block = self.memory.read(start, rest[-1] - start + 2 * data_at) if rest else b""
+                for key in (start, *rest) if block else ():
+                    kind, length, state = _STRING_HEAD.unpack_from(block, key - start)
+                    text = block[(first := key - start + data_at) : first + length]
+                    is_plain = state & 0x60 == 0x60 and len(text) == length
+                    if is_plain and self._name_of_type(kind) == "str":
+                        self._names[key] = text.decode("latin-1")
+        for key in keys:
+            self.name(key)
 
     def name(self, key: int) -> str | None:
         """A string that lives long, as the names in code and of attributes do."""

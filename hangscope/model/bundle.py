@@ -19,8 +19,9 @@ import msgspec
 
 from hangscope.errors import HangscopeError
 from hangscope.model.capture import Capture, Gap, Host
-from hangscope.model.codec import DAMAGE, ProcessDecoder, Stored, decode, encode
+from hangscope.model.codec import DAMAGE, Stored, decode, encode
 from hangscope.model.migrations import migrate
+from hangscope.model.sharing import ProcessDecoder
 from hangscope.version import __version__
 
 FORMAT = 2

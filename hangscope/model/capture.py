@@ -23,6 +23,8 @@ Trigger = Literal["stall", "request", "signal", "crash"]
 HostFailure = Literal["unreachable", "refused", "ended"]
 # "ended" is a process that was there when the capture began and vanished before it was over.
 ProcessState = Literal["alive", "stopped", "traced", "frozen", "zombie", "ended"]
+# The kernel's letters. As one of a few, each is decoded to the same object.
+ThreadState = Literal["R", "S", "D", "T", "t", "Z", "X", "x", "I", "P", "K", "W"]
 # The most promising first. One that is "sleeping" wakes within SHORT_WAIT.
 PeerActivity = Literal["working", "sleeping", "unknown", "still"]
 HandoffKind = Literal[
@@ -68,7 +70,7 @@ class Sample(Record, array_like=True):
     """One look at one thread. The counters are totals since the thread began."""
 
     at: float  # seconds since this host's capture began
-    state: str  # the kernel's letter: R, S, D, T, t or Z
+    state: ThreadState
     cpu_ns: int
     switches: int
     read_bytes: int = 0
@@ -250,7 +252,6 @@ class Thread(Record):
     samples: list[Sample] = []
     stacks: list[list[Frame]] = []  # each distinct stack once, outermost frame first
     native: list[NativeFrame] = []  # outermost first
-    native_of: str = ""  # whose those are, where they were read of another that stands alike
     # As of the last sample:
     syscall: Syscall | None = None
     descriptors: list[Descriptor] = []
@@ -283,6 +284,7 @@ class Thread(Record):
     is_daemon: bool = False
     rank: Rank | None = None  # where ranks are threads, as torch_xla's replicas can be
     owner_rank: Rank | None = None  # the rank, itself a thread, for which this one works
+    native_of: str = ""  # whose `native` is, where that was read of another that stands alike
 
     @property
     def frames(self) -> list[Frame]:

@@ -15,6 +15,6 @@ def _from_format_1(capture: Capture) -> None:
     """It listed the future that a thread runs among those that it serves, as `runs KEY`."""
     threads = (t for process in capture.processes for t in process.threads if t.serves)
     for thread in threads:
-        for entry in [entry for entry in thread.serves if entry.startswith("runs ")]:
-            thread.serves.remove(entry)
-            thread.runs.append(entry.removeprefix("runs "))
+        runs = [entry for entry in thread.serves if entry.startswith("runs ")]
+        thread.serves = [entry for entry in thread.serves if entry not in runs]
+        thread.runs = [*thread.runs, *(entry.removeprefix("runs ") for entry in runs)]

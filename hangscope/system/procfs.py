@@ -6,9 +6,9 @@ import os
 import re
 import time
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from hangscope.model.capture import Sample
+from hangscope.model.capture import Sample, ThreadState
 
 _EXITING = 0x4  # PF_EXITING
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
@@ -18,8 +18,13 @@ _KERNEL_THREAD = 0x200000  # PF_KTHREAD
 def read(path: str) -> str:
     """The file's text, or nothing where the process is gone or closed to us."""
     try:
-        with open(path, "rb", buffering=0) as file:
-            return file.readall().decode(errors="replace")
+        file, parts = os.open(path, os.O_RDONLY), []  # `open` makes three more system calls
+        try:
+            while part := os.read(file, 1 << 16):
+                parts.append(part)
+        finally:
+            os.close(file)
+        return b"".join(parts).decode(errors="replace")
     except OSError:
         return ""
 
@@ -147,7 +152,7 @@ def look_at_threads(pid: int, at: float) -> dict[int, ThreadLook]:
         exact_cpu = cpu_nanoseconds(pid, tid)
         sample = Sample(
             at=at,
-            state=thread.state,
+            state=cast(ThreadState, thread.state),
             cpu_ns=exact_cpu or thread.cpu_ticks * 10**9 // os.sysconf("SC_CLK_TCK"),
             switches=int(status.get("voluntary_ctxt_switches", 0)),
             read_bytes=int(transferred.get("rchar", 0)),

@@ -230,7 +230,7 @@ def test_a_host_that_falls_silent_in_mid_capture(network, hung, new_job):
         attach = new_job()
         attach.start([*network.head, *HANGSCOPE, *words], network.environment, stdout=file)
     wait_until(lambda: "unwinder" in str(network.commands("n2")), "the last stage")
-    network.drop("n2", "ip saddr 192.0.2.254 drop")
+    network.drop("n2", "ip daddr 192.0.2.254 drop", hook="output")
     assert attach.exit_code() == 1
     verdict = json.loads((hung.folder / "verdict").read_text())
     assert verdict["findings"][0]["culprits"][0]["rank"] == 3

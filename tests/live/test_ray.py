@@ -8,6 +8,8 @@ import pytest
 from harness import ALONE, JOBS, PYTHON, Verdict, hangscope, needs, needs_root
 from network import hiding
 
+from hangscope.system import procfs
+
 pytest.importorskip("ray")
 pytestmark = [needs_root, needs("unshare", "nsenter", "ip")]
 
@@ -32,7 +34,7 @@ def test_a_torch_job_on_two_nodes(new_job, kind):
     ranks = [process for process in job.saved_processes() if process["role"] == "rank"]
     assert len({process["host"] for process in ranks}) == len(ranks) == 2
     assert "hangscope was not found" in attach("--remote-command", "/no/where").stderr
-    assert "--serve" not in str([p.cmdline() for p in job.processes() if p.is_running()])
+    assert "--serve" not in str([procfs.command(p.pid) for p in job.processes()])
 
 
 @pytest.mark.long

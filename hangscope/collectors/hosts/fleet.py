@@ -29,7 +29,8 @@ from hangscope.collectors.hosts.remote import Remote
 from hangscope.collectors.hosts.transport import Ended, Event, Gone, Transport, allow_many_files
 from hangscope.errors import HangscopeError
 from hangscope.model.capture import Capture, Host
-from hangscope.model.codec import DAMAGE, ProcessDecoder
+from hangscope.model.codec import DAMAGE
+from hangscope.model.sharing import ProcessDecoder
 
 if TYPE_CHECKING:
     from hangscope.collectors.hosts.courier import Courier

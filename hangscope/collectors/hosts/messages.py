@@ -11,8 +11,8 @@ from enum import IntEnum
 from msgspec import Struct
 
 from hangscope.model.capture import Capture
-from hangscope.model.codec import UnreadCapture
 from hangscope.model.ranks import RankSet
+from hangscope.model.sharing import UnreadCapture
 
 PROTOCOL = 2
 Threads = dict[int, list[int]]  # their ids, by pid
