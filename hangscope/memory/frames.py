@@ -215,7 +215,7 @@ def outer_frames(python: Interpreter, state: int, stack: Sequence[Frame]) -> lis
     """Of a thread that has moved since py-spy's `stack`: the callers that it still has."""
     layout, found = python.layout, []
     with contextlib.suppress(Unreadable):
-        address = _innermost(python, layout, state) if python.minor in LAYOUTS else 0
+        address = innermost(python, layout, state) if python.minor in LAYOUTS else 0
         for _ in range(2 * len(stack) + 64):
             if (
                 address
@@ -239,7 +239,7 @@ def has_stack_deeper_than(python: Interpreter, depth: int) -> bool:
     for _ in range(_MOST_THREADS):
         if not state or (layout := LAYOUTS.get(python.minor)) is None:
             break
-        address, count = _innermost(python, layout, state), 0
+        address, count = innermost(python, layout, state), 0
         while address and count <= depth:
             address, count = word(address + layout.previous), count + 1
         if count > depth:
@@ -253,13 +253,13 @@ def innermost_frames(python: Interpreter) -> list[int] | None:
     with contextlib.suppress(Unreadable):
         found, state = list[int](), python.first_thread_state()
         while state and len(found) < _MOST_THREADS and python.minor in LAYOUTS:
-            found.append(_innermost(python, python.layout, state))
+            found.append(innermost(python, python.layout, state))
             state = python.memory.word(state + 8)
         return None if state else found
     return None
 
 
-def _innermost(python: Interpreter, layout: Layout, state: int) -> int:
+def innermost(python: Interpreter, layout: Layout, state: int) -> int:
     address = state
     for offset in layout.current:
         address = python.memory.word(address + offset)
@@ -269,7 +269,7 @@ def _innermost(python: Interpreter, layout: Layout, state: int) -> int:
 def _walk(
     python: Interpreter, layout: Layout, state: int, stack: Sequence[Frame]
 ) -> list[LiveFrame]:
-    word, address = python.memory.word, _innermost(python, layout, state)
+    word, address = python.memory.word, innermost(python, layout, state)
     frames: list[LiveFrame] = []
     for _ in range(2 * len(stack) + 64):  # each call from C adds a frame of the interpreter's
         if not address or len(frames) == len(stack):

@@ -13,11 +13,13 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from hangscope.model.ranks import MAX_RANK, RankSet
+from hangscope.model.timing import History, Profile
 
 Rank = Annotated[int, Meta(ge=0, lt=MAX_RANK)]
 Role = Literal["launcher", "rank", "worker", "main"]
 Origin = Literal["log", "dump", "stacks", "core"]
 Trigger = Literal["stall", "request", "signal", "crash"]
+Action = Literal["reported", "killed", "restarted"]
 # Why a host was not seen: it gave no answer at all; it is up and could not be captured; or its
 # cluster says that it does not run.
 HostFailure = Literal["unreachable", "refused", "ended"]
@@ -330,6 +332,8 @@ class Operation(Record):
     path: int = 0  # the same where all of the user's lines that led to it are; 0 if not known
     results: int = 0  # the elements of its outputs, where its inputs need not agree
     has_started: bool = False  # on the GPU; torch records that only with TORCH_NCCL_ENABLE_TIMING
+    issued_at: int = 0  # nanoseconds since 1970, by its host's clock
+    completed_at: int = 0  # when torch noticed that; 0 where it does not say
 
 
 class Group(Record):
@@ -440,6 +444,8 @@ class Gpu(Record):
     kernel_percent: list[int] = []  # some kernel ran
     memory_percent: list[int] = []  # its memory was read or written
     errors: list[GpuError] = []
+    megahertz: list[int] = []
+    throttles: list[int] = []  # NVML's mask of the reasons for which its clock is lowered
 
 
 class Process(Record):
@@ -485,6 +491,8 @@ class Process(Record):
     ended_workers: list[EndedWorker] = []
     versions: dict[str, str] = {}  # of the frameworks that it has loaded, by package
     accelerator: Accelerator | None = None
+    history: History | None = None  # only of a rank that had not long been still
+    profile: Profile | None = None
     origins: list[Origin] = []  # the files that tell of it, where it was not seen live
     log: list[LogEvent] = []
     gaps: list[Gap] = []
@@ -546,6 +554,7 @@ class Incident(Record):
     job: str = ""  # the same on all hosts of one job, where its launcher says which that is
     call_failure: Gap | None = None  # why the other hosts could not be called
     limit: float | None = None  # the silence at which the job is ended, whatever its status
+    action: Action = "reported"
 
     @property
     def is_overdue(self) -> bool:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Literal, get_args
 
-from msgspec import Struct
+from msgspec import Struct, field
 
+from hangscope.model.capture import Action
 from hangscope.model.ranks import RankSet
 
 Status = Literal["hang", "slow", "healthy", "failed", "inconclusive"]
@@ -99,6 +100,34 @@ class Moment(Struct):
     count: int = 1
 
 
+class Pace(Struct):
+    """How a job that advances spends its time."""
+
+    slowdown: float  # 1.3 is 30% slower than it would be
+    seconds: float  # that were looked at
+    waiting: dict[int, float]  # each rank's share of that time
+    shares: dict[int, bytes]  # the same in percent, for each of some equal parts of it
+    culprits: RankSet = RankSet()
+    is_settled: bool = True  # watching for longer would add little
+
+
+class JobFacts(Struct):
+    """What a bug report or a page begins with."""
+
+    captured_at: str | None = None
+    command: list[str] = []
+    hosts: list[str] = []
+    versions: dict[str, str] = {}
+    id: str | None = None  # its scheduler's
+
+
+class IncidentFacts(Struct):
+    trigger: str
+    silence: float
+    step: int | None
+    action: Action = "reported"
+
+
 class Diagnosis(Struct, kw_only=True):
     status: Status
     summary: str
@@ -108,6 +137,9 @@ class Diagnosis(Struct, kw_only=True):
     help: list[str] = []  # where there is no finding: what would settle it
     gaps: list[str] = []
     reprieve: str | None = None  # why a job that seems to hang may yet go on
+    job: JobFacts = field(default_factory=JobFacts)
+    incident: IncidentFacts | None = None
+    pace: Pace | None = None
 
     @property
     def root_cause(self) -> Finding | None:

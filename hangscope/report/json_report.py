@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from hangscope.model.diagnosis import Culprit, Diagnosis, Finding, Location, StackGroup
+from hangscope.model.diagnosis import Culprit, Diagnosis, Finding, Location, Pace, StackGroup
 
 SCHEMA = 1
 
@@ -22,9 +22,17 @@ def to_json(diagnosis: Diagnosis) -> str:
         "timeline": [msgspec.structs.asdict(moment) for moment in diagnosis.timeline],
         "help": diagnosis.help,
         "gaps": diagnosis.gaps,
+        "job": msgspec.to_builtins(diagnosis.job),
+        "incident": msgspec.to_builtins(diagnosis.incident),
+        "pace": diagnosis.pace and _pace(diagnosis.pace),
     }
     # ASCII only, so that no control character from the job reaches a terminal.
     return json.dumps(document, indent=2).replace("\x7f", "\\u007f")
+
+
+def _pace(pace: Pace) -> dict[str, Any]:
+    ranks = [{"rank": rank, "waiting": round(share, 3)} for rank, share in pace.waiting.items()]
+    return {"slowdown": round(pace.slowdown, 3), "ranks": ranks}
 
 
 def _finding(finding: Finding) -> dict[str, Any]:

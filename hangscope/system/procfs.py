@@ -137,6 +137,12 @@ def cpu_nanoseconds(pid: int, tid: int) -> int:
     return int(read(f"/proc/{pid}/task/{tid}/schedstat").partition(" ")[0] or 0)
 
 
+def starved_seconds(pid: int, tid: int) -> float:
+    """For how long a thread has waited for a core, in all."""
+    values = read(f"/proc/{pid}/task/{tid}/schedstat").split()
+    return int(values[1]) / 1e9 if values else 0.0
+
+
 def socket_inodes(pid: int, descriptors: Iterable[int]) -> list[int]:
     targets = (link(f"/proc/{pid}/fd/{number}") for number in descriptors)
     return [int(target[8:-1]) for target in targets if target.startswith("socket:[")]

@@ -13,8 +13,10 @@ from hangscope.model.capture import Capture
 from hangscope.model.diagnosis import CONFIDENCES, Diagnosis, Finding
 from hangscope.runtimes.registry import RULES
 from hangscope.verdict import post_mortem, whereabouts
+from hangscope.verdict.facts import incident_facts, job_facts
 from hangscope.verdict.findings import build_findings
 from hangscope.verdict.gaps import describe_gaps
+from hangscope.verdict.pace import add_pace
 from hangscope.verdict.stack_groups import stack_groups
 from hangscope.verdict.summary import without_cause
 from hangscope.verdict.timeline import timeline
@@ -30,6 +32,13 @@ def diagnose(capture: Capture) -> Diagnosis:
 
 def examine(capture: Capture) -> tuple[Diagnosis, Job, WaitGraph]:
     """The diagnosis, with the job and the graph from which it was drawn."""
+    diagnosis, job, graph = _for_hangs(capture)
+    add_pace(diagnosis, job)
+    diagnosis.job, diagnosis.incident = job_facts(job), incident_facts(job)
+    return diagnosis, job, graph
+
+
+def _for_hangs(capture: Capture) -> tuple[Diagnosis, Job, WaitGraph]:
     graph = build_graph(job := Job(capture, RULES))
     whole = judge(job, graph)
     if (

@@ -24,7 +24,8 @@ def worth_pausing(capture: Capture, diagnosis: Diagnosis | None = None) -> Wante
     has_still_rank = len(job.world) > 1 and any(
         lead.motion in (Motion.BLOCKED, Motion.SPINNING) for lead in job.leads
     )
-    if is_on_record(diagnosis, job) or (not has_still_rank and diagnosis.status == "healthy"):
+    is_explained = is_on_record(diagnosis, job) or (diagnosis.pace and diagnosis.pace.culprits)
+    if is_explained or (not has_still_rank and diagnosis.status == "healthy"):
         return {}
     blamed = {(c.host, c.pid) for finding in diagnosis.findings for c in finding.culprits}
     leads = {id(lead.process) for lead in job.leads}

@@ -39,7 +39,8 @@ def needs_more_samples(
     if diagnosis.status == "hang" and cause and cause.confidence == "possible":
         on_gpu = any(call.operation == DEVICE for lead in leads if (call := held_call(lead)))
         return watched < (_GPU_DOUBT_SECONDS if on_gpu else _DOUBT_SECONDS)
-    if diagnosis.status == "inconclusive" and leads:
+    is_unsettled = diagnosis.pace is not None and not diagnosis.pace.is_settled
+    if is_unsettled or (diagnosis.status == "inconclusive" and leads):
         return watched < _DOUBT_SECONDS
     if diagnosis.status != "hang" and any(map(_has_just_halted, leads)):
         return watched < _SETTLING_SECONDS

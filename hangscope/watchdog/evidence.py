@@ -107,6 +107,8 @@ class Evidence:
 
     def _burst(self, pace: _Pace) -> None:
         self.sample()
+        if self._live and pace is _UNHURRIED:
+            self._live.follow_pace()
         # Earlier samples add weight to a stall, but not those from before it began.
         if has_advanced(self.capture(self._progress.incident("request"))):
             self.keep_last_sample()

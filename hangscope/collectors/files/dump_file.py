@@ -5,7 +5,9 @@ from __future__ import annotations
 import io
 import pickle
 import re
+import struct
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any, NoReturn
 
 import msgspec
@@ -13,10 +15,14 @@ import msgspec
 from hangscope.collectors.files.source import Source
 from hangscope.model.capture import Frame, Group
 from hangscope.model.ranks import RankSet
+from hangscope.model.timing import History
 from hangscope.runtimes.torch.flight_recorder import Dump, Entry, by_group, close_passed, operation
+from hangscope.runtimes.torch.history import history_length, history_of
 
 LARGEST = 1 << 30
 _DEEPEST_STACK = 200
+_FRESH_SECONDS = 60
+_LINE = itemgetter("line")
 
 
 class _DataOnly(pickle.Unpickler):
@@ -45,6 +51,7 @@ class _Frame(msgspec.Struct):
 class RankDump(msgspec.Struct):
     groups: list[Group]  # one with no `ranks` is gloo's, which records none
     latest: int  # when its last entry was made, in nanoseconds
+    history: History | None = None
 
 
 def read_dump(source: Source, is_pickled: bool, history: int) -> RankDump:
@@ -56,15 +63,17 @@ def read_dump(source: Source, is_pickled: bool, history: int) -> RankDump:
         if is_pickled:
             # From a file that it cannot peek into, pickle reads a few bytes at a time.
             whole = io.BufferedReader(io.BytesIO(data), len(data) + 1)
-            return _rank_dump(_DataOnly(whole).load(), history)
-        return _rank_dump(msgspec.json.decode(data.decode("utf-8-sig", "replace")), history)
+            return _rank_dump(_DataOnly(whole).load(), history, source.modified)
+        return _rank_dump(
+            msgspec.json.decode(data.decode("utf-8-sig", "replace")), history, source.modified
+        )
     except EOFError:
         raise ValueError("it ends too soon") from None
     except (AttributeError, KeyError, TypeError, MemoryError):
         raise ValueError("it is not laid out as a dump") from None
 
 
-def _rank_dump(document: Any, history: int) -> RankDump:
+def _rank_dump(document: Any, history: int, written: float) -> RankDump:
     if isinstance(document, list):  # torch 2.2
         document = {"entries": document}
     raw = _worth_converting(document.get("entries") or [], history)
@@ -92,7 +101,31 @@ def _rank_dump(document: Any, history: int) -> RankDump:
     for name, status in named.items():
         if not groups[name].operations and status.last_enqueued_collective >= 0:
             groups[name].issued = [(0.0, status.last_enqueued_collective)]
-    return RankDump(list(groups.values()), max((e.time_created_ns for e in entries), default=0))
+    latest = max((entry.time_created_ns for entry in entries), default=0)
+    dump = RankDump(list(groups.values()), latest)
+    # The times say nothing of a rank that was stuck.
+    if abs(written - latest / 1e9) < _FRESH_SECONDS or all(entry.is_done for entry in entries[-1:]):
+        size = max((group.ranks.stop for group in dump.groups), default=0)
+        dump.history = _history((document.get("entries") or [])[-history_length(size) :], written)
+    return dump
+
+
+def _history(raw: list[dict[str, Any]], written: float) -> History | None:
+    entries = msgspec.convert(list(map(_as_today, raw)), list[Entry])
+    listed = {
+        id(entry): fields.get("frames") or () for entry, fields in zip(entries, raw, strict=True)
+    }
+    stacks: dict[tuple[int, ...], list[Frame]] = {}
+
+    def stack_of(entry: Entry) -> list[Frame]:
+        if (lines := tuple(map(_LINE, listed[id(entry)]))) not in stacks:
+            stacks[lines] = _frames(listed[id(entry)])
+        return stacks[lines]
+
+    try:
+        return history_of(entries, stack_of, written or None)
+    except (OverflowError, struct.error):  # times that no clock gave
+        return None
 
 
 def _has_finished_all(status: _Status, entries: list[Entry]) -> bool:

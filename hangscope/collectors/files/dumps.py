@@ -12,6 +12,7 @@ from hangscope.collectors.files.dump_file import RankDump
 from hangscope.collectors.files.recorded import recorded_process, still_thread
 from hangscope.model.capture import Capture, Gap, Group, Operation
 from hangscope.model.ranks import MAX_RANK, RankSet
+from hangscope.model.timing import History
 
 _NUMBER = re.compile(r"\d+")
 Dumps = dict[int, RankDump]
@@ -19,7 +20,7 @@ Dumps = dict[int, RankDump]
 
 def to_capture(files: Sequence[tuple[str, RankDump]]) -> Capture:
     capture = Capture()
-    groups = _latest(_sets(files, capture.gaps), capture.gaps)
+    groups, histories = _latest(_sets(files, capture.gaps), capture.gaps)
     views: dict[tuple[str, RankSet], dict[int, Group]] = defaultdict(dict)
     for rank, own in groups.items():
         for group in own:
@@ -33,7 +34,7 @@ def to_capture(files: Sequence[tuple[str, RankDump]]) -> Capture:
         _reopen_abandoned(members, groups)
     for rank, own in sorted(groups.items()):
         process = recorded_process("dump", rank=rank, world_size=size if is_size_known else None)
-        process.groups = own
+        process.groups, process.history = own, histories.get(rank)
         pending = [op for group in own for op in group.operations if not op.is_done]
         if pending and (frames := min(pending, key=lambda op: op.place).frames):
             process.threads = [still_thread(0, "MainThread", [frames])]
@@ -93,9 +94,12 @@ def _possible_ranks(dump: RankDump) -> RankSet | None:
     return reduce(and_, known) if known else None
 
 
-def _latest(sets: dict[str, Dumps], gaps: list[Gap]) -> dict[int, list[Group]]:
+def _latest(
+    sets: dict[str, Dumps], gaps: list[Gap]
+) -> tuple[dict[int, list[Group]], dict[int, History | None]]:
     """Sets of different ranks or backends are one job's; of the same, different runs."""
     groups: dict[int, list[Group]] = defaultdict(list)
+    histories: dict[int, History | None] = {}
     taken: set[tuple[int, bool]] = set()
     for name in sorted(sets, key=lambda name: -max(d.latest for d in sets[name].values())):
         is_gloo = any(g.backend == "gloo" for d in sets[name].values() for g in d.groups)
@@ -107,7 +111,9 @@ def _latest(sets: dict[str, Dumps], gaps: list[Gap]) -> dict[int, list[Group]]:
         for rank, dump in sets[name].items():
             names = {group.name for group in groups[rank]}
             groups[rank] += [group for group in dump.groups if group.name not in names]
-    return groups
+            if not (is_gloo and histories.get(rank)):  # of two backends, the other one trains
+                histories[rank] = dump.history
+    return groups, histories
 
 
 def _fill_members(views: dict[int, Group], size: int) -> None:

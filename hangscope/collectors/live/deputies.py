@@ -54,7 +54,8 @@ def sampler_for(
     rest = [m for m in members if m.first_environment.get(_CHANNEL, "") not in deputies]
     samplers: list[Sampler] = [*deputies.values()]
     if not deputies or any(member.role == "rank" for member in rest):
-        samplers.append(LiveCapture(rest, helpers, given_pid, keep_locals=keep_locals))
+        samplers.append(live := LiveCapture(rest, helpers, given_pid, keep_locals=keep_locals))
+        live.follow_pace()
     return samplers[0] if len(samplers) == 1 else _Several(samplers)
 
 

@@ -40,6 +40,7 @@ def main(supervisor: str) -> None:
     identity.assign_roles(members)
     with Helpers() as helpers:
         live = LiveCapture(members, helpers, begin.pids[0], keep_locals=begin.keep_locals)
+        live.follow_pace()
         for line in orders:
             if (threads := codec.decode(line, Step).native) is None:
                 live.sample()

@@ -18,10 +18,12 @@ from hangscope.collectors.live.last_dump import LastDump
 from hangscope.collectors.live.member import Member
 from hangscope.collectors.live.native import is_unwinder
 from hangscope.collectors.live.neighbours import is_zeromq_thread
+from hangscope.collectors.live.profiler import Profiler
 from hangscope.collectors.live.program import ProgramState
 from hangscope.collectors.live.sockets import Sockets, Tables, read_sockets
 from hangscope.collectors.live.syscalls import awaited_descriptors, read_syscall
 from hangscope.collectors.live.tcp import Traffic
+from hangscope.collectors.live.timing import TimeWatch
 from hangscope.collectors.live.variables import StackReader
 from hangscope.collectors.live.versions import read_versions
 from hangscope.collectors.live.waiting import read_waits
@@ -69,6 +71,7 @@ class Shared:
     helpers: Helpers
     keep_locals: bool
     witness: Witness | None = None
+    profiler: Profiler | None = None  # where the job's pace is wanted
     is_shared_lock_wanted: bool = False
     is_signal_awaited: bool = False  # one of multiprocessing's, in the user's own call
     awaited_pipes: dict[str, int] = field(default_factory=dict)  # for a message, and by which pid
@@ -99,6 +102,7 @@ class Observer:
         self.is_finalizing_mpi = False
         self.zeromq_peers: list[int] = []
         self.tasks = TaskWatch()
+        self.times = TimeWatch()
         self.owes_for: float | None = None
         self.program = ProgramState()
         self.used_fallback = False
@@ -182,6 +186,16 @@ class Observer:
             self.sockets = read_sockets(pid, tables)
             self._read_waits(memory, looks, at)
             self._read_devices(memory)
+            if memory:
+                self._read_times()
+
+    def _read_times(self) -> None:
+        member, shared = self.member, self._shared
+        if shared.profiler and member.world and member.world.size > 1 and member.role == "rank":
+            recorders = self._group_watch.recorders
+            self.times.sample(member.pid, member.world, recorders, self._by_ident, shared.profiler)
+            for frame in self.times.frames:
+                shared.sources.site(frame, member.pid, member.stat.started_at)
 
     def _look_again_at_pollers(self, memory: ProcessMemory | None) -> None:
         """One that is caught between two sleeps would not show what it waits for."""

@@ -19,7 +19,10 @@ def process_record(
     member, sockets = observer.member, observer.sockets
     groups = [masked_group(group, redactor) for group in observer.groups]
     is_read = member.role == "rank" and observer.state == "alive" and not member.is_denied
+    history, profile = observer.times.records(redactor)
     return Process(
+        history=history,
+        profile=profile,
         host=host,
         pid=member.pid,
         parent=member.stat.parent,

@@ -15,6 +15,7 @@ from hangscope.collectors.live.host import describe_host
 from hangscope.collectors.live.member import Member
 from hangscope.collectors.live.neighbours import Neighbours
 from hangscope.collectors.live.observer import Observer, Shared
+from hangscope.collectors.live.profiler import Profiler
 from hangscope.collectors.live.records import process_record
 from hangscope.collectors.live.sockets import listeners_at
 from hangscope.collectors.live.witness import Witness
@@ -60,6 +61,10 @@ class LiveCapture:
         self._guests: list[Member] = []
         self._tried_as_guests: set[int] = set()
         self.follow(members)
+
+    def follow_pace(self) -> None:
+        """From the next sample on. It costs too much for a watchdog, unless that is asked."""
+        self._shared.profiler = self._shared.profiler or Profiler()
 
     @property
     def members(self) -> dict[int, Member]:

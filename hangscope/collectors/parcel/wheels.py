@@ -87,6 +87,8 @@ class Package(NamedTuple):
 def find(requirement: str, platform: Platform, cache: Path) -> Package:
     """Of the version that is installed here, where that is to be had. Raises HangscopeError."""
     name, wishes = requirement.partition(">")[0], [requirement]
+    if name == "py-spy" and not platform.glibc:  # it is linked statically, whatever its tag says
+        platform = platform._replace(glibc=17)
     with contextlib.suppress(metadata.PackageNotFoundError):
         installed = metadata.distribution(name)
         tags = re.findall(r"^Tag: (\S+)", installed.read_text("WHEEL") or "", re.MULTILINE)

@@ -67,6 +67,13 @@ def _describe(index: int) -> dict[str, Any]:
     gpu["pids"] = [p.pid for p in ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()]
     if rates := ask(pynvml.nvmlDeviceGetUtilizationRates, handle):
         gpu["kernel_percent"], gpu["memory_percent"] = [rates.gpu], [rates.memory]
+    if (clock := ask(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_SM)) is not None:
+        gpu["megahertz"] = [clock]
+    # Driver 535 renamed it.
+    names = ("nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons")
+    masks = (ask(getattr(pynvml, name), handle) for name in names if hasattr(pynvml, name))
+    if (mask := next((mask for mask in masks if mask is not None), None)) is not None:
+        gpu["throttles"] = [mask]
     uncorrected = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
     if count := ask(pynvml.nvmlDeviceGetTotalEccErrors, handle, *uncorrected):
         gpu["errors"].append({"kind": "ecc", "code": count})

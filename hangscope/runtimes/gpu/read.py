@@ -50,6 +50,8 @@ class GpuWatch:
             if old := earlier.get(gpu.index):
                 gpu.kernel_percent = [*old.kernel_percent, *gpu.kernel_percent][-_MOST_LOOKS:]
                 gpu.memory_percent = [*old.memory_percent, *gpu.memory_percent][-_MOST_LOOKS:]
+                gpu.megahertz = [*old.megahertz, *gpu.megahertz][-_MOST_LOOKS:]
+                gpu.throttles = [*old.throttles, *gpu.throttles][-_MOST_LOOKS:]
         self._gpus = gpus
         self._is_looking.release()
 

@@ -6,6 +6,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import lru_cache
 from itertools import groupby
 
 import msgspec
@@ -47,6 +48,8 @@ class Entry(msgspec.Struct, gc=False):
     pg_id: int = 0  # local to the rank
     p2p_seq_id: int = 0
     time_created_ns: int = 0
+    time_discovered_completed_ns: int | None = None
+    duration_ms: float | None = None  # only with TORCH_NCCL_ENABLE_TIMING
 
     @property
     def is_done(self) -> bool:
@@ -59,14 +62,14 @@ class Dump(msgspec.Struct):
     def trimmed(self, history: int = KEPT_PER_GROUP) -> Dump:
         """For each group: the latest that are done, the earliest that are not, and the last."""
         kept: list[Entry] = []
-        for entries in map(_settle_batches, by_group(self.entries).values()):
+        for entries in map(settle_batches, by_group(self.entries).values()):
             done = [i for i, entry in enumerate(entries) if entry.is_done][-history:]
             pending = [i for i, entry in enumerate(entries) if not entry.is_done][:history]
             kept += [entries[i] for i in sorted({*done, *pending, len(entries) - 1})]
         return Dump(kept)
 
 
-def _settle_batches(entries: list[Entry]) -> list[Entry]:
+def settle_batches(entries: list[Entry]) -> list[Entry]:
     """The parts of a batch are never marked as done: the `coalesced` entry after them is.
 
     Transfers stay, since they name the peers. A batch of collectives is one collective.
@@ -77,6 +80,8 @@ def _settle_batches(entries: list[Entry]) -> list[Entry]:
         if parts and last.profiling_name.endswith(":coalesced"):
             for part in parts:
                 part.state, part.retired = last.state, last.retired
+                part.time_discovered_completed_ns = last.time_discovered_completed_ns
+                part.duration_ms = last.duration_ms
             settled += [part for part in parts if part.is_p2p] or [last]
         else:
             settled += [*parts, last]
@@ -113,10 +118,15 @@ def _few(sizes: list[list[int]]) -> list[list[int]]:
     return [*sizes[: _MOST_TENSORS - 1], [sum(map(math.prod, sizes[_MOST_TENSORS - 1 :]))]]
 
 
-def operation(entry: Entry) -> Operation:
-    match = _NAME.match(entry.profiling_name)
+@lru_cache(maxsize=1024)
+def name_and_peer(profiling_name: str) -> tuple[str, int | None]:
+    match = _NAME.match(profiling_name)
     assert match  # every part of it is optional
-    name = operation_named(match[1])
+    return operation_named(match[1]), int(match[3]) if match[3] else None
+
+
+def operation(entry: Entry) -> Operation:
+    name, peer = name_and_peer(entry.profiling_name)
     return Operation(
         number=entry.collective_seq_id,
         name="transfer" if entry.is_p2p and name not in ("send", "recv") else name,
@@ -124,8 +134,10 @@ def operation(entry: Entry) -> Operation:
         dtypes=(entry.input_dtypes or entry.output_dtypes)[:_MOST_TENSORS],
         results=sum(map(math.prod, entry.output_sizes)) if name in _UNEVEN else 0,
         is_done=entry.is_done,
-        peer=int(match[3]) if match[3] else None,
+        peer=peer,
         place=entry.record_id,
+        issued_at=entry.time_created_ns,
+        completed_at=entry.time_discovered_completed_ns or 0,
         transfer=entry.p2p_seq_id if entry.is_p2p else 0,
         has_started=entry.state == "started",
     )

@@ -33,9 +33,10 @@ class OperationReader:
         self._hooked: dict[int, Recorder] = {}
         self._searches = dict.fromkeys(("gloo", "nccl"), 0)
         self._frames: dict[bytes, Frame] = {}
+        self.found: list[Recorder] = []
 
     def recorders(self, groups: Collection[Group]) -> list[Recorder]:
-        self._hooked = self._hooked | hooked_recorders(self._python)
+        self._hooked = hooked_recorders(self._python) | self._hooked
         for backend, searches in self._searches.items():
             users = [group for group in groups if backend in group.backend]
             if users and backend not in self._own:
@@ -50,7 +51,8 @@ class OperationReader:
     def read(self, groups: Collection[Group]) -> dict[str, list[Operation]]:
         """By group name."""
         found: dict[str, list[Operation]] = {}
-        for recorder in self.recorders(groups):
+        self.found = self.recorders(groups)
+        for recorder in self.found:
             with contextlib.suppress(Unreadable):
                 for name, entries in by_group(recorder.entries(HISTORY)).items():
                     # A hook numbers all of a group's backends together. Otherwise each counts

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -60,6 +60,27 @@ class Recorder:
         """Of each group, `history` on either side of its first unfinished one, and its last."""
         raws = self._raw_entries()
         chosen = raws if history is None else list(self._needed(raws, history))
+        return self._read(chosen)
+
+    def latest_entries(self, count: int, known: Mapping[int, Entry]) -> list[Entry]:
+        """`known` are by id, and not read again where they were over."""
+        raws = self._raw_entries()[-count:]
+        old = {n: e for raw in raws if (e := known.get(n := raw.number(0))) and e.retired}
+        return [*old.values(), *self._read([raw for raw in raws if raw.number(0) not in old])]
+
+    def issue_times(self, count: int) -> list[float]:
+        at = self._layout.at["created"]
+        return [raw.number(at) / 1e9 for raw in self._raw_entries()[-count:]]
+
+    def newest(self, memory: Memory) -> tuple[int, bool]:
+        """Its id, and whether it is over. Another thread may ask, with a `memory` of its own."""
+        if (head := _head(memory, self._address)) is None:
+            raise Unreadable
+        starts = head.entries[:: self._layout.size]
+        start = starts[min(head.next, len(starts)) - 1]
+        return memory.word(start), memory.read(start + self._layout.at["retired"], 1) == b"\1"
+
+    def _read(self, chosen: Sequence[Struct]) -> list[Entry]:
         entries, self._tracebacks = [], {}
         for raw in chosen:
             with contextlib.suppress(Unreadable):  # it has been overwritten since

@@ -86,6 +86,10 @@ class EntryLayout:
             record_id=raw.number(at["id"]),
             pg_id=raw.number(at["group id"]),
             time_created_ns=created,
+            time_discovered_completed_ns=completed,
+            duration_ms=struct.unpack_from("=f", raw.data, at["is transfer"] + 4)[0]
+            if raw.flag(at["is transfer"] + 8)
+            else None,
         )
 
 

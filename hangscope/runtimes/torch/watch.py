@@ -12,6 +12,7 @@ from hangscope.memory.objects import Interpreter
 from hangscope.model.capture import Frame, Group, Operation
 from hangscope.runtimes.torch.read import TorchWorld
 from hangscope.runtimes.torch.read_operations import OperationReader
+from hangscope.runtimes.torch.read_recorder import Recorder
 
 _Series = dict[str, list[tuple[float, int]]]
 
@@ -40,6 +41,10 @@ class GroupWatch:
             self._activity[name].append((at, moments % 10**9))
         for name, count in counts.items():
             self._issued[name].append((at, count))
+
+    @property
+    def recorders(self) -> list[Recorder]:
+        return self._reader.found if self._reader else []
 
     def issuing_frames(self) -> Iterator[list[Frame]]:
         return (op.frames for operations in self._operations.values() for op in operations)

@@ -1,0 +1,1 @@
+"""Who slows a job that advances, from the ranks' times and profiles."""

@@ -1,0 +1,103 @@
+"""What the ranks' profiles show: who waits, and where a late rank spends the time."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from hangscope.analyzers.job import Job
+from hangscope.model.capture import Frame, Process
+from hangscope.model.timing import Line, Occupation, Spot
+from hangscope.runtimes.pace.sheet import Sheet
+
+ENOUGH_SECONDS = 4.0
+_PARTS = 6
+_FEWEST_TICKS = 3
+_MOST_COMPARED = 64
+
+
+class Place(NamedTuple):
+    line: Line
+    occupation: Occupation
+    own: float  # shares of the time
+    others: float
+
+
+def _spots(job: Job, process: Process) -> list[Spot]:
+    """The handle of an `isend` or `irecv` is waited on in C++, which leaves no frame."""
+
+    def is_wait(line: Line) -> bool:
+        site = job.site(process, Frame(line.file, line.line, line.function))
+        return site is not None and ".wait()" in site.text
+
+    spots = process.profile.spots if process.profile else []
+    return [
+        Spot(s.line, "transfer") if s.occupation == "work" and is_wait(s.line) else s for s in spots
+    ]
+
+
+def _shares(job: Job, process: Process) -> dict[Spot, float]:
+    spots, shares = _spots(job, process), defaultdict[Spot, float](float)
+    counts = (
+        Counter(t for t in process.profile.ticks if t < len(spots))
+        if process.profile
+        else Counter()
+    )
+    total = counts.total()
+    for tick, count in counts.items():
+        shares[spots[tick]] += count / total
+    return shares
+
+
+def waits_in_transfers(job: Job, ranks: Sequence[Process]) -> bool:
+    some = ranks[:: len(ranks) // _MOST_COMPARED + 1]
+    return any(
+        sum(share for spot, share in _shares(job, p).items() if spot.occupation == "transfer")
+        > 0.05
+        for p in some
+    )
+
+
+def sheet_of(job: Job, ranks: Sequence[Process]) -> Sheet | None:
+    """For a job that waits where no recorder sees it, as in gloo's transfers."""
+    profiles = [process.profile for process in ranks if process.profile]
+    if len(profiles) < len(ranks) or min(len(profile.ticks) for profile in profiles) < 4 * _PARTS:
+        return None
+    part, waits = min(profile.seconds for profile in profiles) / _PARTS, {}
+    for process, profile in zip(ranks, profiles, strict=True):
+        held = [spot.occupation in ("collective", "transfer") for spot in _spots(job, process)]
+        size = len(profile.ticks) / _PARTS
+        pieces = (profile.ticks[round(i * size) : round((i + 1) * size)] for i in range(_PARTS))
+        seen = ([held[tick] for tick in piece if tick < len(held)] for piece in pieces)
+        waits[process.rank or 0] = [part * sum(own) / max(len(own), 1) for own in seen]
+    return Sheet([part] * _PARTS, waits, "glances", has_transfers=True)
+
+
+def place_of(job: Job, late: Process, others: Collection[Process], excess: float) -> Place | None:
+    """`excess` is the share of its time that is to be explained."""
+    compared = [process for process in others if process.profile][:_MOST_COMPARED]
+    if not (late.profile and compared):
+        return None
+    usual: dict[object, float] = defaultdict(float)
+    for process in compared:
+        for spot, share in _shares(job, process).items():
+            usual[_likeness(spot)] += share / len(compared)
+    own: dict[object, float] = defaultdict(float)
+    shares = _shares(job, late)
+    shown = {_likeness(spot): spot for spot in sorted(shares, key=shares.__getitem__)}
+    for spot, share in shares.items():
+        own[_likeness(spot)] += share * (spot.occupation not in ("collective", "transfer"))
+    if (best := max(own, key=lambda key: own[key] - usual[key], default=None)) is None:
+        return None
+    more = own[best] - usual[best]
+    if more < excess / 3 or more * len(late.profile.ticks) < _FEWEST_TICKS:
+        return None
+    return Place(shown[best].line, shown[best].occupation, own[best], usual[best])
+
+
+def _likeness(spot: Spot) -> object:
+    """A collection can begin at any line."""
+    line = spot.line
+    where = (line.file.rpartition("/")[2], line.line) if spot.occupation != "garbage" else None
+    return where, spot.occupation

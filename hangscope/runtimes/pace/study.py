@@ -1,0 +1,91 @@
+"""All that can be said of the pace of a job, as data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import inf
+
+from hangscope.analyzers.job import Job
+from hangscope.model.capture import Process
+from hangscope.runtimes.pace import clocks, glances, throttling
+from hangscope.runtimes.pace.glances import Place
+from hangscope.runtimes.pace.sheet import Sheet
+from hangscope.runtimes.pace.stragglers import Lateness, find_lateness
+from hangscope.runtimes.pace.throttling import Throttle
+from hangscope.runtimes.pace.tracks import Track, collectives
+from hangscope.runtimes.pace.waiting import Waits
+
+_BEYOND_CLOCKS = 0.005  # seconds: the hosts of a cluster seldom differ by as much
+
+
+@dataclass
+class Study:
+    sheet: Sheet
+    lateness: Lateness | None
+    place: Place | None
+    throttles: dict[int, Throttle]  # by rank
+    is_unproven: bool  # the lateness is that of a CPU, whose GPU may have had work meanwhile
+    is_settled: bool
+    idle: float  # the most seconds for which a rank had issued nothing when its record was taken
+
+    def is_current(self, slack: float) -> bool:
+        """Whether the records were taken as the job advanced."""
+        return self.idle < 2 * max(self.sheet.steps[-10:]) / self.sheet.merged + slack
+
+
+def study(job: Job) -> Study | None:
+    """None unless every rank is on record: one that is not would seem to be its partners' work."""
+    ranks = [job.ranks[rank] for rank in sorted(job.ranks)]
+    if len(ranks) < 2 or len(ranks) < len(job.world) or not (ranks[0].history or ranks[0].profile):
+        return None
+    starved = {p.rank or 0: p.profile.starved for p in ranks if p.profile}
+    sheet, lateness = _by_records(ranks, starved)
+    is_settled = True
+    is_blocking = not any(group.is_queued for group in ranks[0].groups)
+    if (
+        is_blocking
+        and not (sheet and sheet.has_transfers)
+        and glances.waits_in_transfers(job, ranks)
+    ):
+        sheet = glances.sheet_of(job, ranks)
+        lateness = find_lateness(sheet, starved) if sheet else None
+        is_settled = sheet is None or sum(sheet.steps) >= glances.ENOUGH_SECONDS
+        lateness = lateness if is_settled else None
+    if sheet is None:
+        return None
+    throttles, place, is_unproven = throttling.throttles(job, ranks), None, False
+    if lateness:
+        late = job.ranks[lateness.worst]
+        others = [process for process in ranks if process.rank not in lateness.ranks]
+        place = glances.place_of(job, late, others, lateness.share)
+        is_settled = place is not None or not late.profile or lateness.worst in throttles
+        is_unproven = sheet.source == "issues" and not (
+            sheet.sure_share > 0.5
+            or lateness.lengthens_steps
+            or (place and place.occupation == "loader")
+            or lateness.worst in throttles
+            or throttling.idles_more(job, late, others, lateness.share)
+        )
+    idles = (process.history.idle for process in ranks if process.history)
+    idle = max((inf if idle is None or idle < -1 else idle for idle in idles), default=0.0)
+    return Study(sheet, lateness, place, throttles, is_unproven, is_settled, idle)
+
+
+def _by_records(
+    ranks: Sequence[Process], starved: dict[int, float]
+) -> tuple[Sheet | None, Lateness | None]:
+    origin = ranks[0].history.ended if ranks[0].history else 0.0
+    tracks = [Track(process, process.history, origin) for process in ranks if process.history]
+    if len(tracks) < len(ranks) or not all(track.issued for track in tracks):
+        return None, None
+    meetings = list(collectives(tracks))
+    offsets, may_agree = clocks.align(tracks, meetings)
+    sheet = Waits(tracks, meetings, offsets).sheet()
+    lateness = find_lateness(sheet, starved) if sheet else None
+    is_doubtful = may_agree and max(map(abs, offsets.values()), default=0) > _BEYOND_CLOCKS
+    if is_doubtful and (plain := Waits(tracks, meetings, {}).sheet()):
+        found, plain.trusts_clocks = find_lateness(plain, starved), lateness is None
+        if found and (lateness is None or lateness.ranks == found.ranks):
+            return plain, found
+    return sheet, lateness
