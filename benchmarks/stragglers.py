@@ -11,7 +11,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from harness import Job, Verdict
-from pacing import HEALTHY, SLOW, Plan, blamed
+from planted import HEALTHY, SLOW, Plan, blamed
 
 
 def judge(plan: Plan, verdict: Verdict) -> str:

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hangscope.analyzers import alignment
 from hangscope.collectors.files.paths import read_paths
 from hangscope.errors import missing_package
+from hangscope.frames import user_frames
+from hangscope.model import bundle
+from hangscope.model.capture import Capture
 from hangscope.report.json_report import to_json
 from hangscope.verdict.examination import examine
 
@@ -24,23 +29,44 @@ _THREAD_COLUMNS = {
 _COLLECTIVE_COLUMNS = {
     **{"rank": "Int64", "group": "string", "description": "string", "backend": "string"},
     **{"number": "Int64", "operation": "string", "done": "boolean", "peer": "Int64"},
-    **{"sizes": "object", "dtypes": "object"},
+    **{"sizes": "object", "dtypes": "object", "issued": "Int64", "completed": "Int64"},
+    **{"file": "string", "line": "Int64", "function": "string"},
 }
 
 
 class Analysis:
-    """What `hangscope.analyze` returns. Its attributes are the keys of the JSON report."""
+    """What `hangscope.analyze` and `attach` return. It has the keys of the JSON report."""
 
-    def __init__(self, paths: Sequence[str | os.PathLike[str]], attempt: int | None) -> None:
-        if attempt is not None and attempt < 1:
-            raise ValueError(f"attempts are counted from 1, so there is no attempt {attempt}")
-        self._paths, self._attempt = paths, attempt
-        self._diagnosis, self._job, self._graph = examine(read_paths(paths, attempt=attempt))
+    def __init__(self, capture: Capture, read_again: Callable[..., Capture] | None = None) -> None:
+        self._read_again = read_again
+        self.bundle: Path | None = None  # that `attach` has saved
+        self._diagnosis, self._job, self._graph = examine(capture)
         document = json.loads(self.to_json())
         self.status: str = document["status"]
         self.summary: str = document["summary"]
         self.findings: list[dict[str, Any]] = document["findings"]
         self.gaps: list[str] = document["gaps"]
+        self.job: dict[str, Any] = document["job"]
+        self.incident: dict[str, Any] | None = document["incident"]
+        self.pace: dict[str, Any] | None = document["pace"]
+
+    @classmethod
+    def of_files(cls, paths: Sequence[str | os.PathLike[str]], attempt: int | None) -> Analysis:
+        if attempt is not None and attempt < 1:
+            raise ValueError(f"attempts are counted from 1, so there is no attempt {attempt}")
+        read = partial(read_paths, paths, attempt=attempt)
+        return cls(read(), read)
+
+    @classmethod
+    def of_job(
+        cls, pid: int, duration: float | None, native: bool, out: str | os.PathLike[str] | None
+    ) -> Analysis:
+        from hangscope.capturing.local import capture_job
+
+        capture = capture_job([pid], duration=duration, native=native)
+        saved = None if out is None else bundle.save_somewhere(capture, Path(out))
+        (analysis := cls(capture)).bundle = saved
+        return analysis
 
     def to_json(self) -> str:
         return to_json(self._diagnosis)
@@ -67,23 +93,30 @@ class Analysis:
     def collectives(self, history: int | None = None) -> pandas.DataFrame:
         """A row for each of each rank's latest operations, and for those that are unfinished.
 
-        With `history` the files are read again, for that many operations of each group.
+        With `history` dumps are read again, for that many operations of each group. Times are in
+        UTC, by each rank's own clock. `file` and `line` are the user's, that issued it.
         """
         capture = self._job.capture
-        if history is not None:
-            capture = read_paths(self._paths, attempt=self._attempt, history=max(history, 1))
+        if history is not None and self._read_again:
+            capture = self._read_again(history=max(history, 1))
         rows = (
             (
                 *(process.rank, group.name, group.description, group.backend),
                 *(op.transfer or op.number, op.name, op.is_done),
                 None if op.peer is None else group.global_rank(op.peer),
-                *(op.sizes, op.dtypes),
+                *(op.sizes, op.dtypes, op.issued_at or None, op.completed_at or None),
+                *next(
+                    ((f.file, f.line, f.function) for f in user_frames(op.frames)[-1:]), (None,) * 3
+                ),
             )
             for process in capture.processes
             for group in process.groups
             for op in group.operations
         )
-        return _frame(rows, _COLLECTIVE_COLUMNS)
+        frame = _frame(rows, _COLLECTIVE_COLUMNS)
+        for name in ("issued", "completed"):
+            frame[name] = frame[name].astype("datetime64[ns]").dt.tz_localize("UTC")
+        return frame
 
 
 def _frame(rows: Iterable[tuple[object, ...]], columns: dict[str, str]) -> pandas.DataFrame:
@@ -91,4 +124,4 @@ def _frame(rows: Iterable[tuple[object, ...]], columns: dict[str, str]) -> panda
         import pandas
     except ImportError:
         raise missing_package("pandas", "a data frame") from None
-    return pandas.DataFrame(list(rows), columns=list(columns)).astype(columns)
+    return pandas.DataFrame(list(rows), columns=list(columns), dtype=object).astype(columns)

@@ -1,4 +1,4 @@
-"""What programs call: the watchdog from inside a job, and `analyze`.
+"""What programs call: the watchdog from inside a job, `analyze` and `attach`.
 
 Importing this loads next to nothing.
 """
@@ -53,9 +53,10 @@ class Watch:
 def watch(
     timeout: float = 120.0,
     *,
-    on_stall: Literal["report", "kill"] = "report",
+    on_stall: Literal["report", "kill", "restart"] = "report",
     out: str | os.PathLike[str] = "hangscope-incidents",
     notify: str | Sequence[str] | None = None,
+    notify_recovery: str | Sequence[str] | None = None,
 ) -> Watch:
     """Watch this process and its job, as `hangscope run` would. Also a context manager.
 
@@ -64,19 +65,19 @@ def watch(
     the job goes on unwatched.
     """
     _check_seconds("timeout", timeout)
-    if on_stall not in ("report", "kill"):
-        raise ValueError(f"on_stall must be 'report' or 'kill', not {on_stall!r}")
+    if on_stall not in ("report", "kill", "restart"):
+        raise ValueError(f"on_stall must be 'report', 'kill' or 'restart', not {on_stall!r}")
     is_supervised = _connect()
     _watches.append(started := Watch(timeout, owns_agent=not is_supervised))
     if is_supervised:
         agent.note(kind="timeout", seconds=timeout)
         return started
-    command = ["/bin/sh", "-c", notify] if isinstance(notify, str) else list(notify or ())
     settings: dict[str, object] = {
         "timeout": timeout,
         "on_stall": on_stall,
         "out": os.path.abspath(out),
-        "notify": command,
+        "notify": _command(notify),
+        "notify_recovery": _command(notify_recovery),
     }
     try:
         if sys.platform != "linux":
@@ -89,6 +90,10 @@ def watch(
 
         warnings.warn(f"hangscope cannot watch this job: {error}", RuntimeWarning, stacklevel=2)
     return started
+
+
+def _command(given: str | Sequence[str] | None) -> list[str]:
+    return ["/bin/sh", "-c", given] if isinstance(given, str) else list(given or ())
 
 
 def heartbeat(step: int | None = None) -> None:
@@ -129,7 +134,26 @@ def analyze(
     """Diagnose a job from what it left, as `hangscope analyze` does. Raises HangscopeError."""
     from hangscope.analysis import Analysis
 
-    return Analysis([paths] if isinstance(paths, (str, os.PathLike)) else list(paths), attempt)
+    listed = [paths] if isinstance(paths, (str, os.PathLike)) else list(paths)
+    return Analysis.of_files(listed, attempt)
+
+
+def attach(
+    pid: int,
+    *,
+    duration: float | None = None,
+    native: bool = True,
+    out: str | os.PathLike[str] | None = None,
+) -> Analysis:
+    """Diagnose a running job, as `hangscope attach PID` does. Raises HangscopeError.
+
+    A bundle is saved only under a given `out`.
+    """
+    from hangscope.analysis import Analysis
+
+    if duration is not None and not 0 <= duration <= 3600:
+        raise ValueError(f"duration must be from 0 to 3600 seconds, not {duration!r}")
+    return Analysis.of_job(int(pid), duration, native, out)
 
 
 def _announce_allowance() -> None:

@@ -37,20 +37,18 @@ def show(diagnosis: Diagnosis, saved: Path | None, *, as_json: bool, stacks: boo
 
 def report(capture: Capture, saved: Path | None, form: str, *, stacks: bool = False) -> Diagnosis:
     """Diagnose, and print in one of `--format`'s forms."""
-    if form == "html":
-        from hangscope.report.html_report import to_html
-        from hangscope.verdict.overview import Inspection
+    if form in ("text", "json"):
+        show(diagnosis := diagnose(capture), saved, as_json=form == "json", stacks=stacks)
+        return diagnosis
+    from hangscope.report.html_report import to_html
+    from hangscope.report.markdown_report import to_markdown
+    from hangscope.verdict.overview import Inspection
 
-        inspection = Inspection(capture)
-        _write(to_html(inspection.diagnosis, inspection.overview))
-        return inspection.diagnosis
-    diagnosis = diagnose(capture)
-    if form == "markdown":
-        from hangscope.report.markdown_report import to_markdown
-
-        _write(to_markdown(diagnosis))
-    else:
-        show(diagnosis, saved, as_json=form == "json", stacks=stacks)
+    inspection = Inspection(capture)
+    diagnosis, overview = inspection.diagnosis, inspection.overview
+    _write(
+        to_html(diagnosis, overview) if form == "html" else to_markdown(diagnosis, overview.tables)
+    )
     return diagnosis
 
 

@@ -20,9 +20,9 @@ from hangscope.errors import require_linux
 )
 @click.option(
     "--on-stall",
-    type=click.Choice(["report", "kill"]),
+    type=click.Choice(["report", "kill", "restart"]),
     default="report",
-    help="Let the job go on (the default), or end it if it hangs, and exit with 124.",
+    help="If it hangs: let it be (the default), end it and exit with 124, or end only its ranks.",
 )
 @click.option(
     "--kill-after",
@@ -50,6 +50,9 @@ from hangscope.errors import require_linux
     help="Run this shell command for each incident, with the JSON as input.",
 )
 @click.option(
+    "--notify-recovery", metavar="CMD", help="Likewise, when a stall that was reported ends."
+)
+@click.option(
     "--grace",
     type=click.FloatRange(0, 1e9),
     default=10.0,
@@ -59,11 +62,12 @@ from hangscope.errors import require_linux
 def run(
     command: tuple[str, ...],
     timeout: float,
-    on_stall: Literal["report", "kill"],
+    on_stall: Literal["report", "kill", "restart"],
     kill_after: float | None,
     out: str,
     keep: int,
     notify: str | None,
+    notify_recovery: str | None,
     grace: float,
 ) -> None:
     """Start a job under the watchdog, which diagnoses it when it stalls.
@@ -79,6 +83,8 @@ def run(
         from hangscope.watchdog.settings import Settings
     except Exception as error:
         run_unwatched(command, error)
-    notifier = ["/bin/sh", "-c", notify] if notify else []
-    settings = Settings(timeout, on_stall, out, notifier, keep, grace, kill_after)
+    notifier, relief = (
+        ["/bin/sh", "-c", text] if text else [] for text in (notify, notify_recovery)
+    )
+    settings = Settings(timeout, on_stall, out, notifier, keep, grace, kill_after, relief)
     supervisor.exit_as(supervisor.run(command, settings))

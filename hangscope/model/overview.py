@@ -142,6 +142,11 @@ class GroupTable(Struct):
     holders: set[State]  # the states of those who are held up in it
     is_in_order: bool  # nobody differs, or waits in it
 
+    def latest_numbers(self, count: int) -> list[int]:
+        """Up to the one after the disagreement."""
+        last = self.numbers.index(self.disagreement) + 2 if self.disagreement else None
+        return self.numbers[:last][-count:]
+
 
 class Overview(Struct):
     rank_map: RankMap

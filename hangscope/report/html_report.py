@@ -10,7 +10,7 @@ from importlib import resources
 import htpy as h
 from markupsafe import Markup
 
-from hangscope.model.diagnosis import Diagnosis, Finding, Location
+from hangscope.model.diagnosis import Diagnosis, Finding, Location, Pace
 from hangscope.model.overview import (
     Branch,
     Fold,
@@ -21,12 +21,13 @@ from hangscope.model.overview import (
     State,
     Step,
 )
-from hangscope.report import marks, text_report
+from hangscope.report import marks, text_report, waiting
+from hangscope.report.preamble import preamble
 from hangscope.report.styled import plain
 from hangscope.version import __version__
 
 _MOST = 50  # findings, branches of a tree, groups, and rows of one group
-_COLUMNS = 6
+_COLUMNS, _BANDS = 6, 24
 # Should escaping ever fail, the browser still runs and fetches nothing.
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
@@ -49,11 +50,15 @@ def to_html(diagnosis: Diagnosis, overview: Overview | None = None) -> str:
 
 
 def _body(diagnosis: Diagnosis, overview: Overview | None) -> Iterator[h.Node]:
+    if facts := preamble(diagnosis):
+        yield h.dl[([h.dt[label], h.dd[value]] for label, value in facts)]
     for finding in diagnosis.findings[:_MOST]:
         yield from _finding(finding)
     yield from _rest(diagnosis.findings, "finding")
     if not diagnosis.findings:
         yield _heading(diagnosis.status, diagnosis.summary)
+    if diagnosis.pace:
+        yield from _waiting(diagnosis.pace)
     yield from _list("What would settle it", diagnosis.help)
     yield from _list("Not seen", diagnosis.gaps)
     if diagnosis.timeline:
@@ -124,6 +129,28 @@ def _code(location: Location | None) -> h.Node:
     return h.span(class_="faint")[location.text.strip()] if location and location.text else ""
 
 
+def _waiting(pace: Pace) -> Iterator[h.Node]:
+    bands = waiting.bands(pace, list(pace.waiting), _BANDS)
+    darkest = waiting.darkest(bands)
+    legend = [
+        "0 ",
+        h.span(class_="scale"),
+        f" {darkest:.0f}% of the time; a late rank does not wait",
+    ]
+    yield h.h2[waiting.title(pace), h.small[legend]]
+    rows = []
+    for band in bands:
+        shades = itertools.groupby(round(cell / darkest, 1) for cell in band.cells)
+        cells = (h.i(style=f"flex:{len(list(same))};opacity:{shade}") for shade, same in shades)
+        kind = "culprit" * band.is_culprit
+        rows += [
+            h.span(class_=kind)[band.name],
+            h.div[cells],
+            h.span(class_=kind)[f"{band.waiting:.0%}"],
+        ]
+    yield h.div(class_="waits mono")[rows]
+
+
 def _mark(state: State, title: str = "") -> h.Node:
     return h.span(class_=state, title=title or state)[marks.MARKS[state][0]]
 
@@ -171,8 +198,7 @@ def _branches(branches: Sequence[Branch]) -> Iterator[h.Node]:
 
 def _table(table: GroupTable) -> Iterator[h.Node]:
     yield h.h3[table.name, h.small[f"{table.who}: {table.verdict}"]]
-    last = table.numbers.index(table.disagreement) + 2 if table.disagreement else None
-    numbers = table.numbers[:last][-_COLUMNS:]
+    numbers = table.latest_numbers(_COLUMNS)
     kinds = {number: "parted" * (number == table.disagreement) for number in numbers}
     head = [h.th(class_=kind)[f"#{number}"] for number, kind in kinds.items()]
     rows = [h.tr[h.th, head, h.th["now"]]]

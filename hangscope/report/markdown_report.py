@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich.text import Text
 
 from hangscope.model.diagnosis import Diagnosis, Finding
-from hangscope.report import text_report
+from hangscope.model.overview import GroupTable
+from hangscope.report import marks, text_report
 from hangscope.report.marks import CONFIDENCES
+from hangscope.report.preamble import preamble
 from hangscope.report.styled import plain
 from hangscope.version import __version__
 
 _WIDTH = 110
 _MOST_FINDINGS, _MOST_GROUPS = 10, 20  # GitHub takes 65,536 characters
+_MOST_TABLES, _MOST_ROWS, _COLUMNS = 4, 12, 4
 # An opening bracket, a word or a `quoted span`, and closing punctuation.
 _WORD = re.compile(r"(\(?)(`[^`]+`|\S+?)([),.;:]*)(?=\s|$)")
 _HARMLESS = re.compile(r"[^\W_]+(?:(?:[-,'/]|(?<=\d)\.(?=\d))[^\W_]+)*%?")
 
 
-def to_markdown(diagnosis: Diagnosis) -> str:
-    blocks: list[str] = []
+def to_markdown(diagnosis: Diagnosis, tables: Sequence[GroupTable] = ()) -> str:
+    facts = [f"- **{label}:** {_code(value)}" for label, value in preamble(diagnosis)]
+    blocks = ["\n".join(facts)] * bool(facts)
     for finding in diagnosis.findings[:_MOST_FINDINGS]:
         blocks += _finding(finding)
     if (hidden := len(diagnosis.findings) - _MOST_FINDINGS) > 0:
@@ -32,6 +36,11 @@ def to_markdown(diagnosis: Diagnosis) -> str:
     blocks += _list("Not seen", diagnosis.gaps)
     if diagnosis.timeline:
         blocks += ["### Timeline", _fenced(text_report.timeline(diagnosis.timeline, _WIDTH))]
+    if tables:
+        blocks += ["### Collectives", marks.ENTRY_LEGEND.replace("   ", ", ")]
+        blocks += (block for table in tables[:_MOST_TABLES] for block in _table(table))
+    if len(tables) > _MOST_TABLES:
+        blocks.append(f"`hangscope view` shows {len(tables) - _MOST_TABLES} more groups.")
     groups = diagnosis.stack_groups
     if any(group.frames for group in groups):
         rows = list(text_report.stack_tree(groups[:_MOST_GROUPS], _WIDTH))
@@ -54,6 +63,25 @@ def _finding(finding: Finding) -> Iterator[str]:
     yield from _list("Fix", finding.help)
 
 
+def _table(table: GroupTable) -> Iterator[str]:
+    yield _inline(f"{table.name}, {table.who}: {table.verdict}")
+    numbers = table.latest_numbers(_COLUMNS)
+    rows = [["", *(f"`#{number}`" for number in numbers), "now"], ["---"] * (len(numbers) + 2)]
+    for row in table.rows[:_MOST_ROWS]:
+        cells = (f"{marks.entry_text(row.at(n))} {row.at(n).inputs}".rstrip() for n in numbers)
+        # A bar ends a cell even within code.
+        rows.append([_code(text).replace("|", "¦") for text in (row.who, *cells, row.activity)])
+    yield "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    if len(table.rows) > _MOST_ROWS:
+        yield f"`hangscope view` shows {len(table.rows) - _MOST_ROWS} more rows."
+
+
+def _code(text: str) -> str:
+    ticks = _ticks(text := plain(text).strip() or "–", 1)
+    space = " " * (len(ticks) > 1)
+    return f"{ticks}{space}{text}{space}{ticks}"
+
+
 def _list(title: str, sentences: list[str]) -> list[str]:
     items = "\n".join(f"- {_inline(sentence)}" for sentence in sentences)
     return [f"### {title}", items] if items else []
@@ -74,9 +102,7 @@ def _inline(sentence: str) -> str:
             return match[0]
         if "(" in word and closing.startswith(")"):
             word, closing = f"{word})", closing[1:]
-        ticks = _ticks(word, 1)
-        space = " " * (len(ticks) > 1)
-        return f"{opening}{ticks}{space}{word}{space}{ticks}{closing}"
+        return f"{opening}{_code(word)}{closing}"
 
     return _WORD.sub(shown, plain(sentence).strip())
 

@@ -275,7 +275,8 @@ class Browser(App[None], inherit_bindings=False):
 
     def action_copy(self) -> None:
         assert self._session is not None
-        self.copy_to_clipboard(to_markdown(self._session.inspection.diagnosis))
+        inspection = self._session.inspection
+        self.copy_to_clipboard(to_markdown(inspection.diagnosis, inspection.overview.tables))
         self._page.show(self._history.pop())
         self._say("The Markdown was sent to the terminal's clipboard.")
 

@@ -58,14 +58,15 @@ def add_pace(diagnosis: Diagnosis, job: Job) -> None:
         diagnosis.findings = [finding, *own]
         diagnosis.status, diagnosis.summary, diagnosis.help = "slow", finding.summary, []
     elif job.is_post_mortem and is_running and not job.log:
-        diagnosis.findings = []
-        diagnosis.status = "healthy" if found.is_current(0) else "inconclusive"
+        diagnosis.findings, diagnosis.status = [], "inconclusive"
         diagnosis.summary = f"{job.world.phrase()} were completing collectives as they were dumped"
     if found.is_unproven and found.lateness and not finding:
         diagnosis.help.append(
             f"the CPU of {found.lateness.ranks.phrase()} issues collectives late, which costs "
             f"nothing while its GPU has work; {_TIMING} would show whether it has"
         )
+    elif found.sheet.source == "issues" and not finding:
+        diagnosis.help.append(f"a slow GPU would not show in these times; with {_TIMING} it does")
 
 
 def _may_be_of_running_job(diagnosis: Diagnosis, job: Job) -> bool:
@@ -257,7 +258,8 @@ def _evidence(found: Study, lateness: Lateness, named: RankSet, job: Job) -> Ite
     if rest := lateness.ranks - named:
         yield f"less late, and perhaps only behind it: {rest.phrase()}"
     if lateness.by_turns > 0.09:
-        yield f"they are also late by turns, as with uneven batches, for {lateness.by_turns:.0%} of the time"
+        lost = f"{lateness.by_turns:.0%} more of the time"
+        yield f"they are also late by turns, as with uneven batches, which loses {lost}"
     if sheet.trusts_clocks:
         yield "a clock that is that far ahead would look the same"
     profile = job.ranks[lateness.worst].profile

@@ -72,6 +72,7 @@ class Channel:
     ) -> None:
         self._helpers = helpers
         self._peers: dict[int, Peer] = {}
+        self.latest_pid = 0  # of the process that connected last
         self.heartbeat_at: float | None = None
         self.step: int | None = None
         self.collective_at: float | None = None
@@ -140,6 +141,7 @@ class Channel:
         # After an exec, the old connection's end may not have been read yet.
         if (old := self._peers.get(pid)) and old.notes and _is_closed(old.notes):
             del self._peers[pid]
+        self.latest_pid = pid if pid not in self._peers else self.latest_pid
         peer = self._peers.setdefault(pid, Peer(pid))
         peer.notes = peer.notes or connection  # an agent opens this one first
         self._selector.register(connection, selectors.EVENT_READ, (connection, peer, bytearray()))

@@ -47,6 +47,7 @@ class Evidence:
         self._find, self._channel, self._helpers, self._departed = find, channel, helpers, departed
         self._progress = progress
         self._live: LiveCapture | None = None
+        self.members: list[Member] = []  # at the last sample
         self.sampled_at = time.monotonic()
         self._first_done_at = self._last_begun_at = 0.0
 
@@ -74,6 +75,7 @@ class Evidence:
             self._live.follow(self._find(self._live.members))
         self._last_begun_at = time.monotonic()
         self._live.sample()
+        self.members = list(self._live.members.values())
         self.sampled_at = time.monotonic()
         self._first_done_at = self.sampled_at if is_first else self._first_done_at
         self._live.trim(self._progress.timeout + self.sampled_at - self._last_begun_at)

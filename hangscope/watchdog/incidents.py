@@ -3,31 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import os
-import signal
-import subprocess
-import threading
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import NamedTuple
 
+from msgspec.structs import replace
 from rich.text import Text
 
 from hangscope.analyzers.wording import duration
-from hangscope.collectors.redact import Redactor
-from hangscope.isolation import callers_environment
 from hangscope.model import bundle
-from hangscope.model.capture import Capture, Incident
+from hangscope.model.capture import Action, Capture, Host, Incident
 from hangscope.model.diagnosis import Diagnosis
 from hangscope.report import terminal
-from hangscope.report.json_report import to_json
 from hangscope.report.styled import line
 from hangscope.report.text_report import render
 from hangscope.system.helpers import Helpers
 from hangscope.verdict import diagnose
 from hangscope.watchdog import keeping
+from hangscope.watchdog.notices import Notifier
 from hangscope.watchdog.settings import Settings
 
-NOTIFY_SECONDS = 30
 _FIRST_REMINDER_SECONDS = 60.0
 
 
@@ -58,11 +55,18 @@ def headline_of(incident: Incident) -> str:
     }[incident.trigger]
 
 
+class _Report(NamedTuple):
+    diagnosis: Diagnosis
+    saved: Path | None
+    hosts: list[Host]
+
+
 class Publisher:
     def __init__(self, settings: Settings, helpers: Helpers) -> None:
-        self._settings, self._helpers = settings, helpers
+        self._settings, self._notifier = settings, Notifier(helpers, say)
         self._keeper = keeping.Keeper(settings.keep)
-        self._notifiers: list[threading.Thread] = []
+        self._unsent: _Report | None = None
+        self._stall: _Report | None = None  # until the job recovers
         self._told = 0.0  # the silence at the last report of a stall, or reminder of it
         self._saved: Path | None = None  # of that report
 
@@ -87,11 +91,43 @@ class Publisher:
         if saved:
             self._keeper.add(saved)
             self._keeper.prune()
-        if self._settings.notify:
-            notifier = threading.Thread(target=self._notify, args=(diagnosis, saved), daemon=True)
-            self._notifiers = [*(n for n in self._notifiers if n.is_alive()), notifier]
-            notifier.start()
+        self._unsent = _Report(diagnosis, saved, capture.hosts)
+        self._stall = self._unsent if incident.trigger == "stall" else self._stall
         return diagnosis, saved
+
+    def notify(self) -> None:
+        """Of the latest report, once it is known what becomes of the job."""
+        if report := self._unsent:
+            self._unsent = None
+            self._notifier.send(self._settings.notify, report.diagnosis, report.saved)
+
+    def note_action(self, action: Action, silence: float) -> None:
+        """Of the stall that was reported here. Where that was long ago, it is news again."""
+        if not ((report := self._stall) and (facts := report.diagnosis.incident)):
+            return
+        report.diagnosis.incident = replace(facts, action=action, silence=round(silence, 1))
+        hosts = [
+            replace(h, incident=h.incident and replace(h.incident, action=action))
+            for h in report.hosts
+        ]
+        with contextlib.suppress(OSError):
+            if report.saved:
+                bundle.add(Capture(hosts), report.saved)
+        self._unsent = report
+        self.notify()
+
+    def recover(self, silence: float) -> None:
+        """Where the stall was reported here."""
+        report, self._stall = self._stall, None
+        if report and (facts := report.diagnosis.incident):
+            summary = f"the job has recovered, after {duration(silence)} without progress"
+            say(summary)
+            now = datetime.datetime.now(datetime.timezone.utc).isoformat("T", "seconds")
+            job = replace(report.diagnosis.job, captured_at=now)
+            incident = replace(facts, silence=round(silence, 1))
+            relief = Diagnosis(status="healthy", summary=summary, job=job, incident=incident)
+            self.notify()
+            self._notifier.send(self._settings.notify_recovery, relief, report.saved)
 
     def remind(self, incident: Incident) -> None:
         """Of a reported stall, each time that it has lasted twice as long."""
@@ -102,30 +138,10 @@ class Publisher:
             say(f"the stall goes on, for {duration(incident.silence)} now{where}")
 
     def finish(self) -> None:
-        for notifier in self._notifiers:
-            notifier.join(NOTIFY_SECONDS + 2)
+        self.notify()
+        self._notifier.finish()
 
     def count_as_own(self, saved: str) -> None:
         """One that another host of the job has saved, perhaps under another path."""
+        self._stall = None
         self._keeper.add(keeping.own_folder(Path(self._settings.out)) / os.path.basename(saved))
-
-    def _notify(self, diagnosis: Diagnosis, saved: Path | None) -> None:
-        variables = callers_environment()
-        variables["HANGSCOPE_BUNDLE"] = str(saved.absolute() if saved else "")
-        try:
-            command = self._helpers.start(self._settings.notify, variables)
-        except OSError as error:
-            say(f"the notify command did not start: {error.strerror}")
-            return
-        try:
-            _, complaint = command.communicate(to_json(diagnosis).encode() + b"\n", NOTIFY_SECONDS)
-        except subprocess.TimeoutExpired:
-            with contextlib.suppress(OSError):
-                os.killpg(command.pid, signal.SIGKILL)
-            command.wait()
-            say(f"the notify command was ended after {NOTIFY_SECONDS} s")
-            return
-        if command.returncode:
-            last = complaint.decode(errors="replace").strip().rpartition("\n")[2]
-            reason = Redactor().message(last)
-            say(f"the notify command failed with code {command.returncode} {reason}".rstrip())

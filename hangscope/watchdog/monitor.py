@@ -27,6 +27,7 @@ from hangscope.watchdog.incidents import Publisher, headline_of, incident_of, sa
 from hangscope.watchdog.peers import LONGEST_HURRIED_SECONDS, Peers
 from hangscope.watchdog.probes import ProbeSchedule
 from hangscope.watchdog.progress import Progress
+from hangscope.watchdog.restarts import Restart
 from hangscope.watchdog.rulings import Ruling
 from hangscope.watchdog.same_job import find_share
 from hangscope.watchdog.settings import Settings
@@ -62,6 +63,7 @@ class Monitor:
         self._is_reporter = True  # False where another host's supervisor reported it
         self._look_at = 0.0  # the earliest time to ask the other hosts again
         self._is_ending = False
+        self._restart: Restart | None = None  # the latest, until the job makes progress again
         self._fatal: Capture | None = None  # the hang just reported, if the job is to end for it
         self._disturbed_at: float | None = None  # when this stall's looks were first spoilt
         self._peers = Peers(
@@ -71,6 +73,11 @@ class Monitor:
             lambda number, call: self._requests.put(partial(self._answer, number, call)),
         )
         threading.Thread(target=self._run, daemon=True).start()
+
+    @property
+    def has_ended_last_attempt(self) -> bool:
+        """Whether no Python process has started since its ranks were ended."""
+        return self._restart is not None and self._restart.last_pid == self.channel.latest_pid
 
     def capture_on_request(self) -> None:
         self._requests.put(self._capture_on_request)
@@ -111,6 +118,8 @@ class Monitor:
         self._requests.put(done.set)
         if not done.wait(seconds) and self._peers.is_busy:
             done.wait(LONGEST_HURRIED_SECONDS)
+        if self._restart:
+            self._restart.finish()
         self._publisher.finish()
 
     def _run(self) -> None:
@@ -137,11 +146,16 @@ class Monitor:
 
     def _note_progress(self) -> None:
         if at := self._progress.poll():
+            if (restart := self._restart) and restart.has_next_attempt:
+                self._restart = None
+                self._publisher.recover(at - restart.stalled_at)
             self._restart_clock(at)
             self._evidence.discard()
 
     def _tick(self) -> None:
         channel, now = self.channel, time.monotonic()
+        if self._restart and not self._restart.has_next_attempt:
+            self._await_next_attempt(self._restart)
         self._note_progress()
         if again := [peer for peer in channel.ranks if peer.rank in self._departures.by_rank]:
             restarts = procfs.environment(again[0].pid).get("TORCHELASTIC_RESTART_COUNT", "0")
@@ -162,9 +176,16 @@ class Monitor:
             self._evidence.sample()
             self._review()
 
+    def _await_next_attempt(self, restart: Restart) -> None:
+        """A launcher that starts none is watched like any other program."""
+        restart.has_next_attempt = not self.has_ended_last_attempt
+        if restart.has_next_attempt or restart.alive():
+            self._progress.begin_attempt()
+            self._evidence.discard()
+
     def _restart_clock(self, at: float) -> None:
         if self._reported and self._reported != "failed" and self._is_reporter:
-            say(f"the job has recovered, after {duration(at - self._progress.at)} without progress")
+            self._publisher.recover(at - self._progress.at)
         self._progress.at, self._look_at, self._disturbed_at = at, 0.0, None
         self._reported = "failed" if self._reported == "failed" else None
         self._probes.progress()
@@ -235,7 +256,7 @@ class Monitor:
         return time.monotonic() < self._disturbed_at + self._progress.timeout + _PAUSES_SECONDS
 
     def _may_end(self) -> bool:
-        return self._settings.on_stall == "kill" and not self._progress.has_resumed()
+        return self._settings.on_stall != "report" and not self._progress.has_resumed()
 
     def _report(self, incident: Incident) -> None:
         self._evidence.read_native_stacks(incident)
@@ -245,8 +266,13 @@ class Monitor:
 
     def _end_if_still_hung(self) -> None:
         fatal, self._fatal = self._fatal, None
-        if fatal is None or self._is_ending:
-            return
+        try:
+            if fatal and not self._is_ending:
+                self._take_last_look(fatal)
+        finally:
+            self._publisher.notify()
+
+    def _take_last_look(self, fatal: Capture) -> None:
         self._evidence.sample_for("stall")
         own, judge = self._capture("stall"), partial(rulings.judge_last_look, fatal)
         if self._progress.has_resumed():
@@ -260,7 +286,7 @@ class Monitor:
     def _announce(self, headline: str, whole: Capture) -> Ruling:
         incident = incident_of(whole)
         diagnosis, saved = self._publisher.publish(whole, headline or headline_of(incident))
-        kills = self._settings.on_stall == "kill"
+        kills = self._settings.on_stall != "report"
         if rulings.is_past_limit(whole):
             say(f"the limit of --kill-after, {duration(incident.limit or 0)}, has passed")
             self._fatal = whole
@@ -268,6 +294,8 @@ class Monitor:
             self._fatal = whole
         elif kills and rulings.is_hang_due_to_end(whole, diagnosis):
             say(f"the job is left running: {diagnosis.reprieve}")
+        if self._fatal is None:
+            self._publisher.notify()
         return Ruling(
             status=diagnosis.status if incident.trigger in ("stall", "crash") else None,
             summary=diagnosis.summary,
@@ -289,8 +317,28 @@ class Monitor:
         if ruling.rest:
             self._look_at = time.monotonic() + ruling.rest
         if ruling.must_end:
+            self._end(may_restart=not ruling.is_final)
+
+    def _end(self, *, may_restart: bool) -> None:
+        # A launcher that has started nothing since the last time will not do so now.
+        restarts = self._settings.on_stall == "restart" and not self.has_ended_last_attempt
+        restart = (
+            Restart(self._evidence.members, self._progress.at, self.channel.latest_pid)
+            if restarts and may_restart
+            else None
+        )
+        self._publisher.note_action("restarted" if restart else "killed", self._progress.silence)
+        if restart is None:
             self.stand_down()
             self._end_job()
+            return
+        say("ending the ranks, since they hang; their launcher may start them again")
+        self._restart, self._reported = restart, None
+        restart.carry_out(self._settings.grace)
+        self._departures.forget()
+        self._restart_clock(time.monotonic())
+        self._progress.begin_attempt()
+        self._evidence.discard()
 
     def _answer(self, number: int, call: Summons) -> None:
         """Capture for another host's supervisor."""
@@ -335,7 +383,9 @@ class Monitor:
         self._evidence.discard()
 
     def _queue_departure(self, peer: Peer) -> None:
-        if self._is_ending or self._departures.are_expected:
+        if self._restart and peer.pid in self._restart:
+            self.channel.release(peer)
+        elif self._is_ending or self._departures.are_expected:
             self.channel.release(peer)
             # Only after the capture that the signal set off, which must not blame this rank.
             self._requests.put(partial(self._departures.by_rank.update, {peer.rank: peer}))
@@ -345,6 +395,9 @@ class Monitor:
 
     def _on_departure(self, peer: Peer) -> None:
         """The first rank to leave may be crashing, and its launcher about to end the rest."""
+        if self._restart and peer.pid in self._restart:  # another host's were ended first
+            self.channel.release(peer)
+            return
         before = (
             None
             if self._evidence.is_empty
@@ -378,6 +431,8 @@ class Monitor:
         capture = self._departures.take_capture()
         if capture and exit_code and not was_ending:
             self._publish(capture)
+        elif exit_code == 0 and self._restart and self._restart.has_next_attempt:
+            self._publisher.recover(time.monotonic() - self._restart.stalled_at)
         elif exit_code == 0 and self._reported in ("hang", "slow", "inconclusive", "healthy"):
             self._restart_clock(time.monotonic())
         self._reported = None if self._reported == "failed" else self._reported

@@ -44,6 +44,11 @@ class Progress:
             return time.monotonic()
         return self._latest if self._latest > self.at else None
 
+    def begin_attempt(self) -> None:
+        """Until its first heartbeat or collective, it is starting, as the first one was."""
+        channel, self.at = self._channel, time.monotonic()
+        channel.heartbeat_at = channel.collective_at = channel.step = None
+
     def has_resumed(self) -> bool:
         """Asks, and waits a moment for the answers."""
         self._channel.ask_for_progress()

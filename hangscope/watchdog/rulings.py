@@ -24,6 +24,7 @@ class Ruling(Struct):
     bundle: str = ""
     must_report: bool = False
     must_end: bool = False
+    is_final: bool = False  # it is past its limit, and not to be restarted
     has_moved_on: bool = False  # since the report
     rest: float = 0.0  # seconds until all hosts may be asked again
     host: str = ""  # which made it, where that is another
@@ -56,7 +57,7 @@ def is_hang_due_to_end(capture: Capture, diagnosis: Diagnosis) -> bool:
 
 
 def is_fatal(capture: Capture, diagnosis: Diagnosis) -> bool:
-    """Under `--on-stall kill`."""
+    """Under `--on-stall kill` or `restart`."""
     return is_hang_due_to_end(capture, diagnosis) and diagnosis.reprieve is None
 
 
@@ -89,7 +90,7 @@ def judge_last_look(reported: Capture, whole: Capture) -> Ruling:
     """Native stacks and a report take seconds, in which a job may have gone on."""
     has_progressed = incident_of(whole).silence < incident_of(reported).silence
     is_moving = has_progressed or (not is_past_limit(reported) and has_moved_on(reported, whole))
-    return Ruling(must_end=not is_moving, has_moved_on=is_moving)
+    return Ruling(must_end=not is_moving, is_final=is_past_limit(reported), has_moved_on=is_moving)
 
 
 def gave_up_waiting(peer: Peer, before: Capture) -> bool:

@@ -147,6 +147,8 @@ class _Supervisor:
                 self._follow(self._interrupt)
         self._reap()
         self._monitor.finish(self._exit_code)
+        if self._outcome is None and self._monitor.has_ended_last_attempt:
+            return EXIT_HUNG
         was_forced = self._exit_code in (None, -signal.SIGKILL, -signal.SIGTERM)
         if self._outcome == EXIT_HUNG or (self._outcome and was_forced):
             return self._outcome

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import msgspec
 
 from hangscope.collectors.files.source import Source
+from hangscope.frames import user_frames
 from hangscope.model.capture import Frame, Group
 from hangscope.model.ranks import RankSet
 from hangscope.model.timing import History
@@ -98,6 +99,8 @@ def _rank_dump(document: Any, history: int, written: float) -> RankDump:
             made.is_done |= is_idle and group.backend != "gloo"
             if not made.is_done or entry is kept[-1]:
                 made.frames = _frames(stacks[id(entry)])
+            else:
+                made.frames = user_frames(_frames(stacks[id(entry)]))[-1:]
     for name, status in named.items():
         if not groups[name].operations and status.last_enqueued_collective >= 0:
             groups[name].issued = [(0.0, status.last_enqueued_collective)]

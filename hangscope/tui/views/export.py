@@ -29,14 +29,18 @@ class Export(View):
         for name, action, purpose in _CHOICES:
             text = line((f"{name:11}", "bold"), purpose)
             rows.append(make.item(text, Action(action), "export", handle=(0, len(name))))
-        caution = "It quotes your source lines, paths and host names; not the environment."
+        caution = "It quotes your source lines, paths, command and hosts; not the environment."
         return [*rows, make.space(), *make.note(caution, width)]
 
 
 def save(inspection: Inspection, name: str, suffix: str) -> Path:
     """Into a new file in the current folder."""
     diagnosis = inspection.diagnosis
-    text = to_html(diagnosis, inspection.overview) if suffix == "html" else to_markdown(diagnosis)
+    text = (
+        to_html(diagnosis, inspection.overview)
+        if suffix == "html"
+        else to_markdown(diagnosis, inspection.overview.tables)
+    )
     stem = re.sub(r"[^\w.-]+", "-", name).strip("-.")[:80] or "hangscope"
     for attempt in itertools.count(1):
         path = Path(f"{stem}.{suffix}" if attempt == 1 else f"{stem}-{attempt}.{suffix}")

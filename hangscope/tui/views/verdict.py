@@ -15,7 +15,7 @@ from hangscope.report.text_report import COLOURS, branch_of, short_path
 from hangscope.tui import rows as make
 from hangscope.tui.rows import PLACE, LazyRows, Row
 from hangscope.tui.source_lines import code
-from hangscope.tui.views import hosts, log
+from hangscope.tui.views import hosts, log, waiting
 from hangscope.tui.views.pages import Explanation
 from hangscope.tui.views.view import JobView, Shown
 from hangscope.verdict.overview import Inspection
@@ -44,6 +44,7 @@ class Verdict(JobView):
                 make.space(),
                 *self._headline(diagnosis.status, diagnosis.summary, width),
                 *self._whereabouts(width),
+                *waiting.summary(self.inspection, width),
                 *log.timeline_rows(self.inspection, width),
                 *self._sentences("What would settle it", diagnosis.help, None, width),
                 *hosts.summary(self.inspection, width),
@@ -57,6 +58,7 @@ class Verdict(JobView):
             *self._chain(finding, width),
             *self._source(finding, width),
             *self._fix(finding, width),
+            *waiting.summary(self.inspection, width),
             *hosts.summary(self.inspection, width),
             *self._sentences("Evidence", finding.evidence, finding.shown, width),
             *self._sentences("Not seen", diagnosis.gaps, None, width),

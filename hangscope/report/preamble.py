@@ -1,0 +1,32 @@
+"""What a bug report begins with."""
+
+from __future__ import annotations
+
+import shlex
+
+from hangscope import hostnames
+from hangscope.analyzers.wording import duration
+from hangscope.model.diagnosis import Diagnosis
+
+_TRIGGERS = {"request": "on request", "signal": "on SIGTERM", "crash": "as a rank failed"}
+_ACTIONS = {"killed": "; the job was ended", "restarted": "; its ranks were ended, to be restarted"}
+
+
+def preamble(diagnosis: Diagnosis) -> list[tuple[str, str]]:
+    """Labels and values, of what is known."""
+    job, incident, cause = diagnosis.job, diagnosis.incident, ""
+    if incident:
+        cause = _TRIGGERS.get(
+            incident.trigger, f"after {duration(incident.silence)} without progress"
+        )
+        cause += f", at step {incident.step}" * (incident.step is not None)
+        cause += _ACTIONS.get(incident.action, "")
+    when = (job.captured_at or "").replace("T", " ").replace("+00:00", " UTC")
+    facts = {
+        "When": ", ".join(filter(None, [when, cause])),
+        "Command": shlex.join(job.command).replace("'***'", "***"),
+        "Job": job.id or "",
+        "Hosts": hostnames.fold(job.hosts, 200) if job.hosts else "",
+        "Versions": "; ".join(f"{name} {version}" for name, version in job.versions.items()),
+    }
+    return [(label, value) for label, value in facts.items() if value]

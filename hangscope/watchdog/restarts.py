@@ -1,0 +1,56 @@
+"""Ending one attempt of a job, so that its launcher starts the next."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from collections.abc import Sequence
+
+from hangscope.collectors.live import identity
+from hangscope.collectors.live.member import Member
+from hangscope.system import procfs
+from hangscope.watchdog import tree
+from hangscope.watchdog.channel import wait_for
+
+
+class Restart:
+    """Of the processes that were seen to hang. The next attempt's may be there at any moment."""
+
+    def __init__(self, members: Sequence[Member], stalled_at: float, last_pid: int) -> None:
+        """`last_pid` is of the agent that connected last."""
+        self.stalled_at, self.last_pid = stalled_at, last_pid
+        self._thread: threading.Thread | None = None
+        self.has_next_attempt = False
+        by_pid = {member.pid: member for member in members}
+        ranks = sorted((m for m in members if m.role == "rank"), key=lambda m: m.rank or 0)
+        self._heads = ranks or [m for m in members if m.role == "main" and m.is_python]
+        self._started = {
+            member.pid: member.stat.start_ticks
+            for member in members
+            if any(m in self._heads for m in (member, *identity.ancestors_of(member, by_pid)))
+        }
+
+    def __contains__(self, pid: int) -> bool:
+        return pid in self._started
+
+    def alive(self) -> list[int]:
+        stats = filter(None, map(procfs.stat, self._started))
+        return [s.pid for s in stats if s.start_ticks == self._started[s.pid] and not s.is_zombie]
+
+    def carry_out(self, grace: float) -> None:
+        """One is killed outright, or all might catch SIGTERM and exit with 0, as a success."""
+        alive = self.alive()
+        tree.send([head.pid for head in self._heads[-1:] if head.pid in alive], signal.SIGKILL)
+        tree.ask_to_end(alive)
+
+        def see_it_through() -> None:
+            if not wait_for(lambda: not self.alive(), grace):
+                tree.force_to_end(self.alive)
+
+        self._thread = threading.Thread(target=see_it_through, daemon=True)
+        self._thread.start()
+
+    def finish(self) -> None:
+        """A launcher that gives up may leave some of them behind."""
+        if self._thread:
+            self._thread.join()
