@@ -50,6 +50,7 @@ benchmark: .venv/installed
 	$(BIN)/python benchmarks/hosts.py
 	$(BIN)/python benchmarks/view.py
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/stragglers.py
 	$(BIN)/python benchmarks/accuracy
 	$(BIN)/python benchmarks/accuracy --generated 300
 

@@ -22,7 +22,7 @@ def start_cluster(job, gpus=0, *, nodes=NODES, on_node=(), constrained=False):
         "ClusterName": f"test{os.urandom(4).hex()}",
         "SlurmctldHost": "localhost(127.0.0.1)",
         "SlurmUser": "root",
-        "AuthInfo": f"socket={home}/munge",
+        "AuthInfo": f"socket={home}/munge,cred_expire=10",  # for which a requeued job waits
         "StateSaveLocation": home,
         "SlurmdSpoolDir": f"{home}/spool-%n",
         "SlurmctldPidFile": f"{home}/controller.pid",

@@ -105,7 +105,8 @@ class Publisher:
         """Of the stall that was reported here. Where that was long ago, it is news again."""
         if not ((report := self._stall) and (facts := report.diagnosis.incident)):
             return
-        report.diagnosis.incident = replace(facts, action=action, silence=round(silence, 1))
+        silence = facts.silence if report is self._unsent else round(silence, 1)
+        report.diagnosis.incident = replace(facts, action=action, silence=silence)
         hosts = [
             replace(h, incident=h.incident and replace(h.incident, action=action))
             for h in report.hosts

@@ -320,15 +320,14 @@ class Monitor:
             self._end(may_restart=not ruling.is_final)
 
     def _end(self, *, may_restart: bool) -> None:
+        restart = Restart(self._evidence.members, self._progress.at, self.channel.latest_pid)
+        may_restart &= self._settings.on_stall == "restart" and restart.has_launcher
         # A launcher that has started nothing since the last time will not do so now.
-        restarts = self._settings.on_stall == "restart" and not self.has_ended_last_attempt
-        restart = (
-            Restart(self._evidence.members, self._progress.at, self.channel.latest_pid)
-            if restarts and may_restart
-            else None
+        may_restart &= not self.has_ended_last_attempt
+        self._publisher.note_action(
+            "restarted" if may_restart else "killed", self._progress.silence
         )
-        self._publisher.note_action("restarted" if restart else "killed", self._progress.silence)
-        if restart is None:
+        if not may_restart:
             self.stand_down()
             self._end_job()
             return
@@ -431,7 +430,9 @@ class Monitor:
         capture = self._departures.take_capture()
         if capture and exit_code and not was_ending:
             self._publish(capture)
-        elif exit_code == 0 and self._restart and self._restart.has_next_attempt:
+        elif self._restart and self.has_ended_last_attempt and not was_ending:
+            self._publisher.note_action("killed", time.monotonic() - self._restart.stalled_at)
+        elif exit_code == 0 and self._restart:
             self._publisher.recover(time.monotonic() - self._restart.stalled_at)
         elif exit_code == 0 and self._reported in ("hang", "slow", "inconclusive", "healthy"):
             self._restart_clock(time.monotonic())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import threading
 from collections.abc import Sequence
@@ -29,6 +30,11 @@ class Restart:
             for member in members
             if any(m in self._heads for m in (member, *identity.ancestors_of(member, by_pid)))
         }
+
+    @property
+    def has_launcher(self) -> bool:
+        """Not where the supervisor started a rank itself."""
+        return bool(self._heads) and all(head.stat.parent != os.getpid() for head in self._heads)
 
     def __contains__(self, pid: int) -> bool:
         return pid in self._started

@@ -321,9 +321,10 @@ def test_a_job_that_wakes_during_its_report_keeps_its_exit_code(script, rest):
         woken.wait()
         {rest}
     """
-    wake = ("--notify", "kill -USR1 $(cat pid)")
-    job = script(program, prefix=watchdog("--timeout", 3, *KILL, *wake))
-    assert (job.exit_code(), "hang[no-progress]" in job.output) == (3, True), job.output
+    job = script(program, prefix=watchdog("--timeout", 3, *KILL, "--notify", "cat > notified"))
+    os.kill(int((job.wait_for("hang[no-progress]").folder / "pid").read_text()), signal.SIGUSR1)
+    assert job.exit_code() == 3, job.output
+    assert json.loads((job.folder / "notified").read_text())["incident"]["action"] == "reported"
 
 
 def test_a_watch_outlives_a_sigterm_to_the_whole_job(script):

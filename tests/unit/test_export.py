@@ -89,7 +89,7 @@ def test_markdown_of_a_real_capture(snapshot):
 
 @pytest.mark.parametrize(
     ("form", "start"),
-    [("text", "hang["), ("json", "{"), ("markdown", "## hang: "), ("html", "<!doctype html>")],
+    [("text", "hang["), ("json", "{"), ("markdown", "- **When"), ("html", "<!doctype html>")],
 )
 def test_analyze_prints_each_format_with_the_same_exit_code(form, start):
     result = hangscope(

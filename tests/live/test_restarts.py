@@ -1,0 +1,127 @@
+"""`--on-stall restart`, and what the person on call is told."""
+
+import json
+from datetime import datetime
+
+import pytest
+from harness import PYTHON, READY, TORCH, Verdict, hangscope, needs, needs_root, torchrun, watchdog
+from network import Network, address
+
+RESTART = ("--on-stall", "restart", "--grace", 2)
+TOLD = ("--notify", "cat >> notified", "--notify-recovery", "cat >> recovered")
+# A store outlasts an attempt, so each has its own keys.
+ATTEMPTS = """
+    import hangscope, signal
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+    store, rank, size = next(dist.rendezvous("env://"))
+    store = dist.PrefixStore(os.environ["TORCHELASTIC_RUN_ID"] + str(attempt), store)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+    dist.barrier(); hangscope.watch(3); hangscope.heartbeat(7)
+    if rank == 1 and attempt < int(os.environ["HANGS"]):
+        dist.barrier()  # culprit
+    dist.all_reduce(torch.ones(4))
+    print(f"finished {attempt}", flush=True)
+"""
+
+
+def told(job, name="notified"):
+    path = job.folder / name
+    texts = path.read_text().replace("\n}\n", "\n}\0").split("\0") if path.exists() else []
+    return [json.loads(text) for text in texts if text]
+
+
+def actions(job):
+    return [report["incident"]["action"] for report in told(job)]
+
+
+def start(new_job, hangs, restarts, prefix=None):
+    launcher = torchrun(2)
+    launcher.insert(-1, f"--max-restarts={restarts}")
+    command = [*(watchdog(*RESTART, *TOLD) if prefix is None else prefix), *launcher]
+    return new_job().write(ATTEMPTS, READY + TORCH).start(command, {"HANGS": str(hangs)})
+
+
+def test_torchrun_starts_the_next_attempt_which_is_watched_too(new_job):
+    job = start(new_job, hangs=2, restarts=3)
+    assert job.exit_code(240) == 0, job.output
+    assert (job.output.count("finished"), job.output.count("finished 2")) == (2, 2)
+    assert (actions(job), len(job.incidents)) == (["restarted"] * 2, 2), job.output
+    assert job.latest_incident().json["incident"]["action"] == "restarted"
+    assert job.latest_incident().blames[0] == "collective-mismatch"
+    assert [report["status"] for report in told(job, "recovered")] == ["healthy"] * 2
+    assert job.processes() == []
+
+
+@pytest.mark.long
+def test_a_launcher_that_has_no_restart_left_gives_124(new_job):
+    job = start(new_job, hangs=9, restarts=1)
+    assert job.exit_code(240) == 124, job.output
+    assert (actions(job), job.processes()) == (["restarted", "restarted", "killed"], [])
+    assert job.latest_incident().json["incident"]["action"] == "killed"
+
+
+DEADLOCK = """
+    import threading
+    ready()
+    lock = threading.Lock()
+    with lock:
+        with lock:
+            pass
+"""
+
+
+def test_without_a_launcher_it_is_a_kill(script):
+    job = script(DEADLOCK, prefix=watchdog("--timeout", 2, *RESTART, *TOLD))
+    assert (job.exit_code(), actions(job), job.processes()) == (124, ["killed"], [])
+
+
+def test_a_loop_in_a_shell_is_a_launcher(new_job):
+    job = new_job().write("    os.path.exists('again') and sys.exit()" + DEADLOCK)
+    loop = ["sh", "-c", f"until {PYTHON} train.py; do touch again; done"]
+    job.start([*watchdog("--timeout", 2, *RESTART, *TOLD), *loop])
+    assert (job.exit_code(), actions(job)) == (0, ["restarted"]), job.output
+
+
+def test_a_page_says_when_what_for_how_long_and_that_it_is_over(script):
+    program = """
+        import hangscope
+        hangscope.heartbeat(41)
+        ready()
+        while not os.path.exists("notified"):
+            time.sleep(0.1)
+        hangscope.heartbeat(42)
+        while not os.path.exists("recovered"):
+            hangscope.heartbeat(); time.sleep(0.1)
+    """
+    job = script(program, prefix=watchdog("--timeout", 2, *TOLD), env={"SLURM_JOB_ID": "4711"})
+    assert job.exit_code() == 0
+    (stall,), (relief,) = told(job), told(job, "recovered")
+    assert stall == Verdict(hangscope("analyze", job.out, "--json")).json
+    assert (stall["job"]["id"], stall["job"]["command"][-1]) == ("4711", "train.py")
+    assert datetime.fromisoformat(stall["job"]["captured_at"]).tzinfo
+    expected = {"trigger": "stall", "step": 41, "action": "reported"}
+    assert expected.items() <= stall["incident"].items() & relief["incident"].items()
+    assert 2 <= stall["incident"]["silence"] <= relief["incident"]["silence"]
+    assert (relief["status"], relief["job"]["hosts"]) == ("healthy", stall["job"]["hosts"])
+
+
+@needs_root
+@needs("ip", "nft", "sshd")
+def test_on_many_hosts_one_report_restarts_all(new_job):
+    job, network = new_job().write(ATTEMPTS, READY + TORCH), Network(new_job(), 2)
+    for index, name in enumerate(network.names):
+        launcher = torchrun(1, "--nnodes=2", f"--node-rank={index}", "--max-restarts=1")
+        launcher.insert(-1, f"--master-addr={address(network.names[0])}")
+        command = [*network.on(name, job.folder), *watchdog(*RESTART, *TOLD), *launcher]
+        job.start(command, {"HANGS": "1", "GLOO_SOCKET_IFNAME": "eth0"})
+    assert [process.wait(240) for process in job.started] == [0, 0], job.output
+    assert (job.output.count("finished 1"), actions(job)) == (2, ["restarted"]), job.output
+    assert (len(job.incidents), len(told(job, "recovered"))) == (1, 1)
+
+
+@pytest.mark.long
+def test_a_watch_from_within_restarts_too(new_job):
+    job = new_job().write(ATTEMPTS.replace("(3)", "(3, on_stall='restart')"), READY + TORCH)
+    job.start([*torchrun(2)[:-1], "--max-restarts=2", "train.py"], {"HANGS": "2"})
+    assert (job.exit_code(240), job.output.count("finished 2")) == (0, 2), job.output
