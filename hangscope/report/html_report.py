@@ -44,7 +44,7 @@ def to_html(diagnosis: Diagnosis, overview: Overview | None = None) -> str:
     ]
     footer = h.footer[f"Diagnosed by hangscope {__version__}."]
     page = h.html(lang="en")[h.head[head], h.body[_body(diagnosis, overview), footer]]
-    text = plain(str(page).replace("\xa0", "&nbsp;")) + "\n"
+    text = plain("&nbsp;".join(str(page).split("\xa0"))) + "\n"  # Markup.replace would escape it
     # ASCII, so that the page survives a shell that redirects in another encoding.
     return text.encode("ascii", "xmlcharrefreplace").decode()
 

@@ -49,7 +49,7 @@ class Monitor:
         find: Finder,
         end_job: Callable[[], None],
     ) -> None:
-        self._settings, self._end_job = settings, end_job
+        self._settings, self._find, self._end_job = settings, find, end_job
         self._requests: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self.channel = Channel(listener, self._queue_departure, helpers)
         self._departures = Departures()
@@ -77,7 +77,8 @@ class Monitor:
     @property
     def has_ended_last_attempt(self) -> bool:
         """Whether no Python process has started since its ranks were ended."""
-        return self._restart is not None and self._restart.last_pid == self.channel.latest_pid
+        restart, pid = self._restart, self.channel.latest_pid
+        return restart is not None and not restart.has_next_attempt and restart.last_pid == pid
 
     def capture_on_request(self) -> None:
         self._requests.put(self._capture_on_request)
@@ -178,7 +179,9 @@ class Monitor:
 
     def _await_next_attempt(self, restart: Restart) -> None:
         """A launcher that starts none is watched like any other program."""
-        restart.has_next_attempt = not self.has_ended_last_attempt
+        restart.has_next_attempt = not self.has_ended_last_attempt or any(
+            map(restart.is_of_next_attempt, self._find({}))  # it may have no agent
+        )
         if restart.has_next_attempt or restart.alive():
             self._progress.begin_attempt()
             self._evidence.discard()

@@ -22,6 +22,7 @@ class Restart:
         self.stalled_at, self.last_pid = stalled_at, last_pid
         self._thread: threading.Thread | None = None
         self.has_next_attempt = False
+        self._youngest = max((member.stat.start_ticks for member in members), default=0)
         by_pid = {member.pid: member for member in members}
         ranks = sorted((m for m in members if m.role == "rank"), key=lambda m: m.rank or 0)
         self._heads = ranks or [m for m in members if m.role == "main" and m.is_python]
@@ -38,6 +39,9 @@ class Restart:
 
     def __contains__(self, pid: int) -> bool:
         return pid in self._started
+
+    def is_of_next_attempt(self, member: Member) -> bool:
+        return member.is_python and member.stat.start_ticks > self._youngest
 
     def alive(self) -> list[int]:
         stats = filter(None, map(procfs.stat, self._started))

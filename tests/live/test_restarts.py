@@ -76,9 +76,10 @@ def test_without_a_launcher_it_is_a_kill(script):
     assert (job.exit_code(), actions(job), job.processes()) == (124, ["killed"], [])
 
 
-def test_a_loop_in_a_shell_is_a_launcher(new_job):
-    job = new_job().write("    os.path.exists('again') and sys.exit()" + DEADLOCK)
-    loop = ["sh", "-c", f"until {PYTHON} train.py; do touch again; done"]
+@pytest.mark.parametrize("option", ["-u", "-I"], ids=["with an agent", "without"])
+def test_a_loop_in_a_shell_is_a_launcher(new_job, option):
+    job = new_job().write("    os.path.exists('again') and sys.exit(time.sleep(1))" + DEADLOCK)
+    loop = ["sh", "-c", f"until {PYTHON} {option} train.py; do touch again; done"]
     job.start([*watchdog("--timeout", 2, *RESTART, *TOLD), *loop])
     assert (job.exit_code(), actions(job)) == (0, ["restarted"]), job.output
 

@@ -117,3 +117,7 @@ def test_view_without_a_path_lists_captures_or_says_how_to_make_one(tmp_path):
     assert (nothing.returncode, "hangscope demo --tui" in nothing.stderr) == (2, True)
     saved = bundle.save(viewed.lock_chain(), tmp_path / "out")
     assert view().stdout == f"{saved.relative_to(tmp_path)}\n"
+
+
+def test_the_pages_own_markup_is_not_escaped():
+    assert "&amp;" not in to_html(diagnose(viewed.mismatch()))

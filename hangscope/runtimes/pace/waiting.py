@@ -6,7 +6,6 @@ work, so one that is late only because it waited elsewhere does no more than the
 
 from __future__ import annotations
 
-import bisect
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import pairwise
@@ -171,12 +170,13 @@ def _openers(track: Track, *, collectives_only: bool = False) -> dict[int, float
 
 def _by_step(spans: Sequence[Span], cuts: list[float]) -> list[float]:
     """Where spans overlap, the time counts once."""
-    waits, reached = [0.0] * (len(cuts) - 1), cuts[0]
+    waits, reached, step = [0.0] * (len(cuts) - 1), cuts[0], 0
     for start, end in sorted(spans):
-        start, end = max(start, reached), min(end, cuts[-1])
-        step = bisect.bisect(cuts, start) - 1
-        while start < end:
-            reached = min(end, cuts[step + 1])
-            waits[step] += reached - start
-            start, step = reached, step + 1
+        reached = start if start > reached else reached
+        while reached < end and reached < cuts[-1]:
+            while (cut := cuts[step + 1]) <= reached:
+                step += 1
+            until = end if end < cut else cut
+            waits[step] += until - reached
+            reached = until
     return waits
