@@ -59,6 +59,7 @@ def start_on_tpu(job, variables=V4_32, *, prefix=(), program=ASKS_FOR_DEVICES):
 
 # It tells of one GPU for each line of the file that $STAND_IN_GPUS names: its process, the
 # percentages for kernels and for memory, and its uncorrected errors, or minus NVML's error for it.
+# The one whose index is $HOT_GPU is throttled.
 _NVML = r"""
 #include <stdio.h>
 #include <stdlib.h>
@@ -94,6 +95,15 @@ int nvmlDeviceGetComputeRunningProcesses_v3(struct gpu *g, unsigned *size, unsig
 }
 int nvmlDeviceGetUtilizationRates(struct gpu *g, unsigned *out) {
     out[0] = g->kernel, out[1] = g->memory;
+    return 0;
+}
+static int is_hot(struct gpu *g) { return getenv("HOT_GPU") && g - gpus == atoi(getenv("HOT_GPU")); }
+int nvmlDeviceGetClockInfo(struct gpu *g, int kind, unsigned *out) {
+    *out = is_hot(g) ? 990 : 1980;
+    return 0;
+}
+int nvmlDeviceGetCurrentClocksThrottleReasons(struct gpu *g, unsigned long long *out) {
+    *out = is_hot(g) ? 0x20 : 0;
     return 0;
 }
 int nvmlDeviceGetTotalEccErrors(struct gpu *g, int kind, int since, unsigned long long *out) {

@@ -21,7 +21,7 @@ from hangscope.runtimes.pace.study import Study, study
 from hangscope.verdict import whereabouts
 
 _COLUMNS = 120
-_READING_SECONDS, _DUMPING_SECONDS = 1.0, 10.0  # a process's first dump imports for seconds
+_READING_SECONDS, _DUMPING_SECONDS = 1.0, 6.0  # a process's first dump imports for seconds
 _CAUGHT = {"rank-absent", "collective-stalled"}
 _TIMING = "TORCH_NCCL_ENABLE_TIMING=1"
 _DOINGS = {"loader": "waiting for its data loader", "garbage": "collecting garbage"}
@@ -38,21 +38,26 @@ def add_pace(diagnosis: Diagnosis, job: Job) -> None:
         return
     lateness = None if found.is_unproven else found.lateness
     is_running = found.is_current(0) or _was_dumped_by_turns(job) if job.is_post_mortem else True
+    doubt = ""
     if diagnosis.status == "hang" and not is_running:
-        is_as_ever = lateness and all(f.ranks == lateness.ranks for f in diagnosis.findings)
+        soon = f"they were dumped only {wording.duration(found.idle)} after their last operations"
+        doubt = f"{soon}, so the job may be running or hung"
         if not found.is_current(_DUMPING_SECONDS):
+            if found.is_current(5 * _DUMPING_SECONDS):
+                diagnosis.findings[0].evidence.append(f"{soon}; a job that runs can look the same")
             return
-        if not is_as_ever:
-            soon = (
-                f"they were dumped only {wording.duration(found.idle)} after their last operations"
-            )
-            diagnosis.findings[0].evidence.append(f"{soon}; a job that runs can look the same")
+        # Only where the late ranks are the missing ones is this what any of its steps looks like.
+        if not (lateness and all(not lateness.ranks - f.ranks for f in diagnosis.findings)):
+            diagnosis.findings, diagnosis.status = [], "inconclusive"
+            diagnosis.summary += f"; but {doubt}"
+            diagnosis.help = ["dump again in a minute, or attach to the job"]
             return
     if not (job.is_post_mortem or found.is_current(_READING_SECONDS)):
         return
     finding = _of_lateness(found, lateness, job) if lateness else _of_throttles(found, job)
     diagnosis.pace = _pace(found, lateness, finding)
     if finding:
+        finding.evidence += [doubt] * bool(doubt)
         whereabouts.annotate([finding], job)
         own = [f for f in diagnosis.findings if f.status == "slow" and f.ranks - finding.ranks]
         diagnosis.findings = [finding, *own]

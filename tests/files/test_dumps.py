@@ -154,3 +154,30 @@ def test_gives_data_frames(tmp_path):
 @pytest.mark.parametrize("trace", ["gpu_error_2nd", "lock_gil_1st"])
 def test_real_megatron_jobs_with_injected_faults(trace):
     assert blames(*SHARED.glob(f"nvrx/{trace}/_dump_*")) == ("hang", (ABSENT, [9, 14]))
+
+
+@pytest.mark.parametrize(
+    ("late", "seconds", "status", "blamed"),
+    [
+        (None, 3, "inconclusive", []),
+        (None, 60, "hang", [2]),
+        (2, 3, "slow", [2]),
+        (1, 3, "inconclusive", []),
+        (1, 60, "hang", [2]),
+    ],
+)
+def test_dumps_show_a_hang_only_some_time_after_the_last_step(
+    tmp_path, late, seconds, status, blamed
+):
+    dumps = Dumps(3, backend="gloo")
+    for _ in range(20):
+        dumps.issue(range(3))
+    dumps.issue([0, 1], state="scheduled")
+    for rank, entries in dumps.entries.items():
+        for step, entry in enumerate(entries, -20):
+            entry["time_created_ns"] = int((1.8e9 + step / 2 - 0.2 * (rank != late)) * 1e9)
+    for path in dumps.write(tmp_path).iterdir():
+        os.utime(path, (0, 1.8e9 + seconds))
+    analysis = hangscope.analyze(tmp_path)
+    ranks = [culprit["rank"] for finding in analysis.findings for culprit in finding["culprits"]]
+    assert (analysis.status, ranks) == (status, blamed)

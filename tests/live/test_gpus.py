@@ -53,6 +53,16 @@ def test_one_process_that_waits_for_its_gpu(script, tmp_path, state, status, cod
     assert (verdict.status, [finding["code"] for finding in verdict.findings]) == (status, codes)
 
 
+def test_a_late_rank_whose_gpu_is_throttled(ranks, tmp_path):
+    variables = {**gpu_variables(tmp_path), "HOT_GPU": "1"}
+    steps = "while True: time.sleep(0.1 + 0.1 * (rank == 1)); dist.all_reduce(x)"
+    job = ranks(WAITS_FOR_GPU.replace("driver.cuStreamSynchronize(None)", steps), env=variables)
+    cause = diagnose(job, variables, COMPUTES, COMPUTES, COMPUTES).cause
+    assert [(c["rank"], [c["host"]]) for c in cause["culprits"]] == [(1, cause["bad_hosts"])]
+    assert (cause["code"], cause["fault"]) == ("slow-rank", "gpu")
+    assert any("990 MHz" in note for note in cause["evidence"])
+
+
 def test_without_nvml_nothing_is_said_of_gpus(script, tmp_path):
     variables = gpu_variables(tmp_path)
     (tmp_path / "libnvidia-ml.so.1").write_text("no library")

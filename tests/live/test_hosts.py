@@ -329,3 +329,18 @@ def test_a_host_that_dies_under_a_running_job(network, new_job):
     verdict = network.diagnose("--hosts", "n[3-5]", "--host-timeout", 10)
     assert (verdict.status, verdict.blames) == ("hang", ("rank-absent", {1: None}))
     assert verdict.cause["summary"].endswith("n4 did not answer")
+
+
+def test_names_the_rank_that_slows_a_job(network, new_job):
+    program = """
+        for step in range(10**6):
+            step == 12 and ready()
+            time.sleep(0.2 * (rank == 2))  # culprit
+            time.sleep(0.2)
+            dist.all_reduce(x)
+    """
+    job = new_job().write(program, READY + TORCH + JOINED)
+    network.launch(job, ["n4", "n5"], 2).wait_ready(4)
+    verdict = network.diagnose("--hosts", "n[4-5]")
+    assert (verdict.blames, verdict.gaps) == (("slow-rank", {2: job.line()}), "")
+    assert verdict.json["job"]["hosts"] == ["n4", "n5"]

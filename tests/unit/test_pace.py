@@ -127,3 +127,11 @@ def test_published_traces(skew):
     assert worker.pace.slowdown == pytest.approx(1.97, abs=0.1)
     assert stage.summary.startswith("the last pipeline stage")
     assert all(len(finding.ranks) > 1 for finding in lengths.findings)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_two_hosts_that_are_late_by_turns_when_no_end_is_on_record(seed):
+    capture = paced(
+        16, lambda r, step: 0.3 * (r // 8 == step % 2), steps=12, noise=0.002, seed=seed
+    )
+    assert verdict(capture) == ("healthy", [])

@@ -86,6 +86,7 @@ def _by_records(
     is_doubtful = may_agree and max(map(abs, offsets.values()), default=0) > _BEYOND_CLOCKS
     if is_doubtful and (plain := Waits(tracks, meetings, {}).sheet()):
         found, plain.trusts_clocks = find_lateness(plain, starved), lateness is None
-        if found and (lateness is None or lateness.ranks == found.ranks):
+        # Two that are late by turns look like one that is late, if its clock is taken for slow.
+        if found is None or lateness is None or lateness.ranks == found.ranks:
             return plain, found
     return sheet, lateness
