@@ -13,6 +13,9 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from harness import Job, Verdict
 from planted import HEALTHY, SLOW, Plan, blamed
 
+# A dump does not show where a handle is awaited; nor, before torch 2.15, gloo's transfers.
+UNRECORDED = ("stage", "balanced stages", "handle", "overlapped")
+
 
 def judge(plan: Plan, verdict: Verdict) -> str:
     """The cost is right within a fifth of the time that is lost."""
@@ -29,7 +32,7 @@ def trial(plan: Plan) -> list[tuple[str, str, str]]:
         job = Job(Path(folder))
         try:
             verdicts = {"attach": plan.start(job).diagnose()}
-            if "stage" not in plan.kind:  # before torch 2.15, gloo records no transfers
+            if plan.kind not in UNRECORDED:
                 verdicts["dumps"] = plan.dumped(job)
             results = {how: judge(plan, verdict) for how, verdict in verdicts.items()}
             odd = [v.json["summary"] for h, v in verdicts.items() if v.status == "hang"]

@@ -97,7 +97,7 @@ int nvmlDeviceGetUtilizationRates(struct gpu *g, unsigned *out) {
     out[0] = g->kernel, out[1] = g->memory;
     return 0;
 }
-static int is_hot(struct gpu *g) { return getenv("HOT_GPU") && g - gpus == atoi(getenv("HOT_GPU")); }
+int is_hot(struct gpu *g) { return getenv("HOT_GPU") && g - gpus == atoi(getenv("HOT_GPU")); }
 int nvmlDeviceGetClockInfo(struct gpu *g, int kind, unsigned *out) {
     *out = is_hot(g) ? 990 : 1980;
     return 0;

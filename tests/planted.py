@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from harness import JOBS, PYTHON, Verdict, hangscope, meeting_point, wait_until
 
-SLOW = ("sleep", "spin", "loader", "seldom", "garbage", "buckets", "groups", "stage")
-HEALTHY = ("turns", "chance", "slight", "crowded", "balanced stages")
+SLOW = ("sleep", "spin", "loader", "seldom", "garbage", "buckets", "groups", "stage", "handle")
+HEALTHY = ("turns", "chance", "slight", "crowded", "balanced stages", "overlapped")
 _MARKS = {"spin": "# spin", "loader": "# loader", "garbage": "# garbage"}
 
 

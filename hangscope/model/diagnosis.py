@@ -140,6 +140,7 @@ class Diagnosis(Struct, kw_only=True):
     job: JobFacts = field(default_factory=JobFacts)
     incident: IncidentFacts | None = None
     pace: Pace | None = None
+    needs_more_steps: bool = False  # to tell whether a rank is always late
 
     @property
     def root_cause(self) -> Finding | None:

@@ -10,7 +10,8 @@ from msgspec import Struct
 # Its kind; its number in its group; when it was issued and seen to be complete, in seconds from
 # `History.ended`; and for how long it ran on the GPU. What is not known is NaN.
 ROW = struct.Struct("<HIfff")
-Occupation = Literal["work", "loader", "garbage", "collective", "transfer"]
+# An `overlap` is work while an asynchronous collective is under way.
+Occupation = Literal["work", "overlap", "loader", "garbage", "collective", "transfer"]
 
 
 class Line(Struct, frozen=True, array_like=True, gc=False):

@@ -17,7 +17,7 @@ from hangscope.model.ranks import RankSet
 from hangscope.model.timing import Line
 from hangscope.runtimes.pace.sheet import Sheet
 from hangscope.runtimes.pace.stragglers import Lateness, imbalance
-from hangscope.runtimes.pace.study import Study, study
+from hangscope.runtimes.pace.study import Study, study, suspect
 from hangscope.verdict import whereabouts
 
 _COLUMNS = 120
@@ -28,14 +28,26 @@ _DOINGS = {"loader": "waiting for its data loader", "garbage": "collecting garba
 _ADVICE = {
     "loader": "speed up its loading: see its disk and data, or raise `num_workers`",
     "garbage": "call `gc.disable()`, and `gc.collect()` on all ranks at the same step",
-    "work": "spread that work over the ranks, or move it to the background",
 }
+_SPREAD = "spread that work over the ranks, or move it to the background"
 
 
 def add_pace(diagnosis: Diagnosis, job: Job) -> None:
     is_open = _may_be_of_running_job(diagnosis, job) or diagnosis.status in ("healthy", "slow")
-    if not is_open or (found := study(job)) is None:
+    if not is_open:
         return
+    found = study(job)
+    if diagnosis.status == "healthy" and (rank := suspect(job, found)) is not None:
+        diagnosis.needs_more_steps = True
+        diagnosis.help.append(
+            f"the others have waited for rank {rank}, in too few steps to tell whether it slows "
+            "the job; attach again later, or with a longer --duration"
+        )
+    if found:
+        _judge_pace(diagnosis, found, job)
+
+
+def _judge_pace(diagnosis: Diagnosis, found: Study, job: Job) -> None:
     lateness = None if found.is_unproven else found.lateness
     is_running = found.is_current(0) or _was_dumped_by_turns(job) if job.is_post_mortem else True
     doubt = ""
@@ -242,7 +254,8 @@ def _stage(job: Job, ranks: RankSet) -> str:
     within = RankSet(r for own in groups if len(own) > 1 and not own - ranks for r in own)
     has_replicas = any(len(own) > 1 for own in groups)
     is_block = len(job.world) % len(ranks) == 0 and all(b == a + 1 for a, b in pairwise(ranks))
-    if within != ranks and (has_replicas or not is_block):
+    # One rank may as well be a link of a ring.
+    if len(ranks) == 1 or (within != ranks and (has_replicas or not is_block)):
         return ""
     if 0 in ranks:
         return "the first pipeline stage"
@@ -279,10 +292,12 @@ def _evidence(found: Study, lateness: Lateness, named: RankSet, job: Job) -> Ite
 
 
 def _advice(found: Study, job: Job, stage: str, *, is_on_gpu: bool) -> str:
-    if stage and not (found.place and found.place.occupation != "work"):
+    if stage and not (found.place and found.place.occupation in _ADVICE):
         return "move layers from that stage to the others"
+    if found.sheet.has_transfers and found.place and found.place.occupation not in _ADVICE:
+        return f"{_SPREAD}; if it is a pipeline stage, move layers from it to the others"
     if found.place:
-        return _ADVICE[found.place.occupation]
+        return _ADVICE.get(found.place.occupation, _SPREAD)
     if is_on_gpu:
         return "compare its inputs and its GPU with the others'"
     if job.is_post_mortem:

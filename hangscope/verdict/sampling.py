@@ -23,6 +23,7 @@ from hangscope.verdict.examination import STILL_SECONDS, diagnose, judge
 
 _SETTLING_SECONDS = 3.5
 _DOUBT_SECONDS = 5.0
+_STEPS_SECONDS = 12.0
 _GPU_DOUBT_SECONDS = 15.0  # one step of a large model can keep Python waiting for long
 
 
@@ -39,6 +40,8 @@ def needs_more_samples(
     if diagnosis.status == "hang" and cause and cause.confidence == "possible":
         on_gpu = any(call.operation == DEVICE for lead in leads if (call := held_call(lead)))
         return watched < (_GPU_DOUBT_SECONDS if on_gpu else _DOUBT_SECONDS)
+    if diagnosis.needs_more_steps:
+        return watched < _STEPS_SECONDS
     is_unsettled = diagnosis.pace is not None and not diagnosis.pace.is_settled
     if is_unsettled or (diagnosis.status == "inconclusive" and leads):
         return watched < _DOUBT_SECONDS

@@ -1,6 +1,6 @@
 """A gloo job whose steps take BASE seconds, and in which rank LATE loses DELAY more, on average.
 
-Its arguments are one JSON object. When a file `dump` appears, each rank dumps its recorder.
+$PLAN is one JSON object. When a file `dump` appears, each rank dumps its recorder.
 """
 
 import gc
@@ -117,6 +117,10 @@ for step in range(10**6):
         dist.all_reduce(x, group=within)
         time.sleep(BASE / 2)
         dist.all_reduce(x, group=across)
+    elif KIND in ("handle", "overlapped"):
+        work = dist.all_reduce(x, async_op=True)
+        time.sleep(BASE + DELAY * (KIND == "overlapped" and rank != LATE))
+        work.wait()
     elif "stage" in KIND:
         for _ in range(4):
             rank < 2 or dist.recv(x, rank - 2)

@@ -8,7 +8,7 @@ from planted import HEALTHY, SLOW, Plan, blamed
 
 import hangscope as library
 
-QUICK = ("seldom", "groups", "turns")
+QUICK = ("seldom", "groups", "turns", "overlapped")
 KINDS = [
     pytest.param(kind, marks=[] if kind in QUICK else pytest.mark.long) for kind in SLOW + HEALTHY
 ]
@@ -25,6 +25,12 @@ def test_a_planted_delay(new_job, kind):
     if plan.culprits:
         assert verdict.cause["culprits"][0]["line"] == plan.line(job)
     assert Verdict(hangscope("analyze", job.out, "--json")).json == verdict.json
+
+
+@pytest.mark.long
+def test_a_job_that_has_just_begun_is_watched_until_it_shows(new_job):
+    job = Plan("sleep", base=0.5, delay=0.25, steps=1).start(new_job())
+    assert blamed(job.diagnose()) == [1]
 
 
 def test_in_python_and_in_the_other_formats(new_job):

@@ -74,7 +74,7 @@ def _occupation(library: Sequence[Frame], is_held: bool, is_collecting: bool) ->
     if is_collecting:
         return "garbage"
     called = next((OPERATIONS.get(bare_name(f)) for f in library if C10D.matches(f)), None)
-    if called in ("send", "recv", "transfer"):
+    if called in ("send", "recv", "transfer", "monitored_barrier"):
         return "transfer"
     if _LOADER.find(library):
         return "loader"

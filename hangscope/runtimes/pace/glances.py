@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
+from statistics import median_high
 from typing import NamedTuple
 
 from hangscope.analyzers.job import Job
@@ -15,6 +16,7 @@ ENOUGH_SECONDS = 4.0
 _PARTS = 6
 _FEWEST_TICKS = 3
 _MOST_COMPARED = 64
+_WAITS: tuple[Occupation, ...] = ("collective", "transfer")
 
 
 class Place(NamedTuple):
@@ -25,16 +27,24 @@ class Place(NamedTuple):
 
 
 def _spots(job: Job, process: Process) -> list[Spot]:
-    """The handle of an `isend` or `irecv` is waited on in C++, which leaves no frame."""
+    """A handle is waited on in C++, which leaves no frame; and before that, its rank works on."""
+    kinds = process.history.kinds if process.history else []
+    issuing = {kind.line for kind in kinds}
+    is_blocking = bool(kinds) and None not in issuing and blocks(process)
 
-    def is_wait(line: Line) -> bool:
+    def corrected(spot: Spot) -> Spot:
+        line, is_pending = spot.line, spot.occupation == "collective"
         site = job.site(process, Frame(line.file, line.line, line.function))
-        return site is not None and ".wait()" in site.text
+        has_left = is_pending and is_blocking and line not in issuing
+        if (has_left or spot.occupation == "work") and site and ".wait()" in site.text:
+            return Spot(line, "transfer")
+        return Spot(line, "overlap") if has_left else spot
 
-    spots = process.profile.spots if process.profile else []
-    return [
-        Spot(s.line, "transfer") if s.occupation == "work" and is_wait(s.line) else s for s in spots
-    ]
+    return list(map(corrected, process.profile.spots if process.profile else []))
+
+
+def blocks(process: Process) -> bool:
+    return not any(group.is_queued for group in process.groups)
 
 
 def _shares(job: Job, process: Process) -> dict[Spot, float]:
@@ -50,13 +60,25 @@ def _shares(job: Job, process: Process) -> dict[Spot, float]:
     return shares
 
 
-def waits_in_transfers(job: Job, ranks: Sequence[Process]) -> bool:
+def _share(job: Job, process: Process, occupations: Collection[Occupation]) -> float:
+    return sum(share for s, share in _shares(job, process).items() if s.occupation in occupations)
+
+
+def escapes_records(job: Job, ranks: Sequence[Process], *, has_transfers: bool) -> bool:
+    """Whether ranks wait where the records do not say, or work where these say that they wait."""
+    unseen: list[Occupation] = ["overlap"] if has_transfers else ["overlap", "transfer"]
     some = ranks[:: len(ranks) // _MOST_COMPARED + 1]
-    return any(
-        sum(share for spot, share in _shares(job, p).items() if spot.occupation == "transfer")
-        > 0.05
-        for p in some
+    return any(_share(job, p, unseen if p.history else _WAITS) > 0.05 for p in some)
+
+
+def least_waiting(job: Job, ranks: Sequence[Process]) -> int | None:
+    """The rank that waits clearly less than most."""
+    shares = {p.rank or 0: _share(job, p, _WAITS) for p in ranks if p.profile}
+    least, usual = (
+        min(shares, key=shares.__getitem__, default=0),
+        median_high(shares.values() or [0]),
     )
+    return least if shares and shares[least] + 0.1 < usual else None
 
 
 def sheet_of(job: Job, ranks: Sequence[Process]) -> Sheet | None:
@@ -66,11 +88,13 @@ def sheet_of(job: Job, ranks: Sequence[Process]) -> Sheet | None:
         return None
     part, waits = min(profile.seconds for profile in profiles) / _PARTS, {}
     for process, profile in zip(ranks, profiles, strict=True):
-        held = [spot.occupation in ("collective", "transfer") for spot in _spots(job, process)]
+        held = [spot.occupation in _WAITS for spot in _spots(job, process)]
         size = len(profile.ticks) / _PARTS
         pieces = (profile.ticks[round(i * size) : round((i + 1) * size)] for i in range(_PARTS))
         seen = ([held[tick] for tick in piece if tick < len(held)] for piece in pieces)
         waits[process.rank or 0] = [part * sum(own) / max(len(own), 1) for own in seen]
+    if max(map(sum, waits.values())) > 0.97 * part * _PARTS:  # no step was seen to end
+        return None
     return Sheet([part] * _PARTS, waits, "glances", has_transfers=True)
 
 
@@ -87,7 +111,7 @@ def place_of(job: Job, late: Process, others: Collection[Process], excess: float
     shares = _shares(job, late)
     shown = {_likeness(spot): spot for spot in sorted(shares, key=shares.__getitem__)}
     for spot, share in shares.items():
-        own[_likeness(spot)] += share * (spot.occupation not in ("collective", "transfer"))
+        own[_likeness(spot)] += share * (spot.occupation not in _WAITS)
     if (best := max(own, key=lambda key: own[key] - usual[key], default=None)) is None:
         return None
     more = own[best] - usual[best]
@@ -100,4 +124,4 @@ def _likeness(spot: Spot) -> object:
     """A collection can begin at any line."""
     line = spot.line
     where = (line.file.rpartition("/")[2], line.line) if spot.occupation != "garbage" else None
-    return where, spot.occupation
+    return where, "work" if spot.occupation == "overlap" else spot.occupation

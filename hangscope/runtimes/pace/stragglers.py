@@ -13,7 +13,7 @@ from hangscope.runtimes.pace.sheet import Sheet
 
 LEAST_SLOWDOWN = 1.1
 _LEAST_SHARE = 1 - 1 / LEAST_SLOWDOWN
-_FEWEST_STEPS, _FEWEST_DELAYS = 6, 3
+FEWEST_STEPS, _FEWEST_DELAYS = 6, 3
 _CHANCE = 0.002
 _NEARBY_STEPS = 20
 
@@ -38,7 +38,7 @@ class Lateness:
 
 def find_lateness(sheet: Sheet, starved: Mapping[int, float]) -> Lateness | None:
     """`starved` is the share of its time for which each rank lacked a core."""
-    if len(sheet.steps) < _FEWEST_STEPS:
+    if len(sheet.steps) < FEWEST_STEPS:
         return None
     extra = {
         rank: [usual - wait for usual, wait in zip(sheet.usual, waits, strict=True)]

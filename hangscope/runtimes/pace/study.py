@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf
+from statistics import median
 
 from hangscope.analyzers.job import Job
 from hangscope.model.capture import Process
 from hangscope.runtimes.pace import clocks, glances, throttling
 from hangscope.runtimes.pace.glances import Place
 from hangscope.runtimes.pace.sheet import Sheet
-from hangscope.runtimes.pace.stragglers import Lateness, find_lateness
+from hangscope.runtimes.pace.stragglers import FEWEST_STEPS, Lateness, find_lateness
 from hangscope.runtimes.pace.throttling import Throttle
 from hangscope.runtimes.pace.tracks import Track, collectives
 from hangscope.runtimes.pace.waiting import Waits
@@ -27,6 +28,7 @@ class Study:
     throttles: dict[int, Throttle]  # by rank
     is_unproven: bool  # the lateness is that of a CPU, whose GPU may have had work meanwhile
     is_settled: bool
+    unsure: int | None  # a rank that was late, in too short a watch
     idle: float  # the most seconds for which a rank had issued nothing when its record was taken
 
     def is_current(self, slack: float) -> bool:
@@ -41,16 +43,17 @@ def study(job: Job) -> Study | None:
         return None
     starved = {p.rank or 0: p.profile.starved for p in ranks if p.profile}
     sheet, lateness = _by_records(ranks, starved)
-    is_settled = True
-    is_blocking = not any(group.is_queued for group in ranks[0].groups)
-    if (
-        is_blocking
-        and not (sheet and sheet.has_transfers)
-        and glances.waits_in_transfers(job, ranks)
+    is_settled, unsure = True, None
+    has_transfers = bool(sheet and sheet.has_transfers)
+    if glances.blocks(ranks[0]) and glances.escapes_records(
+        job, ranks, has_transfers=has_transfers
     ):
+        # Within one step, stages work by turns.
+        enough = max(glances.ENOUGH_SECONDS, 2 * median(sheet.steps) / sheet.merged if sheet else 0)
         sheet = glances.sheet_of(job, ranks)
         lateness = find_lateness(sheet, starved) if sheet else None
-        is_settled = sheet is None or sum(sheet.steps) >= glances.ENOUGH_SECONDS
+        is_settled = sheet is None or sum(sheet.steps) >= enough
+        unsure = lateness.worst if lateness and not is_settled else None
         lateness = lateness if is_settled else None
     if sheet is None:
         return None
@@ -69,7 +72,20 @@ def study(job: Job) -> Study | None:
         )
     idles = (process.history.idle for process in ranks if process.history)
     idle = max((inf if idle is None or idle < -1 else idle for idle in idles), default=0.0)
-    return Study(sheet, lateness, place, throttles, is_unproven, is_settled, idle)
+    return Study(sheet, lateness, place, throttles, is_unproven, is_settled, unsure, idle)
+
+
+def suspect(job: Job, found: Study | None) -> int | None:
+    """A rank that was waited for, where too few steps are on record to tell if it always is."""
+    ranks = list(job.ranks.values())
+    if found is None:
+        is_whole = len(ranks) >= max(len(job.world), 2) and all(p.history for p in ranks)
+        return glances.least_waiting(job, ranks) if is_whole else None
+    sheet = found.sheet
+    if len(sheet.steps) >= FEWEST_STEPS:
+        return found.unsure
+    least = min(sheet.waits, key=lambda rank: sum(sheet.waits[rank]))
+    return least if sum(sheet.usual) - sum(sheet.waits[least]) > sum(sheet.steps) / 11 else None
 
 
 def _by_records(
