@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from catalogue.nccl import nccl
 from harness import Verdict, hangscope
 from planted import HEALTHY, SLOW, Plan, blamed
 
@@ -56,3 +57,33 @@ def test_in_python_and_in_the_other_formats(new_job):
 def test_attach_from_python_refuses_as_the_command_does():
     with pytest.raises(library.HangscopeError, match="4194304"):
         library.attach(4194304)
+
+
+ON_GPUS = """
+    cpu, gpu, more = time.sleep, lambda s: torch.cuda._sleep(int(1e9 * s)), 0.15 * (rank == 1)
+    for step in range(10**6):
+        step == 16 and ready()
+        {}
+        {}
+        dist.all_reduce(x)
+        {}
+"""
+SELDOM = "step % 8 or wait()"
+STEPS = {
+    "a late CPU": ([1], False, "cpu(0.2 + more)", "gpu(0.01)", "wait()"),
+    "a slow GPU": ([1], True, "", "gpu(0.2 + more)", "wait()"),
+    "a slow GPU that each waits for": ([1], False, "gpu(0.2 + more)", "x[0].item()", "wait()"),
+    "a CPU whose GPU has a queue": ([], False, "cpu(more)", "gpu(0.3)", SELDOM),
+    "the same, timed": ([], True, "cpu(more)", "gpu(0.3)", SELDOM),
+    "a CPU whose GPU is at work": ([], False, "gpu(0.3)", "cpu(more)", "wait()"),
+    "one that logs the loss": ([], False, "gpu(0.3)", "rank and x[0].item()", "wait()"),
+}
+
+
+@pytest.mark.nccl
+@pytest.mark.parametrize("name", STEPS)
+def test_on_nccl(new_job, monkeypatch, name):
+    culprits, is_timed, *lines = STEPS[name]
+    monkeypatch.setenv("TORCH_NCCL_ENABLE_TIMING", str(int(is_timed)))
+    verdict = nccl(name, None, (), ON_GPUS.format(*lines), ranks=2).start(new_job()).diagnose()
+    assert (verdict.status, blamed(verdict)) == ("slow" if culprits else "healthy", culprits)

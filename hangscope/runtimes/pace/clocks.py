@@ -55,7 +55,7 @@ class _Side:
         issued = series.columns("issued")
         self.first = list(map(min, *issued)) if len(issued) > 1 else issued[0]
         self.completed = [track.completed[index] for index in indices]
-        self.lag = track.history.lag
+        self.lag, self.notices_late = track.history.lag, track.notices_late
         kinds = track.history.kinds
         self.is_shared = [kinds[track.kinds[index]].name in SYNCHRONISING for index in indices]
         self.is_queued = track.is_queued[track.kinds[indices[0]]]
@@ -77,6 +77,8 @@ def _difference(side: _Side, reference: _Side) -> tuple[float, float, float]:
     if differences := [a - b for a, b, is_shared in ends if is_shared and not isnan(a - b)]:
         # They leave together. Noticing that takes a while, which evens out over many.
         doubt = max(side.lag, reference.lag) * max(len(differences) ** -0.5 / 2, 0.1)
+        if side.notices_late or reference.notices_late:
+            doubt = max(doubt, min(usual / 2, 1.0))
         return median(differences) - doubt, median(differences) + doubt, likeliest
     # Nobody issues an operation before all have issued the one in which it was held.
     held = [

@@ -16,7 +16,7 @@ class Sheet:
     steps: list[float]  # how long each took; one may stand for several short ones
     waits: dict[int, list[float]]  # by rank
     source: Source
-    # Of the waits that follow from `issues`, the share that no work on a GPU can have hidden.
+    # Of the waits that follow from `issues`, the share by which they outlast their operations.
     sure_share: float = 1.0
     trusts_clocks: bool = False
     has_transfers: bool = False

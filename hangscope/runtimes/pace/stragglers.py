@@ -12,7 +12,7 @@ from hangscope.model.ranks import RankSet
 from hangscope.runtimes.pace.sheet import Sheet
 
 LEAST_SLOWDOWN = 1.1
-_LEAST_SHARE = 1 - 1 / LEAST_SLOWDOWN
+LEAST_SHARE = 1 - 1 / LEAST_SLOWDOWN
 FEWEST_STEPS, _FEWEST_DELAYS = 6, 3
 _CHANCE = 0.002
 _NEARBY_STEPS = 20
@@ -62,7 +62,7 @@ def _onset(extra: Sequence[float], steps: Sequence[float]) -> tuple[float, int]:
     """How much it stands out over the latest steps, and from which on. A single delay does not."""
     most = sorted(extra)[-_FEWEST_DELAYS]
     gains = [
-        min(e, most) - min(step, most / _LEAST_SHARE) * _LEAST_SHARE / 2
+        min(e, most) - min(step, most / LEAST_SHARE) * LEAST_SHARE / 2
         for e, step in zip(extra, steps, strict=True)
     ]
     gain, count = max(zip(accumulate(reversed(gains)), range(1, len(gains) + 1), strict=True))
@@ -97,7 +97,7 @@ def _lateness(
         return None
     others = [rank for rank in extra if rank not in late]
     cost = totals[worst] - max(0.0, *(totals[rank] for rank in others))
-    if cost - _by_crowding(worst, others, starved) * seconds < _LEAST_SHARE * seconds:
+    if cost - _by_crowding(worst, others, starved) * seconds < LEAST_SHARE * seconds:
         return None
     latest = [max(extra[rank][step] for rank in others) for step in range(count)]
     rivals = [
@@ -148,7 +148,7 @@ def _typical(steps: Sequence[float], chosen: Sequence[int]) -> float:
 def _by_crowding(worst: int, others: Sequence[int], starved: Mapping[int, float]) -> float:
     """Where all lack cores, which gets fewest is the scheduler's whim."""
     usual = median([starved[rank] for rank in others if rank in starved] or [0.0])
-    return max(starved.get(worst, 0.0) - usual, 0.0) if usual > _LEAST_SHARE else 0.0
+    return max(starved.get(worst, 0.0) - usual, 0.0) if usual > LEAST_SHARE else 0.0
 
 
 def _is_beyond_chance(delays: int, rivals: Sequence[int], onset: int, chance: float) -> bool:

@@ -9,10 +9,10 @@ from statistics import median
 
 from hangscope.analyzers.job import Job
 from hangscope.model.capture import Process
-from hangscope.runtimes.pace import clocks, glances, throttling
+from hangscope.runtimes.pace import clocks, glances, queues, throttling
 from hangscope.runtimes.pace.glances import Place
 from hangscope.runtimes.pace.sheet import Sheet
-from hangscope.runtimes.pace.stragglers import FEWEST_STEPS, Lateness, find_lateness
+from hangscope.runtimes.pace.stragglers import FEWEST_STEPS, LEAST_SHARE, Lateness, find_lateness
 from hangscope.runtimes.pace.throttling import Throttle
 from hangscope.runtimes.pace.tracks import Track, collectives
 from hangscope.runtimes.pace.waiting import Waits
@@ -64,11 +64,7 @@ def study(job: Job) -> Study | None:
         place = glances.place_of(job, late, others, lateness.share)
         is_settled = place is not None or not late.profile or lateness.worst in throttles
         is_unproven = sheet.source == "issues" and not (
-            sheet.sure_share > 0.5
-            or lateness.lengthens_steps
-            or (place and place.occupation == "loader")
-            or lateness.worst in throttles
-            or throttling.idles_more(job, late, others, lateness.share)
+            lateness.worst in throttles or queues.costs_time(job, sheet, lateness, others, place)
         )
     idles = (process.history.idle for process in ranks if process.history)
     idle = max((inf if idle is None or idle < -1 else idle for idle in idles), default=0.0)
@@ -85,7 +81,8 @@ def suspect(job: Job, found: Study | None) -> int | None:
     if len(sheet.steps) >= FEWEST_STEPS:
         return found.unsure
     least = min(sheet.waits, key=lambda rank: sum(sheet.waits[rank]))
-    return least if sum(sheet.usual) - sum(sheet.waits[least]) > sum(sheet.steps) / 11 else None
+    lost = sum(sheet.usual) - sum(sheet.waits[least])
+    return least if lost > sum(sheet.steps) * LEAST_SHARE else None
 
 
 def _by_records(

@@ -51,15 +51,3 @@ def throttles(job: Job, ranks: Sequence[Process]) -> dict[int, Throttle]:
         if bit and (ratio >= LEAST_SLOWDOWN if ratio else bit & _SURE):
             found[rank] = Throttle(gpu, _REASONS[bit], ratio)
     return found if len(found) < len(used) else {}
-
-
-def idles_more(job: Job, late: Process, others: Sequence[Process], share: float) -> bool:
-    """Whether its GPU has nothing to do for much of that share of the time, and theirs have."""
-
-    def busy(process: Process) -> list[float]:
-        return [
-            fmean(g.kernel_percent) / 100 for g in gpus_of(job.main(process)) if g.kernel_percent
-        ]
-
-    own, usual = busy(late), [share for process in others[:64] for share in busy(process)]
-    return bool(own and usual) and median(usual) - own[0] >= share / 2

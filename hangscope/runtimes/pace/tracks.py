@@ -6,6 +6,7 @@ import bisect
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import isnan
 from operator import itemgetter
 
@@ -13,6 +14,7 @@ from hangscope.model.capture import Process
 from hangscope.model.timing import ROW, History
 
 TRANSFERS = ("send", "recv", "transfer")
+_AT_ONCE = 0.005  # seconds
 
 
 class Track:
@@ -31,6 +33,13 @@ class Track:
         groups = {group.name: group for group in process.groups}
         self.groups = [groups.get(kind.group) for kind in history.kinds]  # by kind
         self.is_queued = [bool(group and group.is_queued) for group in self.groups]
+
+    @cached_property
+    def notices_late(self) -> bool:
+        """Since torch 2.15, NCCL's completions are noticed by the next call, or once a second."""
+        pairs = zip(self.completed[-40:], self.issued[-40:][1:], strict=False)
+        hits = [abs(end - then) < _AT_ONCE for end, then in pairs if not isnan(end)]
+        return any(self.is_queued) and sum(hits) > len(hits) / 4
 
     @property
     def clock(self) -> Hashable:

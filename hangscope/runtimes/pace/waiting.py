@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import pairwise
-from math import isnan, nan
+from math import frexp, inf, isnan, nan
+from operator import sub
 from statistics import median, median_low
 
 from hangscope.runtimes.pace.sheet import Sheet
@@ -42,7 +43,8 @@ class Waits:
         return [[at - shift for at in column] if shift else column for column, shift in pairs]
 
     def _meet(self, series: Series) -> None:
-        met = list(map(max, *self._shifted(series, "issued")))
+        issued = self._shifted(series, "issued")
+        met = list(map(max, *issued))
         first = series.tracks[0]
         is_queued = first.is_queued[first.kinds[series.indices[0][0]]]
         rests = [0.0] * len(met)
@@ -51,8 +53,9 @@ class Waits:
             durations = series.columns("durations")
             if not isnan(sum(column[len(column) // 2] for column in durations)):
                 return self._time(series, met, ended, durations)
-            lag = first.history.lag / 2
-            rests = [end - at - lag for end, at in zip(ended, met, strict=True)]
+            kinds = [first.kinds[index] for index in series.indices[0]]
+            leads = list(map(sub, met, map(min, *issued)))
+            rests = _rests(kinds, leads, list(map(sub, ended, met)))
         for track, indices in zip(series.tracks, series.indices, strict=True):
             own, rest = self._met[track], self._rest[track]
             for index, at, after in zip(indices, met, rests, strict=True):
@@ -145,6 +148,17 @@ class Waits:
             has_transfers=any(series.is_transfer for series in self._all),
             merged=stride,
         )
+
+
+def _rests(kinds: list[int], leads: list[float], noticed: list[float]) -> list[float]:
+    """How long each took once all had issued it. Ends are noticed late, so the soonest tells,
+    among those of its kind whose first rank was about as far ahead."""
+    likes = [(kind, frexp(max(lead, 1e-3))[1]) for kind, lead in zip(kinds, leads, strict=True)]
+    alike = defaultdict(list)
+    for like, after in zip(likes, noticed, strict=True):
+        alike[like].append(inf if isnan(after) else after)
+    soonest = {like: sorted(own)[len(own) // 20] for like, own in alike.items()}
+    return [soonest[like] for like in likes]
 
 
 def _openers(track: Track, *, collectives_only: bool = False) -> dict[int, float]:
