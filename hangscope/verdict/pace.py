@@ -150,7 +150,9 @@ def _shares(sheet: Sheet, steps: range) -> dict[int, bytes]:
 
 
 def _amount(slowdown: float) -> str:
-    return f"by {slowdown - 1:.0%}" if slowdown < 1.95 else f"{slowdown:.1f}-fold"
+    if slowdown < 1.95:
+        return f"by {slowdown - 1:.0%}"
+    return f"{slowdown:.1f}-fold" if slowdown < 10 else f"{slowdown:,.0f}-fold"
 
 
 def _seconds(seconds: float) -> str:

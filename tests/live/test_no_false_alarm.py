@@ -9,7 +9,6 @@ from hangscope.verdict import diagnose
 ADVANCING = {
     "always in one collective": "while True: dist.all_reduce(x)",
     "always in one transfer": "while True: dist.send(x, 1) if rank == 0 else dist.recv(x, 0)",
-    "a straggler": "while True: time.sleep(0.4 * rank); dist.barrier()",
     "a listener thread": """
         import threading
         side = dist.new_group([0, 1])
@@ -39,6 +38,15 @@ def test_is_healthy(ranks, name):
     job = ranks(ADVANCING[name], 2, prelude=JOINED + "ready()\n")
     verdict = job.diagnose()
     assert (verdict.status, verdict.findings, verdict.exit_code) == ("healthy", [], 0), verdict
+
+
+def test_a_straggler_is_slow(ranks):
+    job = ranks(
+        "while True: time.sleep(0.4 * rank); dist.barrier()", 2, prelude=JOINED + "ready()\n"
+    )
+    verdict = job.diagnose()
+    assert (verdict.status, verdict.cause["code"], verdict.exit_code) == ("slow", "slow-rank", 0)
+    assert [culprit["rank"] for culprit in verdict.cause["culprits"]] == [1]
 
 
 @pytest.mark.parametrize("name", SLOW)
