@@ -77,7 +77,8 @@ class ThreadNode(Node):
         crash = self.process.crash
         if crash is None or not self.is_main or _OWN_CONNECTION.search(crash.kind):
             return False
-        return any(error.search(crash.message) for error in self.job.rules.peer_errors)
+        said = f"{crash.kind}: {crash.message}"
+        return any(error.search(said) for error in self.job.rules.peer_errors)
 
     @property
     def is_alive(self) -> bool:

@@ -57,6 +57,8 @@ def _judge_pace(diagnosis: Diagnosis, found: Study, job: Job) -> None:
         if not found.is_current(_DUMPING_SECONDS):
             if found.is_current(5 * _DUMPING_SECONDS):
                 diagnosis.findings[0].evidence.append(f"{soon}; a job that runs can look the same")
+                for caught in diagnosis.findings:
+                    caught.confidence = "possible"
             return
         # Only where the late ranks are the missing ones is this what any of its steps looks like.
         if not (lateness and all(not lateness.ranks - f.ranks for f in diagnosis.findings)):

@@ -52,6 +52,8 @@ def summary(job: Job) -> str:
         return "these stacks show no rank that the others wait for"
     if job.has_dumps:
         return "these dumps show no operation that is held up"
+    if job.has_logged("preempted"):
+        return "Slurm preempted the job, and no rank had said that it waited"
     if job.has_logged("trouble", "traceback", "died", "failed", "cancelled"):
         return "these files tell of errors, and of no wait that hangscope recognises"
     return "hangscope recognises nothing in these files that tells of a hang"

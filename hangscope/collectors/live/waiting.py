@@ -56,7 +56,8 @@ def read_waits(
     tids = {ident: thread.tid for ident, thread in threads.items()}
     parent = member.stat.parent if member.stat.is_fork else None
     locks = LockReader(python, tids, look.tids, parent, sites_of)
-    tasks.sample(look, locks)
+    with contextlib.suppress(*UNEXPECTED):  # a frame may be freed as it is read
+        tasks.sample(look, locks)
     note_waits(stacks, locks, wants_holds=wants_holds)
 
     for note in _READERS:

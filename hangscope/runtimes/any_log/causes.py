@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -15,10 +14,10 @@ from hangscope.analyzers.thread import ThreadNode
 from hangscope.frameworks import WORKER_WAITS
 from hangscope.model.capture import LogEvent
 from hangscope.model.diagnosis import Status
+from hangscope.runtimes.any_log.logs import TIMEOUT
 
 _FEW = 4  # ranks are odd only if they are at most one in this many, or one of three
 _EARLY_SECONDS = 30
-_TIMEOUT = re.compile(r"Timeout|[Tt]imed out|DEADLINE_EXCEEDED")
 _ATTACH = "next time, run `hangscope attach PID` while it hangs"
 
 
@@ -31,7 +30,7 @@ def review_files(inquiry: Inquiry) -> list[Cause] | None:
     cause = _at_an_alarm(job) or (None if graph.meetings else _odd_rank(job, is_stalled))
     if not (cause or causes):
         cause = _in_native_wait(job) or _in_framework_wait(job)
-        cause = cause or _time_limit(job) or _in_plain_words(job)
+        cause = cause or _time_limit(job) or _in_plain_words(job) or _cancelled_in_silence(job)
     return [cause] if cause else None
 
 
@@ -126,12 +125,17 @@ def _if_few(odd: Sequence[ThreadNode], among: int, how: str, *, is_telling: bool
 
 
 def _behind(last: dict[ThreadNode, LogEvent]) -> _Odd:
-    steps = {lead: int(e.fields["step"]) for lead, e in last.items() if "step" in e.fields}
+    steps = {
+        lead: (int(event.fields.get("epoch", 0)), int(event.fields["step"]))
+        for lead, event in last.items()
+        if "step" in event.fields
+    }
     if len(steps) < len(last):
         return None
     lowest, highest = min(steps.values()), max(steps.values())
     odd = [lead for lead, step in steps.items() if step == lowest < highest]
-    how = f"stopped at step {lowest}, and the others reached {highest}"
+    reached = highest[1] if lowest[0] == highest[0] else f"epoch {highest[0]}"
+    how = f"stopped at step {lowest[1]}, and the others reached {reached}"
     return _if_few(odd, len(last), how, is_telling=True)
 
 
@@ -168,9 +172,22 @@ def _time_limit(job: Job) -> Cause | None:
     )
 
 
+def _cancelled_in_silence(job: Job) -> Cause | None:
+    if not (events := job.events("cancelled")) or not clocks.is_long_silent(job):
+        return None
+    return Cause(
+        "no-progress",
+        "possible",
+        [],
+        lambda *_: "the job was cancelled long after its last step",
+        evidence=[quote(events[0])],
+        help=[_ATTACH],
+    )
+
+
 def _in_plain_words(job: Job) -> Cause | None:
     """A wait that gave up is a fact. Whose fault it was, unknown words cannot say."""
-    raised = [event for event in job.events("traceback") if _TIMEOUT.search(event.text)]
+    raised = [event for event in job.events("traceback") if TIMEOUT.search(event.text)]
     if not (said := raised or job.events("stall")):
         return None
     return Cause(

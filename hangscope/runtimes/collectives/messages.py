@@ -32,6 +32,24 @@ MEANINGS = [
     _TIMED_OUT,
     _TIMED_OUT._replace(kind="gave up"),
     Meaning(
+        "garbled",
+        Weight.OVER_SUSPECTS,
+        "collective-mismatch",
+        "failed",
+        "likely",
+        "a collective of objects received nonsense, as when other ranks are in another collective",
+        "make the same collectives on every rank; TORCH_DISTRIBUTED_DEBUG=DETAIL names the odd one",
+    ),
+    Meaning(
+        "aborted",
+        Weight.OVER_NAMELESS,
+        "rank-exited",
+        "failed",
+        "likely",
+        "a rank died of a {exception}, and the log does not say which",
+        "fix that error; the timeouts of other ranks follow from it",
+    ),
+    Meaning(
         "not met",
         Weight.TIMEOUT,
         "rendezvous-incomplete",
@@ -57,6 +75,15 @@ MEANINGS = [
         "possible",
         "a rank lost a peer, and the log does not say which",
         "look for the rank that ended first, in the logs of all hosts",
+    ),
+    Meaning(
+        "peer failed",
+        Weight.ECHO,
+        "rank-exited",
+        "failed",
+        "likely",
+        "a checkpoint failed on other ranks, which the error lists",
+        "see the logs of those ranks",
     ),
 ]
 

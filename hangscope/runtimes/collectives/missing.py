@@ -9,10 +9,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from hangscope.analyzers import wording
+from hangscope.analyzers.call import DEVICE
 from hangscope.analyzers.cause import LET_IT_FINISH, Cause
 from hangscope.analyzers.context import waiting_meeting
 from hangscope.analyzers.graph import Absentee, Meeting, WaitGraph
 from hangscope.analyzers.job import Job
+from hangscope.analyzers.meanings import quote
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.node import Node
 from hangscope.analyzers.runtime import Inquiry
@@ -118,6 +120,8 @@ def _suspects(silent: Sequence[Party], job: Job, graph: WaitGraph) -> list[Party
     # Where most ranks are unheard, each of them may wait for another.
     heard = {node.rank for node in graph.waits if isinstance(node, ThreadNode)}
     is_enough = 2 * len(heard) >= len(job.world) or _has_only_lost_peers(job)
+    # One voice, in an unknown call, does not even show that the silent rank has a part in it.
+    is_enough &= len(heard) > 1 or any(m.call.operation != DEVICE for m in graph.meetings)
     return [party for party in silent if party in chosen] if is_few and is_enough else []
 
 
@@ -166,6 +170,9 @@ def _about_silence(suspects: Sequence[Party]) -> Iterator[str]:
     yield f"{them} {alive}probably never entered it; these files cannot confirm that"
     if "watchdog stuck" in events:
         yield "its NCCL watchdog was stuck too, as it is behind a CUDA call or a held GIL"
+    logs = (party.process.log for party in suspects[:1] if isinstance(party, ThreadNode))
+    errors = [e for log in logs for e in log if e.kind in ("traceback", "trouble", "stall")]
+    yield from (f"its last complaint, {quote(event)}" for event in errors[-1:])
 
 
 def undecided(meetings: Sequence[Meeting], candidates: Sequence[Party], job: Job) -> Cause:

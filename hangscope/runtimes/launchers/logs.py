@@ -50,12 +50,22 @@ FORMS = [
     Form("out of memory", "oom_kill event"),
     Form("out of memory", "oom-kill event"),
     Form("time limit", "DUE TO TIME LIMIT"),
+    Form("job ended", "*** JOB ", r"JOB \d+ ON \S+ CANCELLED"),
+    Form("preempted", "DUE TO PREEMPTION"),
     Form("node failed", "DUE TO NODE FAILURE"),
     Form("node failed", "Node failure on", r"Node failure on (?P<host>[\w.-]+)"),
     Form("cancelled", "CANCELLED AT"),
     Form("cancelled", "srun: Terminating"),
     # DeepSpeed
     Form("cancelled", "Killing subprocess"),
+    # The command in this line is always the last rank's, whichever it was that died.
+    Form("signalled", "exits with return code", r"return code = -(?P<signal>4|7|8|9|11)\b"),
+    # Lightning
+    Form(
+        "died",
+        "Child process with PID",
+        r"\[rank: (?P<local>\d+)\] Child .{0,40}terminated with code (?P<status>-?\d+)",
+    ),
     # Open MPI
     Form(
         "died",
@@ -83,8 +93,17 @@ FORMS = [
 
 MEANINGS = [
     Meaning(
-        "out of memory",
+        "signalled",
         Weight.FAILURE,
+        "rank-exited",
+        "failed",
+        "likely",
+        "a rank died of signal {signal}, and DeepSpeed's launcher does not say which",
+        "`dmesg` on that host shows an out-of-memory kill or a segfault",
+    ),
+    Meaning(
+        "out of memory",
+        Weight.OVER_NAMELESS,
         "rank-exited",
         "failed",
         "likely",

@@ -53,6 +53,14 @@ FORMS = [
         r"with exception: (?P<exception>CUDA error): (?P<message>.{1,200})",
         lines=1,
     ),
+    Form(
+        "aborted",
+        "Memory access fault by GPU",  # ROCm
+        r"(?P<exception>Memory access fault) (?P<message>by GPU.{1,200})",
+        lines=1,
+    ),
+    Form("peer lost", "Socket recv failed while polling"),
+    Form("peer lost", "DistNetworkError: Broken pipe"),
     Form("peer lost", "Connection closed by peer"),
     Form("peer lost", "Connection reset by peer", r"gloo.{0,200}Connection reset by peer"),
     Form("peer lost", "Broken pipe", r"gloo.{0,200}Broken pipe"),

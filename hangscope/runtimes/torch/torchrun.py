@@ -13,6 +13,7 @@ def explain_waiting_launcher(thread: ThreadNode, graph: WaitGraph) -> Cause | No
     """torchrun starts no rank until all its nodes have met."""
     if (
         thread.job.ranks
+        or thread.job.has_logged("not met")
         or thread.motion.is_work
         or not any(_AGENT in f.file for f in thread.frames)
     ):

@@ -6,6 +6,8 @@ import re
 from collections.abc import Container, Iterator, Sequence
 from functools import lru_cache
 
+from msgspec.structs import replace
+
 from hangscope.collectors.files.logs.notes import NOBODY, Line, Note, Speaker
 
 NEEDLES = ("imed out", "eadlock")
@@ -17,19 +19,30 @@ _CLOCK = re.compile(
     r"(?<![\d:<\[])\[?(\d\d:\d\d:\d\d)"
 )
 _STEP = re.compile(
-    r"(?i)\b(?:global[_ ]step|step|iter(?:ation)?|batch|epoch)s?['\"]?[\s:=#\[]+(\d+)"
+    r"(?i)\b(?:global[_ ]step|step|iter(?:ation)?|batch|(epoch))s?['\"]?[\s:=#\[]+(\d+)"
 )
 _STALL = re.compile(
-    r"(?i)timed?[ -]out\b(?<!time-out)(?! (?:is|of|to|=))"
+    r"(?i)time[ds]?[ -]out\b(?<!time-out)(?! (?:is|of|to|=))"
     r"|timeouterror|deadline[ _]exceeded|deadlock"
     r"|\b(?:(?:is|are|be|got|seems?|appears?) (?:stuck|stalled|hung|unresponsive)|not responding)"
     r"|\b(?:hang|stall) detected|\bdetected a (?:hang|stall)"
     r"|timeout (?:expired|exceeded|reached|detected|waiting|after|while|occurred)|still waiting"
+    r"|\b(?:job|training|run|rank \d+|worker) (?:has )?(?:stalled|hung|stuck)\b"
+    r"|\b(?:stalled|stuck|hung|hanging|no (?:\w+ )?(?:progress|output|response)) (?:for|since|in) "
+    r"(?:the (?:last|past) |over |more than )?\d"
+    r"|waiting .{0,80}?for (?:more than|over) \d"
+    r"|(?:missed|missing|lost|no|not (?:get|receive)d?) (?:\w+ )?heartbeats?\b"
 )
 _ERROR = re.compile(
     r"\b(?:ERROR|FATAL|CRITICAL)\b|^\[?[EF]\d{3,4} |\w(?:Error|Exception):|(?i:\berror:)"
     r"|(?i:\b(?:stuck|stalled|hanging|hangs|hung)\b)"  # words that mere prose has too
 )
+# As a logger's format gives it, near the start: `[Rank 3]`, `| rank 3 |`, `rank=3`, `"rank": 3`.
+_RANK_TAG = re.compile(
+    r"""(?i)(?:^|[\[(|,] ?|(?<=\d) | - |(?:INFO|DEBUG|WARNING|ERROR)[\]:]? ?|"| (?=rank=))"""
+    r"""(?:(?:(?:global|gpu|world)[_ ])?rank"?[ _=:-]{0,2}|r)(\d{1,6})\b"""
+)
+_TAG_REACH = 100
 _QUOTED = re.compile(r'^\s*(File "|raise |\^|frame #|#\d)|cu(FFT|DNN|BLAS) factory')
 _HEDGE = re.compile(r"(?i)\b(may|might|can|could(?! not)|would|will|avoid|prevent)\b|potential")
 
@@ -49,6 +62,22 @@ def _complaint(text: str) -> str | None:
             is_hedged = _HEDGE.search(text, 0, found.end()) is not None
             return None if is_hedged or _QUOTED.search(text) else kind
     return None
+
+
+def _with_tagged_ranks(lines: Sequence[Line]) -> Sequence[Line]:
+    """A program's own tags count as ranks if there are several, and all from 0 on are there."""
+    tags = {
+        index: int(tag[1])
+        for index, line in enumerate(lines)
+        if line.speaker.rank is None and not line.text.startswith("NCCL")
+        if (tag := _RANK_TAG.search(line.text, 0, _TAG_REACH))
+    }
+    if len(ranks := set(tags.values())) < 3 or max(ranks) >= len(ranks):
+        return lines
+    return [
+        replace(line, speaker=line.speaker._replace(rank=tags[index])) if index in tags else line
+        for index, line in enumerate(lines)
+    ]
 
 
 def _note(kind: str, line: Line, **fields: str) -> Note:
@@ -76,13 +105,17 @@ def resumption(lines: Sequence[Line], notes: Sequence[Note]) -> Iterator[Note]:
 def last_words(lines: Sequence[Line]) -> Iterator[Note]:
     """Of the lines before the first complaint: each speaker's last, and the last two steps."""
     latest: dict[Speaker, Line] = {}
-    steps: dict[str, Line] = {}
-    for line in reversed(lines):
+    steps: dict[tuple[str, ...], Line] = {}
+    for line in reversed(_with_tagged_ranks(lines)):
         if line.speaker != NOBODY and not line.text.startswith("NCCL INFO"):
             latest.setdefault(line.speaker, line)
-        if len(steps) < 2 and (step := _STEP.search(line.text)):
-            steps.setdefault(step[1], line)
-    yield from (_note("advance", line, step=step[:12]) for step, line in steps.items())
-    for line in latest.values():
-        step = _STEP.search(line.text)
-        yield _note("last", line, **({"step": step[1][:12]} if step else {}))
+        if len(steps) < 2 and (position := _position(line)):
+            steps.setdefault(tuple(position.values()), line)
+    yield from (_note("advance", line, **_position(line)) for line in steps.values())
+    yield from (_note("last", line, **_position(line)) for line in latest.values())
+
+
+def _position(line: Line) -> dict[str, str]:
+    """The step, and the epoch within which it counts. An epoch alone stands for a step."""
+    found = {bool(is_epoch): number[:12] for is_epoch, number in _STEP.findall(line.text)[::-1]}
+    return dict(zip(("step", "epoch"), (found[key] for key in sorted(found)), strict=False))

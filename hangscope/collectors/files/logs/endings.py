@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from hangscope.collectors.files.logs.notes import Note
 from hangscope.collectors.files.logs.roster import Roster
 from hangscope.model.capture import Crash, Frame, Process
 from hangscope.model.ranks import RankSet
+from hangscope.runtimes.torch.facts import C10D
 
 ABORT, KILL = -6, -9
 _STATUSES = {
@@ -23,11 +25,30 @@ _STATUSES = {
     r"SIGTERM|Terminated|Force Terminated": -15,
 }
 _ASKED_FOR = (0, -1, -2, -15, 130, 143)
-_TOP_LEVEL = ("<module>", "_run_module_as_main")
-GAVE_UP = ("timeout", "gave up", "watchdog stuck", "sizes differ")
+# The last two are where vLLM and SGLang catch a worker's error, to shut down.
+_TOP_LEVEL = ("<module>", "_run_module_as_main", "worker_busy_loop", "run_scheduler_process")
+GAVE_UP = ("timeout", "gave up", "kernel gave up", "watchdog stuck", "sizes differ")
 OF_NETWORK = ("unreachable", "refused", "refused, nameless", "bad completion", "closed")
-INTERRUPTS = ("KeyboardInterrupt", "SystemExit", "SignalException")
+_REASONS = (*OF_NETWORK, "peer lost")
+INTERRUPTS = ("KeyboardInterrupt", "SystemExit", "SignalException", "SIGTERMException")
 _FROM_PEERS = re.compile(r"gloo|NCCL|c10d|monitoredBarrier|Timed out waiting|closed by peer")
+_TEARDOWN = re.compile(
+    r"killed by signal|exited unexpectedly|Connection|Broken ?[Pp]ipe|EOFError"
+    r"|remote process exited|Failed to recv"
+)
+_TERMINATED = re.compile("killed by signal: Terminated")
+# What ranks raise after a note of each kind. A kernel that gives up traps.
+_AFTERMATH = {
+    "time limit": _TEARDOWN,
+    "preempted": _TEARDOWN,
+    "job ended": _TEARDOWN,
+    "closing": _TERMINATED,
+    "cancelled": _TERMINATED,
+    "kernel gave up": re.compile("unspecified launch failure|CUBLAS_STATUS_EXECUTION_FAILED"),
+}
+_GARBLED = re.compile(r"more than 1EB|size calculation overflowed|Unpickling|Ran out of input")
+# torch.distributed.checkpoint raises on all ranks, and lists those that failed.
+_CHECKPOINT_RANKS = re.compile(r"CheckpointException ranks:dict_keys\(\[([\d, ]+)\]")
 
 
 class Death(NamedTuple):
@@ -81,6 +102,31 @@ def _ranks(note: Note, roster: Roster) -> list[int | None]:
     return [roster.by_local(note.number("local")) if rank is None else rank]
 
 
+def without_symptoms(notes: Sequence[Note]) -> Iterator[Note]:
+    """An error that follows from an earlier line, or from a peer, is no fault of its rank's."""
+    earlier: dict[str, set[re.Pattern[str]]] = defaultdict(set)
+    for note in notes:
+        if note.kind in _AFTERMATH:
+            earlier[note.file].add(_AFTERMATH[note.kind])
+        is_error = note.kind in ("traceback", "peer lost", "aborted")
+        if is_error and any(form.search(note.text) for form in earlier[note.file]):
+            yield Note("trouble", note.text, note.line, note.speaker, file=note.file)
+        elif note.kind == "traceback" and (kind := _symptom(note)):
+            yield Note(kind, note.text, note.line, note.speaker, file=note.file)
+        else:
+            yield note
+
+
+def _symptom(traceback: Note) -> str | None:
+    frames = traceback.stacks[0].frames
+    is_of_objects = any(C10D.matches(frame) and "object" in frame.function for frame in frames)
+    if is_of_objects and _GARBLED.search(traceback.text):
+        return "garbled"
+    failed, rank = _CHECKPOINT_RANKS.search(traceback.text), traceback.speaker.rank
+    is_spared = failed and rank is not None and str(rank) not in failed[1].split(", ")
+    return "peer failed" if is_spared else None
+
+
 def joined_chains(notes: Sequence[Note]) -> list[Note]:
     """One traceback for each chain of exceptions: the one that says the most."""
     joined: list[Note] = []
@@ -124,11 +170,14 @@ def is_uncaught(note: Note) -> bool:
 
 
 def _whole_message(traceback: Note, notes: Sequence[Note]) -> str:
-    """An error of NCCL's gives its reason in a warning before it, or in a later line."""
-    message, reasons = traceback.fields["message"], (n.text for n in notes if n.kind in OF_NETWORK)
-    return (
-        f"{message}: {reason}" if "NCCL" in message and (reason := next(reasons, "")) else message
-    )
+    """A backend's error may give its reason in a warning before it, or in a later line."""
+    message = traceback.fields["message"]
+    reasons = [note.text for note in notes if note.kind in _REASONS and "NCCL" in message]
+    if C10D.find(traceback.stacks[0].frames):
+        reasons += (
+            note.text for note in notes if note.kind == "stall" and note.line > traceback.line
+        )
+    return ": ".join([message, *reasons[:1]])
 
 
 def record_end(
@@ -136,7 +185,7 @@ def record_end(
 ) -> None:
     """What befell a rank after its own timeout is a result of that."""
     for note in notes:
-        if note.kind == "timeout":
+        if note.kind in ("timeout", "garbled", "peer failed"):
             return
         if note.kind == "aborted":
             process.crash = Crash(note.fields["exception"], note.fields["message"])
@@ -145,9 +194,7 @@ def record_end(
             frames = note.stacks[0].frames
             process.crash = Crash(note.fields["exception"], _whole_message(note, notes), frames)
             return
-    if process.exception or any(
-        note.kind in (*GAVE_UP, *OF_NETWORK, "peer lost") for note in notes
-    ):
+    if process.exception or any(note.kind in (*GAVE_UP, *_REASONS) for note in notes):
         return
     # The watchdog aborts a rank that waited, and the launcher's line may be all that is left of it.
     fatal = [d for d in deaths if d.is_unprompted and not (has_timeouts and d.status == ABORT)]

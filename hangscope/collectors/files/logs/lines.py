@@ -57,12 +57,15 @@ _NEW_LINE = re.compile(
     r"|(?<=[^\s:])(?=Traceback \(most|\[[EW]\d* [\d:. ]*\w+\.cpp:)"
 )
 _OWN_START = re.compile(
-    r'\s*(File "|Traceback|Thread \w|Process \d|\[[EWI]\d* |[EWI]\d{4} |[\w.]+(Error|Interrupt)\b)'
+    r'\s*(File "|Traceback|Thread \w|Process \d|\[[EWI]\d* |[EWI]\d{4} |[\w.]+(Error|Interrupt)\b'
+    r"|(slurmstepd\S*|srun): )"
 )
 _WHOLE_FRAME, _IN = re.compile(r"\.py:\d+\)$"), re.compile(r"line \d+,? in \S+$")
 _BAR = re.compile(r"(?:it/s|s/it|B/s|examples/s)[^\]]{0,150}\]\s*$")
 _BARE_HEADER = re.compile(r"\[[EW]\d* [\d:. ]*\w+\.cpp:\d+\]\s*")
 _MESSAGE_KEYS = ("log", "message", "msg", "textPayload", "MESSAGE", "text", "line", "@message")
+_TIME_KEYS = ("time", "timestamp", "ts", "asctime", "@timestamp")
+_STEP_KEYS = ("global_step", "step", "iteration")
 
 
 def lines_of(data: bytes, first: int = 1, *, may_be_wrapped: bool = True) -> list[Line]:
@@ -102,26 +105,33 @@ def _unwrapped(rows: Sequence[tuple[int, str]]) -> list[tuple[int, str]]:
         len(row) > width - 12 for _, row in rows
     )
     joined: list[tuple[int, str]] = []
-    previous = ""
+    previous, full, cut = "", 0, 0
     for number, row in rows:
         is_cut = is_hard and len(previous) == width
         has_no_room = previous and len(previous) + 1 + len(row.partition(" ")[0]) > width
         is_whole = _WHOLE_FRAME.search(previous) or (not is_cut and _IN.search(previous))
         is_own = bool(is_whole or row.startswith(("[rank", "  ")) or _OWN_START.match(row))
         is_own = is_own or _start_alike(joined[-1][1] if joined else "", row)
+        full += bool(is_cut or has_no_room)
         if row and not is_own and (is_cut or (has_no_room and not _PREFIX.match(row))):
+            cut += 1
             glue = "" if is_cut or previous.endswith(" ") or _is_mid_word(previous, width) else " "
             joined[-1] = joined[-1][0], joined[-1][1][:LONGEST_LINE] + glue + row
         else:
             joined.append((number, row))
         previous = row
-    return joined
+    # A column at which most lines end by themselves is only the length of the longest.
+    return joined if 4 * cut >= full else list(rows)
 
 
 def _start_alike(first: str, second: str) -> bool:
     """Ranks write lines of one length, which only look as if they had been cut at a column."""
     one, other = (re.sub(r"\d+", "0", row[:40])[:16] for row in (first, second))
-    return one == other and len(one.strip()) > 8
+    prefixes = [
+        re.sub(r"\d+", "0", p[0].strip()) for row in (first, second) if (p := _PREFIX.match(row))
+    ]
+    is_labelled = len(prefixes) == 2 and prefixes[0] == prefixes[1] != ">"
+    return is_labelled or (one == other and len(one.strip()) > 8)
 
 
 def _is_mid_word(row: str, width: int) -> bool:
@@ -135,8 +145,9 @@ def _parts(row: str, outer: Speaker = NOBODY) -> tuple[tuple[str, Speaker, str],
     speaker, text = _without_prefixes(row, outer)
     head = row[: len(row) - len(text)]
     if text.startswith("{") and (wrapped := _from_json(text)):
-        inner = _clean(wrapped[1]).split("\n")
-        return tuple(part for row in inner for part in _parts(row, wrapped[0].over(speaker)))
+        writer, message, when = wrapped
+        inner = (_parts(row, writer.over(speaker)) for row in _clean(message).split("\n"))
+        return tuple((text, own, head or when) for parts in inner for text, own, head in parts)
     first, others = _pieces(text)
     parts = [(first, speaker, head)] if first else []
     for other in others:
@@ -170,8 +181,8 @@ def _speaker(prefix: str, outer: Speaker) -> Speaker:
     return Speaker(**numbers, host=host, title=title).over(outer)
 
 
-def _from_json(text: str) -> tuple[Speaker, str] | None:
-    """A line as Docker, Fluentd, journald or a JSON formatter wraps it."""
+def _from_json(text: str) -> tuple[Speaker, str, str] | None:
+    """Who wrote what and when, as Docker, Fluentd, journald or a JSON formatter wraps it."""
     try:
         record = msgspec.json.decode(text, type=dict[str, object])
     except (msgspec.DecodeError, RecursionError):
@@ -182,4 +193,7 @@ def _from_json(text: str) -> tuple[Speaker, str] | None:
         int(rank) if re.fullmatch(_NUMBER, rank, re.ASCII) else None,
         host=host if isinstance(host, str) else "",
     )
-    return (speaker, texts[0]) if texts else None
+    when = next((value for key in _TIME_KEYS if isinstance(value := record.get(key), str)), "")
+    steps = [f" ({key} {value})" for key in _STEP_KEYS if isinstance(value := record.get(key), int)]
+    is_one_line = bool(texts) and "\n" not in texts[0]
+    return (speaker, "".join([texts[0], *steps[:is_one_line]]), when[:40]) if texts else None

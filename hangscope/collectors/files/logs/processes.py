@@ -19,7 +19,16 @@ from hangscope.runtimes.torch.facts import C10D
 _SILENT = ("spoke", "size", "start", "label", "communicator", "address")
 _ABOUT_OTHERS = (
     *("closing", "failed", "summary", "blamed", "died"),
-    *("absent", "folded", "cancelled", "incident", "time limit", "ras apart", "ras silent"),
+    *(
+        "absent",
+        "folded",
+        "cancelled",
+        "job ended",
+        "incident",
+        "time limit",
+        "ras apart",
+        "ras silent",
+    ),
 )
 _NCCL_CALL = re.compile(r"nccl(GroupEnd|CommInit|CommSplit|All|Broadcast|Reduce|Send|Recv)")
 _ARGUMENTS = re.compile(
@@ -28,7 +37,7 @@ _ARGUMENTS = re.compile(
 
 
 def to_capture(notes: Sequence[Note]) -> Capture:
-    notes = endings.joined_chains(notes)
+    notes = list(endings.without_symptoms(endings.joined_chains(notes)))
     roster = Roster(notes)
     deaths = list(endings.deaths(notes, roster))
     own, nameless = _by_rank(notes, roster, deaths)

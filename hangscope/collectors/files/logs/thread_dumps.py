@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 from hangscope import frameworks
+from hangscope.collectors.files.logs import captions
 from hangscope.collectors.files.logs.notes import NOBODY, Line, Note, Speaker, Stack
 from hangscope.collectors.files.logs.tracebacks import DEEPEST
 from hangscope.model.capture import Frame, NativeFrame
@@ -44,13 +45,12 @@ _GDB_FRAME = re.compile(
     r"(?: (?:from|-) (\S+)| at \S+)?"
 )
 _HEADER_SIGN = re.compile(r"Process \d|Thread |hread|Stack |Fatal Python|Timeout \(|[PT]ID \d|#0 ")
-_RANK_LABEL = re.compile(r"(?i)(?<![a-z])(?<!local[_ -])(?<!node[_ -])rank[ _=:#-]*(\d{1,6})\b")
 _LONGEST_PAUSE = 12
 
 
 @lru_cache(maxsize=1 << 14)
 def _may_matter(text: str) -> bool:
-    return bool(_HEADER_SIGN.search(text) or (len(text) < 80 and _RANK_LABEL.search(text)))
+    return bool(_HEADER_SIGN.search(text) or captions.ranks_in(text))
 
 
 class _Reader:
@@ -71,15 +71,14 @@ class _Reader:
             return
         if self._read_header(line) or (self._note and self._read_body(self._note, line.text)):
             self._pause = 0
-        elif len(line.text) < 80 and len(_RANK_LABEL.findall(line.text)) == 1:
+        elif captions.ranks_in(line.text):
             self._label, self._note = line, None
 
     def _begin(self, line: Line, tool: str, **fields: str) -> Note:
-        speaker = line.speaker
         if self._label and line.number - self._label.number <= 4:
-            speaker = speaker.over(Speaker(int(_RANK_LABEL.findall(self._label.text)[0])))
+            fields["caption"] = captions.ranks_in(self._label.text)
         self._label = None
-        self._note = Note("stacks", line.text, line.number, speaker, {"tool": tool, **fields})
+        self._note = Note("stacks", line.text, line.number, line.speaker, {"tool": tool, **fields})
         self._notes.append(self._note)
         return self._note
 
@@ -213,8 +212,8 @@ def read_thread_dumps(lines: Iterable[Line]) -> Iterator[Note]:
             continue
         latest = readers.get(line.speaker) or readers.setdefault(line.speaker, _Reader(notes))
         latest.read(line)
-    return (
-        note for note in notes if any(s.frames or s.native for s in note.stacks) or _is_fatal(note)
+    return captions.for_each_rank(
+        [n for n in notes if any(s.frames or s.native for s in n.stacks) or _is_fatal(n)]
     )
 
 
