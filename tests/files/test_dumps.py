@@ -160,6 +160,7 @@ def test_real_megatron_jobs_with_injected_faults(trace):
     ("late", "seconds", "status", "blamed"),
     [
         (None, 3, "inconclusive", []),
+        (None, 15, "hang", [2]),
         (None, 60, "hang", [2]),
         (2, 3, "slow", [2]),
         (1, 3, "inconclusive", []),
@@ -181,3 +182,5 @@ def test_dumps_show_a_hang_only_some_time_after_the_last_step(
     analysis = hangscope.analyze(tmp_path)
     ranks = [culprit["rank"] for finding in analysis.findings for culprit in finding["culprits"]]
     assert (analysis.status, ranks) == (status, blamed)
+    if status == "hang":
+        assert analysis.findings[0]["confidence"] == ("possible" if seconds < 30 else "likely")

@@ -1,7 +1,7 @@
 """Errors that a rank raises because of another, and ranks that only a person's words identify."""
 
 import pytest
-from left_behind import blames, timeouts, traceback
+from left_behind import blames, timeouts, torchrun_ends, traceback
 
 LOST = "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.7]:412"
 STEPS = "".join(f"2026-03-01 10:00:0{step} step {step}\n" for step in range(9))
@@ -95,6 +95,45 @@ VICTIMS = {
     "Lightning's child": (
         "[rank: 2] Child process with PID 44 terminated with code -9. Forcefully ending\nKilled\n",
         ("failed", ("rank-exited", [2])),
+    ),
+    "aborts with no reason": (
+        "".join(f"srun: error: n1: task {task}: Aborted\n" for task in range(3)),
+        ("failed", ("rank-exited", [])),
+    ),
+    "an error of NCCL's own": (
+        traceback(9, "DistBackendError: NCCL error in: a.cpp:3, internal error", call="barrier()"),
+        ("failed", ("rank-exited", [])),
+    ),
+    "a queue pair that is not set up": (
+        "NCCL WARN Call to ibv_modify_qp failed with 110 Connection timed out, on dev mlx5_0:1\n",
+        ("failed", ("network-fault", [])),
+    ),
+    "models that differ": (
+        traceback(5, "RuntimeError: DDP expects same model across all ranks, but Rank 5 has 2"),
+        ("failed", ("collective-mismatch", [])),
+    ),
+    "an error on being told to stop": (
+        timeouts([1, 2, 3])
+        + torchrun_ends(4, 1)
+        + traceback(0, "RuntimeError: Received signal 15"),
+        ("hang", ("rank-absent", [0])),
+    ),
+    "a logger's prefix on the first line alone": (
+        "[2026-03-01 10:00:00 TP2] Scheduler hit an exception: "
+        + traceback(None, "torch.OutOfMemoryError: CUDA out of memory."),
+        ("failed", ("rank-exited", [2])),
+    ),
+    "the rank that had loaded its model": (
+        traceback(0, "ValueError: there are other ranks that didn't finish loading."),
+        ("hang", ("rank-absent", [])),
+    ),
+    "a worker that is cancelled": (
+        "Worker proc VllmWorker-3 died unexpectedly\n" + traceback(1, "RuntimeError: cancelled"),
+        ("failed", ("worker-lost", [])),
+    ),
+    "words that only look like a stall": (
+        "early stopping: no progress for 5 epochs\nno heartbeat file given\nran 3 times out of 5\n",
+        ("inconclusive",),
     ),
     "a kill that explains the timeouts": (
         "(raylet) 1 Workers killed due to memory pressure (OOM)\n" + timeouts(range(4)),

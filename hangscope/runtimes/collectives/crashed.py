@@ -9,22 +9,16 @@ from hangscope.analyzers.cause import Cause
 from hangscope.analyzers.context import waiting_meeting
 from hangscope.analyzers.graph import WaitGraph
 from hangscope.analyzers.job import Job
+from hangscope.analyzers.runtime import Inquiry
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.analyzers.wording import Party
 from hangscope.model.capture import Crash
 from hangscope.runtimes.any_log.logs import TIMEOUT
+from hangscope.runtimes.collectives import errors
 
 _OF_GPU = re.compile(r"uncorrectable (ECC|NVLink) error|fallen off the bus")
 # These may as well come from the machine, or from what surrounds it.
 _UNCLEAR = re.compile(r"CUDA error|CUBLAS|NCCL|Errno|OSError|Connection|Timeout|killed by signal")
-_OWN_WAIT = re.compile(
-    r"DataLoader|(Read|Write|Connect\w*)Timeout|TimeoutExpired|HTTP|URL|Errno|(?i:\block|socket)"
-)
-# These come to a rank when another one, or that one's GPU, has failed.
-_MAY_FOLLOW = re.compile(
-    r"BrokenPipe|ConnectionReset|EOFError|exited unexpectedly|killed by signal: (Term|Abort)"
-    r"|peer GPU memory|unspecified launch failure"
-)
 
 
 def explain_crash(party: Party, graph: WaitGraph) -> Cause | None:
@@ -35,22 +29,20 @@ def explain_crash(party: Party, graph: WaitGraph) -> Cause | None:
         or (crash := party.process.crash) is None
     ):
         return None
-    if party.failed_in_communication or (_may_follow(crash) and _has_plain_crash(party.job)):
+    job, status = party.job, party.process.exit_status
+    if party.failed_in_communication or (errors.may_be_sequel(crash) and _has_plain_crash(job)):
         return None
-    may_have_waited = party.job.is_post_mortem and _gave_up_on_something(crash)
-    if may_have_waited and not waiting_meeting(party, graph)[0]:
+    may_have_waited = job.is_post_mortem and errors.may_have_waited(crash, status)
+    if may_have_waited and not (waiting_meeting(party, graph)[0] or _is_only_abort(party)):
         return None
-    if may_have_waited:
-        how, evidence = f"raised {crash.kind}", [f"{crash.kind}: {crash.message}"]
-        advice = "see what it waited for: if that was another rank, look there"
-    elif crash.kind:
+    if crash.kind:
         how, evidence = (
             f"raised {crash.kind}",
             [f"{crash.kind}: {crash.message}"] * bool(crash.message),
         )
         advice = "fix that error; the timeouts and broken connections of other ranks follow from it"
+        advice = "if it gave up on another rank, look there" if may_have_waited else advice
     else:
-        status = party.process.exit_status
         how = "ended first" if status is None else wording.ended(status)
         evidence = ["the job failed after that"] * (status is None)
         if status in (None, -6):
@@ -58,7 +50,7 @@ def explain_crash(party: Party, graph: WaitGraph) -> Cause | None:
         advice = "see the end of its log; `dmesg` shows an out-of-memory kill or a segfault"
     is_of_gpu = _OF_GPU.search(crash.message) is not None
     is_unclear = _UNCLEAR.search(f"{crash.kind} {crash.message}")
-    is_sure = (crash.kind or party.process.exit_status) and not may_have_waited
+    is_sure = (crash.kind or status) and not may_have_waited
     return Cause(
         "rank-exited",
         "confirmed" if is_sure else "possible",
@@ -72,14 +64,27 @@ def explain_crash(party: Party, graph: WaitGraph) -> Cause | None:
     )
 
 
-def _gave_up_on_something(crash: Crash) -> bool:
-    """A timeout that names nothing of the rank's own may have been a wait for another rank."""
-    error = f"{crash.kind} {crash.message}"
-    return bool(TIMEOUT.search(error)) and not _OWN_WAIT.search(error)
-
-
-def _may_follow(crash: Crash) -> bool:
-    return _MAY_FOLLOW.search(f"{crash.kind} {crash.message}") is not None
+def review_nameless(inquiry: Inquiry) -> list[Cause] | None:
+    """Ranks failed, and each of them may only have waited."""
+    job, _, causes, _ = inquiry
+    failed = [lead for lead in job.leads if lead.process.crash and not lead.failed_in_communication]
+    if causes or not (failed and job.is_post_mortem):
+        return None
+    crash, who = failed[0].process.crash or Crash(), wording.subject(failed)
+    if job.has_logged("gave up") or TIMEOUT.search(f"{crash.kind} {crash.message}"):
+        return None  # that is a hang
+    how = f"raised {crash.kind}" if crash.kind else "aborted, as after a timeout of NCCL's"
+    return [
+        Cause(
+            "rank-exited",
+            "possible",
+            [],
+            lambda *_: f"{who} {how}, and the files do not say whose fault that was",
+            evidence=[f"{crash.kind}: {crash.message}"] * bool(crash.message),
+            help=["pass the whole logs of all ranks; NCCL_DEBUG=WARN makes NCCL give its reasons"],
+            status="failed",
+        )
+    ]
 
 
 def _has_plain_crash(job: Job) -> bool:
@@ -87,6 +92,13 @@ def _has_plain_crash(job: Job) -> bool:
         crash = lead.process.crash
         if not (crash and crash.kind) or lead.failed_in_communication:
             return False
-        return not (_may_follow(crash) or _gave_up_on_something(crash))
+        return not (errors.may_be_sequel(crash) or errors.may_have_waited(crash, None))
 
     return job.remembered(_has_plain_crash, lambda: any(map(is_plain, job.leads)))
+
+
+def _is_only_abort(party: ThreadNode) -> bool:
+    """Where several ranks time out, they abort together."""
+    job = party.job
+    count = job.remembered(_is_only_abort, lambda: sum(bool(t.process.crash) for t in job.leads))
+    return count == 1 and not (party.process.crash and party.process.crash.kind)

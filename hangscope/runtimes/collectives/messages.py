@@ -41,6 +41,15 @@ MEANINGS = [
         "make the same collectives on every rank; TORCH_DISTRIBUTED_DEBUG=DETAIL names the odd one",
     ),
     Meaning(
+        "disagreed",
+        Weight.OVER_NAMELESS,
+        "collective-mismatch",
+        "failed",
+        "likely",
+        "the ranks compared their models or tensors, and found that they differ",
+        "build the same model, and run the same modules on tensors of one shape, on every rank",
+    ),
+    Meaning(
         "aborted",
         Weight.OVER_NAMELESS,
         "rank-exited",

@@ -41,5 +41,9 @@ RUNTIME = Runtime(
         Rule(Depth.OWN_WAIT, lagging.explain_recorded_meeting, Meeting),
         Rule(Depth.ABSENCE, absent.explain_absence, Party),
     ],
-    reviews=[Rule(Stage.COMPARISON, mesh.settle_ties), Rule(Stage.REMAINDER, missing.review_files)],
+    reviews=[
+        Rule(Stage.COMPARISON, mesh.settle_ties),
+        Rule(Stage.REMAINDER, missing.review_files),
+        Rule(Stage.LOG, crashed.review_nameless),
+    ],
 )

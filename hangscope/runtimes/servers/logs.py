@@ -11,12 +11,14 @@ from hangscope.forms import Form
 PEER_ERROR = re.compile(
     r"RPC call to \w+ timed out|EngineCore encountered an issue|Worker failed with error"
     r"|Engine core initialization failed|Background loop (has errored|is stopped)"
+    r"|other ranks that didn't finish loading"
 )
 FORMS = [
     Form("rpc timeout", "RPC call to", r"RPC call to (?P<call>\w+) timed out"),
     Form("engine timeout", "Engine iteration timed out"),
     Form("engine timeout", "No heartbeat received from MQLLMEngine"),
     Form("engine timeout", "Health check failed. Server couldn't get a response"),
+    Form("gave up", "other ranks that didn't finish loading"),
     Form("unread broadcast", "No available shared memory broadcast block"),
     Form("unread broadcast", "No available block found in"),
     Form("worker died", "died unexpectedly", r"(?:Worker|Engine core) proc (?P<name>\S+?) died"),

@@ -22,16 +22,17 @@ _STEP = re.compile(
     r"(?i)\b(?:global[_ ]step|step|iter(?:ation)?|batch|(epoch))s?['\"]?[\s:=#\[]+(\d+)"
 )
 _STALL = re.compile(
-    r"(?i)time[ds]?[ -]out\b(?<!time-out)(?! (?:is|of|to|=))"
+    r"(?i)timed?[ -]out\b(?<!time-out)(?! (?:is|of|to|=))|\bthe wait .{0,80}times out"
     r"|timeouterror|deadline[ _]exceeded|deadlock"
     r"|\b(?:(?:is|are|be|got|seems?|appears?) (?:stuck|stalled|hung|unresponsive)|not responding)"
     r"|\b(?:hang|stall) detected|\bdetected a (?:hang|stall)"
     r"|timeout (?:expired|exceeded|reached|detected|waiting|after|while|occurred)|still waiting"
     r"|\b(?:job|training|run|rank \d+|worker) (?:has )?(?:stalled|hung|stuck)\b"
     r"|\b(?:stalled|stuck|hung|hanging|no (?:\w+ )?(?:progress|output|response)) (?:for|since|in) "
-    r"(?:the (?:last|past) |over |more than )?\d"
+    r"(?:the (?:last|past) |over |more than )?[\d.]+ ?(?:[smh]\b|sec|min|hour)"
     r"|waiting .{0,80}?for (?:more than|over) \d"
-    r"|(?:missed|missing|lost|no|not (?:get|receive)d?) (?:\w+ )?heartbeats?\b"
+    r"|(?:missed|missing|lost|no|not (?:get|receive)d?) (?:\w+ )?heartbeats?"
+    r"(?:$|[.,:]| (?:from|for|in|since|rec))"
 )
 _ERROR = re.compile(
     r"\b(?:ERROR|FATAL|CRITICAL)\b|^\[?[EF]\d{3,4} |\w(?:Error|Exception):|(?i:\berror:)"

@@ -28,7 +28,7 @@ _ASKED_FOR = (0, -1, -2, -15, 130, 143)
 # The last two are where vLLM and SGLang catch a worker's error, to shut down.
 _TOP_LEVEL = ("<module>", "_run_module_as_main", "worker_busy_loop", "run_scheduler_process")
 GAVE_UP = ("timeout", "gave up", "kernel gave up", "watchdog stuck", "sizes differ")
-OF_NETWORK = ("unreachable", "refused", "refused, nameless", "bad completion", "closed")
+OF_NETWORK = ("unreachable", "refused", "refused, nameless", "bad completion", "no route", "closed")
 _REASONS = (*OF_NETWORK, "peer lost")
 INTERRUPTS = ("KeyboardInterrupt", "SystemExit", "SignalException", "SIGTERMException")
 _FROM_PEERS = re.compile(r"gloo|NCCL|c10d|monitoredBarrier|Timed out waiting|closed by peer")
@@ -44,9 +44,15 @@ _AFTERMATH = {
     "job ended": _TEARDOWN,
     "closing": _TERMINATED,
     "cancelled": _TERMINATED,
+    "worker died": re.compile(r"RuntimeError: cancelled"),
     "kernel gave up": re.compile("unspecified launch failure|CUBLAS_STATUS_EXECUTION_FAILED"),
 }
 _GARBLED = re.compile(r"more than 1EB|size calculation overflowed|Unpickling|Ran out of input")
+# Whoever makes the comparison raises these, and not only the rank that differs.
+_DISAGREED = re.compile(
+    r"DDP expects same model|appears not to match \w+ of the same param|disagreement between rank"
+    r"|DistributedOperationException|Forward order differs across ranks"
+)
 # torch.distributed.checkpoint raises on all ranks, and lists those that failed.
 _CHECKPOINT_RANKS = re.compile(r"CheckpointException ranks:dict_keys\(\[([\d, ]+)\]")
 
@@ -122,6 +128,10 @@ def _symptom(traceback: Note) -> str | None:
     is_of_objects = any(C10D.matches(frame) and "object" in frame.function for frame in frames)
     if is_of_objects and _GARBLED.search(traceback.text):
         return "garbled"
+    if _DISAGREED.search(traceback.text) or (
+        frames and "_verify_param" in frames[-1].function and "overflow" in traceback.text
+    ):
+        return "disagreed"
     failed, rank = _CHECKPOINT_RANKS.search(traceback.text), traceback.speaker.rank
     is_spared = failed and rank is not None and str(rank) not in failed[1].split(", ")
     return "peer failed" if is_spared else None
@@ -183,10 +193,13 @@ def _whole_message(traceback: Note, notes: Sequence[Note]) -> str:
 def record_end(
     process: Process, notes: Sequence[Note], deaths: Sequence[Death], has_timeouts: bool
 ) -> None:
-    """What befell a rank after its own timeout is a result of that."""
+    """What befell a rank after its own timeout, or its launcher's signal, is a result of that."""
+    told_to_stop = {note.file: note.line for note in notes if note.kind == "closing"}
     for note in notes:
-        if note.kind in ("timeout", "garbled", "peer failed"):
+        if note.kind in ("timeout", "garbled", "disagreed", "peer failed"):
             return
+        if note.line > told_to_stop.get(note.file, note.line) and not _FROM_PEERS.search(note.text):
+            break
         if note.kind == "aborted":
             process.crash = Crash(note.fields["exception"], note.fields["message"])
             return

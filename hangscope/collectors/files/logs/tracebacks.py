@@ -74,7 +74,12 @@ def _place(text: str) -> tuple[str, int, str] | None:
 def read_tracebacks(lines: Iterable[Line]) -> Iterator[Note]:
     opened: dict[Speaker, _Open] = {}
     previous: dict[Speaker, str] = {}
+    headed = NOBODY  # whose traceback has just begun
     for line in lines:
+        # A logger puts its prefix before the first line of a message alone.
+        is_bare = line.speaker not in opened and headed in opened and not opened[headed].frames
+        if is_bare and headed.over(line.speaker) == headed and _place(line.text):
+            opened[line.speaker] = opened.pop(headed)
         current, before = opened.get(line.speaker), previous.get(line.speaker, "")
         previous[line.speaker] = line.text
         if "Traceback" in line.text and (header := _HEADER.search(line.text)):
@@ -82,6 +87,7 @@ def read_tracebacks(lines: Iterable[Line]) -> Iterator[Note]:
                 current.expected, current.is_mixed = current.expected + 1, True
             else:
                 opened[line.speaker] = _Open(line, _lead_in(line.text[: header.start()]), before)
+                headed = line.speaker
             continue
         if current is None and _place(line.text):  # pasted without its first lines
             current = opened[line.speaker] = _Open(line, "", before)
