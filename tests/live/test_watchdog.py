@@ -152,11 +152,12 @@ def test_an_idle_server_is_left_alone(script):
 )
 @pytest.mark.long
 def test_the_flight_recorder_shows_a_differing_size_or_dtype(ranks, odd, named):
-    # Rank 0 holds the collective up, since gloo would go through with it, or abort.
+    # Rank 0 holds the collective up for good, since gloo would go through with it, or abort.
     program = f"""
         dist.barrier()
         ready()
-        time.sleep(1000 * (rank == 0))
+        import threading
+        rank or threading.Event().wait()
         dist.broadcast({odd} if rank == 2 else x, src=0)  # culprit
     """
     job = ranks(program, 4, prefix=watchdog(*KILL))
