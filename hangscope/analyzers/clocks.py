@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from msgspec.structs import replace
+
 from hangscope.analyzers.job import Job
 from hangscope.model.capture import LogEvent
 
@@ -42,4 +44,8 @@ def is_long_silent(job: Job) -> bool:
     """For ten minutes, and for ten times as long as between its last two steps."""
     steps = job.events("advance")[-2:]
     pace = seconds_between(*steps) if len(steps) == 2 else None
-    return (found := silence(job)) is not None and found[1] >= max(600, 10 * (pace or 0))
+    if (found := silence(job)) is None:
+        return False
+    step, seconds = found
+    until = replace(step, fields={"clock": step.fields.get("worked_until", "")})
+    return seconds - (seconds_between(step, until) or 0) >= max(600, 10 * (pace or 0))

@@ -135,6 +135,19 @@ VICTIMS = {
         "early stopping: no progress for 5 epochs\nno heartbeat file given\nran 3 times out of 5\n",
         ("inconclusive",),
     ),
+    "a program's own watchdog": (
+        "".join(f"[rank{rank}]: ERROR the step timed out, exiting\n" for rank in range(3))
+        + torchrun_ends(4, 1, status=1),
+        ("hang", ("no-progress", [])),
+    ),
+    "a long evaluation": (
+        STEPS + "2026-03-01 13:59:00 eval shard 9 done\n" + cancelled("14:00:00"),
+        ("inconclusive",),
+    ),
+    "an abort of MPI's": (
+        "MPI_ABORT was invoked on rank 3 in communicator MPI_COMM_WORLD\nwith errorcode 1.\n",
+        ("failed", ("rank-exited", [3])),
+    ),
     "a kill that explains the timeouts": (
         "(raylet) 1 Workers killed due to memory pressure (OOM)\n" + timeouts(range(4)),
         ("failed", ("rank-exited", [])),

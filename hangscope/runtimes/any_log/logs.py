@@ -21,6 +21,7 @@ FORMS = [
     Form("alarm", "Failed: Timeout", r"Failed: Timeout (?:\(?>(?P<seconds>\d+))", lines=1),
     Form("alarm", "Timeout (", r"^Timeout \(\d+:\d\d:\d\d[\d.]*\)!", lines=1),  # faulthandler
     Form("kernel gave up", "DeepEP ", r"DeepEP [\w\s()-]{0,60}?timeout", lines=1),
+    Form("kernel gave up", "SymmetricMemory::", r"rank \d+ failed to \w+ signal", lines=1),
 ]
 MEANINGS = [
     Meaning(
@@ -29,7 +30,7 @@ MEANINGS = [
         "collective-stalled",
         "hang",
         "possible",
-        "DeepEP's kernels timed out, and the log does not say which rank they waited for",
+        "a GPU kernel gave up waiting for other ranks",
         "look for a rank that was busy elsewhere, as in compiling; if none was, check the fabric",
     ),
 ]

@@ -18,7 +18,7 @@ _OF_LINK = re.compile(r"NCCL.*(system error|internal error|communicator encounte
 # These come to a rank when another one, or that one's GPU, has failed.
 _SEQUELS = re.compile(
     r"BrokenPipe|ConnectionReset|EOFError|exited unexpectedly|killed by signal: (Term|Abort)"
-    r"|peer GPU memory|unspecified launch failure"
+    r"|peer GPU memory|unspecified launch failure|SIGTERM|signal:? 15"
 )
 
 

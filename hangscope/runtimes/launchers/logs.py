@@ -49,6 +49,7 @@ FORMS = [
     ),
     Form("out of memory", "oom_kill event"),
     Form("out of memory", "oom-kill event"),
+    Form("out of memory", "OOMKilled", r"OOMKilled(?!\W{1,4}[Ff]alse)"),  # Kubernetes
     Form("time limit", "DUE TO TIME LIMIT"),
     Form("job ended", "*** JOB ", r"JOB \d+ ON \S+ CANCELLED"),
     Form("preempted", "DUE TO PREEMPTION"),
@@ -72,6 +73,12 @@ FORMS = [
         "noticed that process rank",
         r"process rank (?P<tasks>\d+) with PID \d+ on node (?P<host>\S+?) exited on signal"
         r" (?P<signal>\d+)",
+    ),
+    Form(
+        "died",
+        "MPI_ABORT was invoked",
+        r"on rank (?P<tasks>\d+) in communicator MPI_COMM_WORLD.{0,60}?rrorcode:? (?P<status>\d+)",
+        lines=3,
     ),
     # hangscope's own watchdog
     Form("incident", "hangscope view", f"view {_BUNDLE}", lines=1),

@@ -43,6 +43,7 @@ _RANK_TAG = re.compile(
     r"""(?i)(?:^|[\[(|,] ?|(?<=\d) | - |(?:INFO|DEBUG|WARNING|ERROR)[\]:]? ?|"| (?=rank=))"""
     r"""(?:(?:(?:global|gpu|world)[_ ])?rank"?[ _=:-]{0,2}|r)(\d{1,6})\b"""
 )
+_OTHER_WORK = re.compile(r"(?i)\b(?:eval|validat|saved|done\b|finished|completed|processed)")
 _TAG_REACH = 100
 _QUOTED = re.compile(r'^\s*(File "|raise |\^|frame #|#\d)|cu(FFT|DNN|BLAS) factory')
 _HEDGE = re.compile(r"(?i)\b(may|might|can|could(?! not)|would|will|avoid|prevent)\b|potential")
@@ -107,12 +108,15 @@ def last_words(lines: Sequence[Line]) -> Iterator[Note]:
     """Of the lines before the first complaint: each speaker's last, and the last two steps."""
     latest: dict[Speaker, Line] = {}
     steps: dict[tuple[str, ...], Line] = {}
+    later: dict[str, str] = {}  # when it last told of work after its last step
     for line in reversed(_with_tagged_ranks(lines)):
         if line.speaker != NOBODY and not line.text.startswith("NCCL INFO"):
             latest.setdefault(line.speaker, line)
+        if not (steps or later) and _OTHER_WORK.search(line.text) and (when := clock_of(line)):
+            later = {"worked_until": when["clock"]}
         if len(steps) < 2 and (position := _position(line)):
             steps.setdefault(tuple(position.values()), line)
-    yield from (_note("advance", line, **_position(line)) for line in steps.values())
+    yield from (_note("advance", line, **_position(line), **later) for line in steps.values())
     yield from (_note("last", line, **_position(line)) for line in latest.values())
 
 

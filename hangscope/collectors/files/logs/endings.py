@@ -45,7 +45,7 @@ _AFTERMATH = {
     "closing": _TERMINATED,
     "cancelled": _TERMINATED,
     "worker died": re.compile(r"RuntimeError: cancelled"),
-    "kernel gave up": re.compile("unspecified launch failure|CUBLAS_STATUS_EXECUTION_FAILED"),
+    "kernel gave up": re.compile("unspecified launch failure|device-side assert|EXECUTION_FAILED"),
 }
 _GARBLED = re.compile(r"more than 1EB|size calculation overflowed|Unpickling|Ran out of input")
 # Whoever makes the comparison raises these, and not only the rank that differs.
@@ -190,6 +190,12 @@ def _whole_message(traceback: Note, notes: Sequence[Note]) -> str:
     return ": ".join([message, *reasons[:1]])
 
 
+def _left_after_timeout(notes: Sequence[Note], death: Death) -> bool:
+    """A program's own watchdog ends it with an exit code, as its last act."""
+    said = [note.kind for note in notes if note.kind in ("alarm", "stall", "trouble", "traceback")]
+    return (death.status or 0) > 0 and said[-1:] in (["alarm"], ["stall"])
+
+
 def record_end(
     process: Process, notes: Sequence[Note], deaths: Sequence[Death], has_timeouts: bool
 ) -> None:
@@ -211,7 +217,9 @@ def record_end(
         return
     # The watchdog aborts a rank that waited, and the launcher's line may be all that is left of it.
     fatal = [d for d in deaths if d.is_unprompted and not (has_timeouts and d.status == ABORT)]
-    if fatal:
+    if fatal and _left_after_timeout(notes, fatal[0]):
+        process.exit_status = fatal[0].status
+    elif fatal:
         stacks = [
             s for note in notes if note.fields.get("how") for s in note.stacks if s.is_current
         ]
