@@ -260,3 +260,19 @@ def test_a_rank_that_awaits_a_task_is_not_called_a_server(ranks):
     verdict = job.diagnose()
     assert verdict.blames == ("rank-absent", {1: job.line()})
     assert "waiting for requests" not in verdict.cause["summary"]
+
+
+def test_torchs_wait_is_not_mpis_where_mpi4py_is_imported(ranks):
+    pytest.importorskip("mpi4py")
+    program = """
+        import mpi4py
+        mpi4py.rc.initialize = False
+        from mpi4py import MPI
+        dist.barrier()
+        ready()
+        if rank == 1:
+            dist.broadcast(x, 0)  # culprit
+        dist.all_reduce(x)
+    """
+    job = ranks(program, 3)
+    assert job.diagnose().blames == ("collective-mismatch", {1: job.line()})

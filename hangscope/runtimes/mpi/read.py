@@ -13,6 +13,7 @@ from hangscope.runtimes.look import Look
 from hangscope.runtimes.mpi.facts import OPERATIONS
 
 _PREFIX = "mpi4py.MPI."
+_OF_CLASS = ("waitall", "waitany")  # called on `Request` itself
 
 
 def note_mpi_calls(look: Look) -> None:
@@ -40,7 +41,7 @@ def _call(look: Look, live: LiveFrame, world: int) -> MpiCall | None:
             (owner, arguments) if owner else (arguments[0] if arguments else 0, arguments[1:])
         )
         if name.lower() not in OPERATIONS or not (
-            python.kind_of(owner).startswith(_PREFIX) or name[1:].startswith("ait")
+            python.kind_of(owner).startswith(_PREFIX) or name.lower() in _OF_CLASS
         ):
             continue
         call = MpiCall(name, owner == world or not python.kind_of(owner).endswith("comm"))
