@@ -135,3 +135,12 @@ def test_two_hosts_that_are_late_by_turns_when_no_end_is_on_record(seed):
         16, lambda r, step: 0.3 * (r // 8 == step % 2), steps=12, noise=0.002, seed=seed
     )
     assert verdict(capture) == ("healthy", [])
+
+
+@pytest.mark.parametrize(("steps", "answer"), [(1, ("healthy", [])), (10, ("slow", [1]))])
+def test_by_glances_alone_one_long_step_is_not_the_pace(steps, answer):
+    capture = paced(2, late(1))
+    for process in capture.processes:
+        step = (b"\0" * (10 // steps)).ljust(100 // steps, b"\1" if process.rank else b"\2")
+        process.history, process.profile.ticks, process.profile.seconds = None, step * steps, 5.0
+    assert verdict(capture) == answer

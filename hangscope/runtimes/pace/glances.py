@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
+from itertools import groupby
 from statistics import median_high
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ ENOUGH_SECONDS = 4.0
 _PARTS = 6
 _FEWEST_TICKS = 3
 _MOST_COMPARED = 64
+_LONGEST_WAIT = 0.6  # of the watch; beyond it, one long step would pass for the pace of all
 _WAITS: tuple[Occupation, ...] = ("collective", "transfer")
 
 
@@ -89,12 +91,14 @@ def sheet_of(job: Job, ranks: Sequence[Process]) -> Sheet | None:
     part, waits = min(profile.seconds for profile in profiles) / _PARTS, {}
     for process, profile in zip(ranks, profiles, strict=True):
         held = [spot.occupation in _WAITS for spot in _spots(job, process)]
+        runs = groupby(tick < len(held) and held[tick] for tick in profile.ticks)
+        longest = max((len(list(run)) for is_held, run in runs if is_held), default=0)
+        if longest > _LONGEST_WAIT * len(profile.ticks):
+            return None
         size = len(profile.ticks) / _PARTS
         pieces = (profile.ticks[round(i * size) : round((i + 1) * size)] for i in range(_PARTS))
         seen = ([held[tick] for tick in piece if tick < len(held)] for piece in pieces)
         waits[process.rank or 0] = [part * sum(own) / max(len(own), 1) for own in seen]
-    if max(map(sum, waits.values())) > 0.97 * part * _PARTS:  # no step was seen to end
-        return None
     return Sheet([part] * _PARTS, waits, "glances", has_transfers=True)
 
 
