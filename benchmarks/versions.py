@@ -24,6 +24,8 @@ python, torch = version_of("platform", "python_version()"), version_of("torch", 
 cases = [c for c in bundled.CASES if not c.name.endswith(", healthy") and (torch or not c.ranks)]
 if torch and torch.startswith("2.0."):  # its gloo raises on a wrong world size, so nothing hangs
     cases = [case for case in cases if case.code != "rendezvous-incomplete"]
+if not version_of("ray", "__version__"):
+    cases = [case for case in cases if case.name != "demo ray-actors"]
 results = score(cases, options)
 right = [f"{sum(r[command] == 'right' for r in results)} of {len(results)}" for command in COMMANDS]
 user = "root" if os.geteuid() == 0 else "ordinary"

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from hangscope.collectors.files.logs import symptoms
 from hangscope.collectors.files.logs.notes import Note
 from hangscope.collectors.files.logs.roster import Roster
 from hangscope.model.capture import Crash, Frame, Process
@@ -32,29 +32,6 @@ OF_NETWORK = ("unreachable", "refused", "refused, nameless", "bad completion", "
 _REASONS = (*OF_NETWORK, "peer lost")
 INTERRUPTS = ("KeyboardInterrupt", "SystemExit", "SignalException", "SIGTERMException")
 _FROM_PEERS = re.compile(r"gloo|NCCL|c10d|monitoredBarrier|Timed out waiting|closed by peer")
-_TEARDOWN = re.compile(
-    r"killed by signal|exited unexpectedly|Connection|Broken ?[Pp]ipe|EOFError"
-    r"|remote process exited|Failed to recv"
-)
-_TERMINATED = re.compile("killed by signal: Terminated")
-# What ranks raise after a note of each kind. A kernel that gives up traps.
-_AFTERMATH = {
-    "time limit": _TEARDOWN,
-    "preempted": _TEARDOWN,
-    "job ended": _TEARDOWN,
-    "closing": _TERMINATED,
-    "cancelled": _TERMINATED,
-    "worker died": re.compile(r"RuntimeError: cancelled"),
-    "kernel gave up": re.compile("unspecified launch failure|device-side assert|EXECUTION_FAILED"),
-}
-_GARBLED = re.compile(r"more than 1EB|size calculation overflowed|Unpickling|Ran out of input")
-# Whoever makes the comparison raises these, and not only the rank that differs.
-_DISAGREED = re.compile(
-    r"DDP expects same model|appears not to match \w+ of the same param|disagreement between rank"
-    r"|DistributedOperationException|Forward order differs across ranks"
-)
-# torch.distributed.checkpoint raises on all ranks, and lists those that failed.
-_CHECKPOINT_RANKS = re.compile(r"CheckpointException ranks:dict_keys\(\[([\d, ]+)\]")
 
 
 class Death(NamedTuple):
@@ -106,35 +83,6 @@ def _ranks(note: Note, roster: Roster) -> list[int | None]:
         return [note.number("rank")]
     rank = roster.by_pid(note.number("pid"), note)
     return [roster.by_local(note.number("local")) if rank is None else rank]
-
-
-def without_symptoms(notes: Sequence[Note]) -> Iterator[Note]:
-    """An error that follows from an earlier line, or from a peer, is no fault of its rank's."""
-    earlier: dict[str, set[re.Pattern[str]]] = defaultdict(set)
-    for note in notes:
-        if note.kind in _AFTERMATH:
-            earlier[note.file].add(_AFTERMATH[note.kind])
-        is_error = note.kind in ("traceback", "peer lost", "aborted")
-        if is_error and any(form.search(note.text) for form in earlier[note.file]):
-            yield Note("trouble", note.text, note.line, note.speaker, file=note.file)
-        elif note.kind == "traceback" and (kind := _symptom(note)):
-            yield Note(kind, note.text, note.line, note.speaker, file=note.file)
-        else:
-            yield note
-
-
-def _symptom(traceback: Note) -> str | None:
-    frames = traceback.stacks[0].frames
-    is_of_objects = any(C10D.matches(frame) and "object" in frame.function for frame in frames)
-    if is_of_objects and _GARBLED.search(traceback.text):
-        return "garbled"
-    if _DISAGREED.search(traceback.text) or (
-        frames and "_verify_param" in frames[-1].function and "overflow" in traceback.text
-    ):
-        return "disagreed"
-    failed, rank = _CHECKPOINT_RANKS.search(traceback.text), traceback.speaker.rank
-    is_spared = failed and rank is not None and str(rank) not in failed[1].split(", ")
-    return "peer failed" if is_spared else None
 
 
 def joined_chains(notes: Sequence[Note]) -> list[Note]:
@@ -202,7 +150,7 @@ def record_end(
     """What befell a rank after its own timeout, or its launcher's signal, is a result of that."""
     told_to_stop = {note.file: note.line for note in notes if note.kind == "closing"}
     for note in notes:
-        if note.kind in ("timeout", "garbled", "disagreed", "peer failed"):
+        if note.kind in ("timeout", *symptoms.KINDS):
             return
         if note.line > told_to_stop.get(note.file, note.line) and not _FROM_PEERS.search(note.text):
             break

@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from hangscope.collectors.files.logs import course, endings, waits
+from hangscope.collectors.files.logs import course, endings, symptoms, waits
 from hangscope.collectors.files.logs.endings import Death
 from hangscope.collectors.files.logs.notes import Note, Speaker, Stack
 from hangscope.collectors.files.logs.roster import Roster, is_in_subgroup
@@ -37,7 +37,7 @@ _ARGUMENTS = re.compile(
 
 
 def to_capture(notes: Sequence[Note]) -> Capture:
-    notes = list(endings.without_symptoms(endings.joined_chains(notes)))
+    notes = list(symptoms.set_apart(endings.joined_chains(notes)))
     roster = Roster(notes)
     deaths = list(endings.deaths(notes, roster))
     own, nameless = _by_rank(notes, roster, deaths)
