@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -30,15 +31,20 @@ _HOST = """
 def hiding(kept):
     """The words that hide this installation in a mount namespace, and give it a /tmp of its own.
 
-    Of the real /tmp, the folder `kept` stays.
+    Of the real /tmp, the folder `kept` stays, and so do the tests and their Python.
     """
     programs = Path(sys.executable).parent
     packages = [Path(find_spec(name).origin).parent for name in ("hangscope", "msgspec", "pystack")]
-    script = """
+    needed = map(Path, (kept, sys.base_prefix, sys.prefix, Path(__file__).parents[1]))
+    staying = [str(path.relative_to("/tmp")) for path in needed if path.is_relative_to("/tmp")]
+    script = f"""
         set -e
         if [ "$0" != /tmp ]; then
-            exec 3<"$0"; mount -t tmpfs none /tmp
-            mkdir -p "$0"; mount --no-canonicalize --rbind /proc/self/fd/3 "$0"
+            exec 3</tmp; mount -t tmpfs none /tmp
+            for path in {shlex.join(staying)}; do
+                mkdir -p "/tmp/$path"
+                mount --no-canonicalize --rbind "/proc/self/fd/3/$path" "/tmp/$path"
+            done
         fi
         for path; do
             [ -d "$path" ] && mount -t tmpfs none "$path" || mount --bind /dev/null "$path"
