@@ -77,8 +77,7 @@ class ThreadNode(Node):
         crash = self.process.crash
         if crash is None or not self.is_main or _OWN_CONNECTION.search(crash.kind):
             return False
-        said = f"{crash.kind}: {crash.message}"
-        return any(error.search(said) for error in self.job.rules.peer_errors)
+        return any(error.search(crash.text) for error in self.job.rules.peer_errors)
 
     @property
     def is_alive(self) -> bool:

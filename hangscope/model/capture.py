@@ -378,12 +378,19 @@ class Group(Record):
         return order[group_rank] if 0 <= group_rank < len(order) else None
 
 
+ABORTED = -6  # the exit status with which gloo and NCCL end a rank that has lost its peer
+
+
 class Crash(Record):
     """How a rank failed: by an exception, or, with no `kind`, by ending before a failing job."""
 
     kind: str = ""
     message: str = ""
     frames: list[Frame] = []
+
+    @property
+    def text(self) -> str:
+        return f"{self.kind}: {self.message}"
 
 
 class LogEvent(Record):

@@ -10,11 +10,10 @@ from hangscope import hostnames
 from hangscope.analyzers import wording
 from hangscope.analyzers.hosts import missing_hosts
 from hangscope.analyzers.job import Job
+from hangscope.model.capture import ABORTED
 from hangscope.model.diagnosis import Culprit, Finding
 from hangscope.model.ranks import RankSet
 from hangscope.verdict import differences
-
-_ABORTED = -6  # as gloo and NCCL end a rank that has lost its peer
 
 
 def annotate(findings: list[Finding], job: Job) -> None:
@@ -41,7 +40,7 @@ def _weigh_first_leavers(findings: list[Finding], job: Job) -> list[Finding]:
         process = job.process(culprit.host or "", culprit.pid)
         if not (process and process.crash) or process.crash.kind or process.origins:
             return False
-        return (process.exit_status or 0) >= 0 or process.exit_status == _ABORTED
+        return (process.exit_status or 0) >= 0 or process.exit_status == ABORTED
 
     doubtful = [f for f in findings if f.culprits and all(map(is_unexplained, f.culprits))]
     if not doubtful or len({c.host for f in findings for c in f.culprits}) < 2:

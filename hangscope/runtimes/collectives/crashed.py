@@ -12,7 +12,7 @@ from hangscope.analyzers.job import Job
 from hangscope.analyzers.runtime import Inquiry
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.analyzers.wording import Party
-from hangscope.model.capture import Crash
+from hangscope.model.capture import ABORTED, Crash
 from hangscope.runtimes.any_log.logs import TIMEOUT
 from hangscope.runtimes.collectives import errors
 
@@ -36,20 +36,17 @@ def explain_crash(party: Party, graph: WaitGraph) -> Cause | None:
     if may_have_waited and not (waiting_meeting(party, graph)[0] or _is_only_abort(party)):
         return None
     if crash.kind:
-        how, evidence = (
-            f"raised {crash.kind}",
-            [f"{crash.kind}: {crash.message}"] * bool(crash.message),
-        )
+        how, evidence = f"raised {crash.kind}", [crash.text] * bool(crash.message)
         advice = "fix that error; the timeouts and broken connections of other ranks follow from it"
         advice = "if it gave up on another rank, look there" if may_have_waited else advice
     else:
         how = "ended first" if status is None else wording.ended(status)
         evidence = ["the job failed after that"] * (status is None)
-        if status in (None, -6):
+        if status in (None, ABORTED):
             evidence.append("gloo also aborts a rank when a peer sends it a tensor of another size")
         advice = "see the end of its log; `dmesg` shows an out-of-memory kill or a segfault"
     is_of_gpu = _OF_GPU.search(crash.message) is not None
-    is_unclear = _UNCLEAR.search(f"{crash.kind} {crash.message}")
+    is_unclear = _UNCLEAR.search(crash.text)
     is_sure = (crash.kind or status) and not may_have_waited
     return Cause(
         "rank-exited",
@@ -71,7 +68,7 @@ def review_nameless(inquiry: Inquiry) -> list[Cause] | None:
     if causes or not (failed and job.is_post_mortem):
         return None
     crash, who = failed[0].process.crash or Crash(), wording.subject(failed)
-    if job.has_logged("gave up") or TIMEOUT.search(f"{crash.kind} {crash.message}"):
+    if job.has_logged("gave up") or TIMEOUT.search(crash.text):
         return None  # that is a hang
     how = f"raised {crash.kind}" if crash.kind else "aborted, as after a timeout of NCCL's"
     return [
@@ -80,7 +77,7 @@ def review_nameless(inquiry: Inquiry) -> list[Cause] | None:
             "possible",
             [],
             lambda *_: f"{who} {how}, and the files do not say whose fault that was",
-            evidence=[f"{crash.kind}: {crash.message}"] * bool(crash.message),
+            evidence=[crash.text] * bool(crash.message),
             help=["pass the whole logs of all ranks; NCCL_DEBUG=WARN makes NCCL give its reasons"],
             status="failed",
         )

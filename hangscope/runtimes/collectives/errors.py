@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import re
 
-from hangscope.model.capture import Crash
+from hangscope.model.capture import ABORTED, Crash
 from hangscope.runtimes.any_log.logs import TIMEOUT
 
-_ABORT = -6
 _OWN_WAIT = re.compile(
     r"DataLoader|(Read|Write|Connect\w*)Timeout|TimeoutExpired|HTTP|URL|Errno|(?i:\block)"
 )
@@ -25,11 +24,10 @@ _SEQUELS = re.compile(
 def may_have_waited(crash: Crash, status: int | None) -> bool:
     """Whether it could as well be the end of a rank that gave up on another."""
     if not crash.kind:
-        return status == _ABORT  # as torch's watchdog ends one
-    error = f"{crash.kind} {crash.message}"
-    is_own = _OWN_WAIT.search(error) or any(_OWN_SERVICE.search(f.file) for f in crash.frames)
-    return bool(_OF_LINK.search(error) or (TIMEOUT.search(error) and not is_own))
+        return status == ABORTED
+    is_own = _OWN_WAIT.search(crash.text) or any(_OWN_SERVICE.search(f.file) for f in crash.frames)
+    return bool(_OF_LINK.search(crash.text) or (TIMEOUT.search(crash.text) and not is_own))
 
 
 def may_be_sequel(crash: Crash) -> bool:
-    return _SEQUELS.search(f"{crash.kind} {crash.message}") is not None
+    return _SEQUELS.search(crash.text) is not None

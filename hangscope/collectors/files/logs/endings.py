@@ -10,18 +10,18 @@ from typing import NamedTuple
 from hangscope.collectors.files.logs import symptoms
 from hangscope.collectors.files.logs.notes import Note
 from hangscope.collectors.files.logs.roster import Roster
-from hangscope.model.capture import Crash, Frame, Process
+from hangscope.model.capture import ABORTED, Crash, Frame, Process
 from hangscope.model.ranks import RankSet
 from hangscope.runtimes.torch.facts import C10D
 
-ABORT, KILL = -6, -9
+KILL = -9
 _STATUSES = {
     r"SIGKILL|Killed|[Oo]ut [Oo]f [Mm]emory": KILL,
     r"SIGSEGV|Segmentation fault|segfault": -11,
     r"SIGBUS|Bus error": -7,
     r"SIGILL|Illegal instruction": -4,
     r"SIGFPE|Floating.point exception": -8,
-    r"SIGABRT|Aborted": ABORT,
+    r"SIGABRT|Aborted": ABORTED,
     r"SIGTERM|Terminated|Force Terminated": -15,
 }
 _ASKED_FOR = (0, -1, -2, -15, 130, 143)
@@ -164,7 +164,7 @@ def record_end(
     if process.exception or any(note.kind in (*GAVE_UP, *_REASONS) for note in notes):
         return
     # The watchdog aborts a rank that waited, and the launcher's line may be all that is left of it.
-    fatal = [d for d in deaths if d.is_unprompted and not (has_timeouts and d.status == ABORT)]
+    fatal = [d for d in deaths if d.is_unprompted and not (has_timeouts and d.status == ABORTED)]
     if fatal and _left_after_timeout(notes, fatal[0]):
         process.exit_status = fatal[0].status
     elif fatal:

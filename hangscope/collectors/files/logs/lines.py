@@ -188,6 +188,8 @@ def _from_json(text: str) -> tuple[Speaker, str, str] | None:
     except (msgspec.DecodeError, RecursionError):
         return None
     texts = [value for key in _MESSAGE_KEYS if isinstance(value := record.get(key), str)]
+    if not texts:
+        return None
     rank, host = str(record.get("rank")), record.get("hostname", record.get("host"))
     speaker = Speaker(
         int(rank) if re.fullmatch(_NUMBER, rank, re.ASCII) else None,
@@ -195,5 +197,5 @@ def _from_json(text: str) -> tuple[Speaker, str, str] | None:
     )
     when = next((value for key in _TIME_KEYS if isinstance(value := record.get(key), str)), "")
     steps = [f" ({key} {value})" for key in _STEP_KEYS if isinstance(value := record.get(key), int)]
-    is_one_line = bool(texts) and "\n" not in texts[0]
-    return (speaker, "".join([texts[0], *steps[:is_one_line]]), when[:40]) if texts else None
+    step = steps[0] if steps and "\n" not in texts[0] else ""
+    return speaker, texts[0] + step, when[:40]

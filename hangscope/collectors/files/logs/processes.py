@@ -12,23 +12,15 @@ from hangscope.collectors.files.logs.notes import Note, Speaker, Stack
 from hangscope.collectors.files.logs.roster import Roster, is_in_subgroup
 from hangscope.collectors.files.recorded import recorded_process, role_of, still_thread
 from hangscope.frames import user_frames
-from hangscope.model.capture import Capture, Group, Host, LogEvent, Process, Site
+from hangscope.model.capture import ABORTED, Capture, Group, Host, LogEvent, Process, Site
 from hangscope.model.ranks import MAX_RANK, RankSet
 from hangscope.runtimes.torch.facts import C10D
 
 _SILENT = ("spoke", "size", "start", "label", "communicator", "address")
 _ABOUT_OTHERS = (
     *("closing", "failed", "summary", "blamed", "died"),
-    *(
-        "absent",
-        "folded",
-        "cancelled",
-        "job ended",
-        "incident",
-        "time limit",
-        "ras apart",
-        "ras silent",
-    ),
+    *("absent", "folded", "cancelled", "job ended", "incident", "time limit"),
+    *("ras apart", "ras silent"),
 )
 _NCCL_CALL = re.compile(r"nccl(GroupEnd|CommInit|CommSplit|All|Broadcast|Reduce|Send|Recv)")
 _ARGUMENTS = re.compile(
@@ -153,7 +145,7 @@ def _claim_stacks(nameless: list[Note], own: dict[int, list[Note]], deaths: list
         failed = {
             death.rank
             for death in deaths
-            if death.rank is not None and death.is_unprompted and death.status != endings.ABORT
+            if death.rank is not None and death.is_unprompted and death.status != ABORTED
             if ((death.status or 0) > 0) == is_exception
             if not any(note.kind == kind for note in own.get(death.rank, ()))
         }

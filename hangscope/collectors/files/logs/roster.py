@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
 from hangscope.collectors.files.logs.notes import Note, Speaker
+from hangscope.model.capture import ABORTED
 from hangscope.model.ranks import MAX_RANK
 
 _NAMED_RANK = re.compile(r"(?i)(?<![a-z])(?<!local[_-])(?<!node[_-])rank[_=-]?(\d{1,6})(?!\d)")
@@ -129,7 +130,7 @@ class Roster:
         aborted = [
             self.by_pid(note.number("pid"), note)
             for note in notes
-            if note.kind == "failed" and note.number("status") == -6
+            if note.kind == "failed" and note.number("status") == ABORTED
         ]
         return not any(map(is_in_subgroup, tagged)) and set(aborted) - {None} <= members
 
