@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hangscope.analyzers import alignment
+from hangscope.capturing.saving import save_somewhere
 from hangscope.collectors.files.paths import read_paths
 from hangscope.errors import missing_package
 from hangscope.frames import user_frames
-from hangscope.model import bundle
 from hangscope.model.capture import Capture
 from hangscope.report.json_report import to_json
 from hangscope.verdict.examination import examine
@@ -64,7 +64,7 @@ class Analysis:
         from hangscope.capturing.local import capture_job
 
         capture = capture_job([pid], duration=duration, native=native)
-        saved = None if out is None else bundle.save_somewhere(capture, Path(out))
+        saved = None if out is None else save_somewhere(capture, Path(out))
         (analysis := cls(capture)).bundle = saved
         return analysis
 

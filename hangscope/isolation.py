@@ -11,6 +11,7 @@ import sys
 
 # The caller's environment as it was before the shell of `bin/hangscope` edited it.
 _CARRIED = "HANGSCOPE_ENVIRONMENT"
+_IGNORED = "HANGSCOPE_IGNORED_SIGNALS"  # likewise, as the mask that /proc shows
 # The words before this Python's own, where it is a container's and runs outside it.
 LOADER: list[str] = []
 
@@ -66,5 +67,9 @@ def callers_environment() -> dict[str, str]:
             entries = file.read()
     pairs = (entry.partition(b"=") for entry in entries.split(b"\0"))
     variables = {os.fsdecode(name): os.fsdecode(value) for name, _, value in pairs if name}
-    variables.pop(_CARRIED, None)
-    return variables
+    return {name: value for name, value in variables.items() if name not in (_CARRIED, _IGNORED)}
+
+
+def caller_ignores(signal_number: int) -> bool:
+    """Under `python -m hangscope` that cannot be known, and is taken to be false."""
+    return bool(int(os.environ.get(_IGNORED) or "0", 16) >> (signal_number - 1) & 1)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hangscope.model import bundle
+from hangscope.capturing.saving import save_somewhere
 from hangscope.model.capture import Capture
 from hangscope.model.diagnosis import Diagnosis
 
@@ -50,7 +50,7 @@ def browse_job(
 
     def capture_and_save(progress: Progress) -> tuple[Capture, Path | None]:
         latest = again(progress)
-        return latest, bundle.save_somewhere(latest, out) if out else None
+        return latest, save_somewhere(latest, out) if out else None
 
     session = Session.of_job(capture, saved, capture_and_save)
     browse(session)

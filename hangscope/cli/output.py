@@ -12,7 +12,7 @@ import click
 from rich.table import Column, Table
 from rich.text import Text
 
-from hangscope.model import bundle
+from hangscope.capturing.saving import save_somewhere
 from hangscope.model.capture import Capture
 from hangscope.model.diagnosis import Diagnosis, Status
 from hangscope.report.json_report import to_json
@@ -93,7 +93,7 @@ def progress() -> Iterator[Callable[[str], None]]:
 
 
 def save(capture: Capture, out: Path) -> Path | None:
-    if saved := bundle.save_somewhere(capture, out):
+    if saved := save_somewhere(capture, out):
         remark(f"saved {saved}")
     return saved
 

@@ -31,8 +31,7 @@ from hangscope.errors import require_linux
     help="End the job after this long without progress, whatever its status, and exit with 124.",
 )
 @click.option(
-    "--out",
-    type=click.Path(readable=False),  # a bad folder must not keep the job from starting
+    "--out",  # no click.Path, which would wait for a folder that hangs before the job starts
     default="hangscope-incidents",
     metavar="DIR",
     help="Save incidents under DIR; hangscope-incidents by default.",

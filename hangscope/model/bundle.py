@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import itertools
 import os
 import re
@@ -40,26 +39,6 @@ class Manifest(msgspec.Struct, omit_defaults=True):
     # What the watchdog made of it then. These serve to list and prune bundles, never to diagnose.
     status: str = ""
     is_routine: bool = False
-
-
-def save_somewhere(
-    capture: Capture, parent: Path, prefix: str = "hangscope", **verdict: Any
-) -> Path | None:
-    """A capture is not lost to a bad folder: it goes to a temporary one, with a gap to say so."""
-    for folder in (parent, None):
-        try:
-            spare = f"hangscope-{os.getpid()}"
-            return save(capture, folder or Path(tempfile.gettempdir(), spare), prefix, **verdict)
-        except OSError as error:
-            problem = f"the bundle could not be saved in {folder or 'a temporary folder'}"
-            capture.gaps.append(Gap(f"{problem} ({error.strerror})", remedy_for(error)))
-    return None
-
-
-def remedy_for(error: OSError) -> str:
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return "free some space, or pass another folder to --out"
-    return "pass a folder that you can write in to --out"
 
 
 def save(capture: Capture, parent: Path, prefix: str = "hangscope", **verdict: Any) -> Path:

@@ -1,4 +1,4 @@
-"""Running reads that may never return.
+"""Running reads and writes that may never return.
 
 A read of a stuck process's memory, or of a file on a dead mount, cannot be interrupted. Each runs
 on a daemon thread that is abandoned at the deadline; an executor would wait for it at exit.
@@ -6,6 +6,7 @@ on a daemon thread that is abandoned at the deadline; an executor would wait for
 
 from __future__ import annotations
 
+import errno
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -15,6 +16,8 @@ from typing import TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_overdue: dict[object, threading.Thread] = {}  # by folder
 
 
 def map_within(
@@ -64,3 +67,21 @@ def map_within(
 
 def call_within(seconds: float, function: Callable[[], Result]) -> Result | None:
     return map_within(seconds, lambda call: call(), [function])[0]
+
+
+def in_folder(folder: object, seconds: float, function: Callable[[], Result]) -> Result:
+    """Raises TimeoutError, an OSError: at once, while an earlier call there has not returned."""
+    future: Future[Result] = Future()
+
+    def work() -> None:
+        try:
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)
+
+    if not (folder in _overdue and _overdue[folder].is_alive()):
+        (thread := threading.Thread(target=work, daemon=True)).start()
+        if wait([future], seconds).done:
+            return future.result()
+        _overdue[folder] = thread
+    raise TimeoutError(errno.ETIMEDOUT, "its file system does not answer")

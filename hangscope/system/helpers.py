@@ -12,7 +12,7 @@ import threading
 from collections.abc import Mapping, Sequence
 
 _REAP_SECONDS = 2.0
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 class Helpers:
@@ -46,7 +46,6 @@ class Helpers:
                 stderr=subprocess.PIPE,
                 env=environment or {**os.environ, "RUST_BACKTRACE": "0"},
                 start_new_session=True,
-                preexec_fn=_unblock_signals if environment else None,
             )
             self._started = [*(h for h in self._started if h.returncode is None), helper]
         return helper
@@ -63,15 +62,15 @@ class Helpers:
             end(helper)
 
 
-def _unblock_signals() -> None:
-    """The supervisor blocks those that it relays, which the user's command must not inherit."""
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
-
-
 def end(helper: subprocess.Popen[bytes]) -> None:
     helper.kill()
     with contextlib.suppress(subprocess.TimeoutExpired):
         helper.wait(_REAP_SECONDS)
+
+
+def adopt_orphans() -> None:
+    """From now on, a process below this one that loses its parent becomes this one's child."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def end_with_parent(parent: int) -> None:

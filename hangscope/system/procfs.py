@@ -105,7 +105,11 @@ def stat(pid: int, tid: int | None = None) -> Stat | None:
 
 
 def command(pid: int) -> list[str]:
-    text = read(f"/proc/{pid}/cmdline").rstrip("\0")
+    return words(read(f"/proc/{pid}/cmdline"))
+
+
+def words(cmdline: str) -> list[str]:
+    text = cmdline.rstrip("\0")
     return text.split("\0") if text else []
 
 

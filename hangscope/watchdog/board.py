@@ -5,25 +5,33 @@
                  ID.part     its capture
                  ruling      what came of it
 
-Nothing here needs a lock, a link or a clock. Every method may raise OSError.
+Nothing here needs a lock, a link or a clock. Every method may raise OSError, and does so rather
+than wait long.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from msgspec import Struct
 
+from hangscope.capturing.saving import FOLDER_SECONDS
 from hangscope.collectors.hosts import wire
 from hangscope.model.bundle import make_parent
 from hangscope.model.capture import Capture, Trigger
+from hangscope.system.deadline import in_folder
 from hangscope.watchdog.keeping import own_folder
 from hangscope.watchdog.rulings import Ruling
 from hangscope.watchdog.same_job import Share
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 _KEPT_CALLS = 50
 
@@ -39,18 +47,30 @@ class Part(Struct):
     process_table: str
 
 
+def _bounded(
+    method: Callable[Concatenate[Board, Arguments], Result],
+) -> Callable[Concatenate[Board, Arguments], Result]:
+    def call(board: Board, /, *arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        work = functools.partial(method, board, *arguments, **options)
+        return in_folder(board.out, FOLDER_SECONDS, work)
+
+    return call
+
+
 class Board:
     def __init__(self, out: Path) -> None:
-        self._out = out
+        self.out = out
 
     @property
     def _folder(self) -> Path:
         """Each user has their own."""
-        return own_folder(own_folder(self._out) / ".calls")
+        return own_folder(own_folder(self.out) / ".calls")
 
+    @_bounded
     def numbers(self) -> set[int]:
         return {int(name) for name in _listing(self._folder) if name.isdecimal()}
 
+    @_bounded
     def open(self, number: int, call: Summons) -> bool:
         """False if another supervisor was first."""
         make_parent(self._folder.parent)
@@ -66,21 +86,25 @@ class Board:
             raise
         return True
 
+    @_bounded
     def names(self, number: int) -> set[str]:
         return set(_listing(self._folder / str(number)))
 
+    @_bounded
     def write(self, number: int, name: str, message: Struct | None = None) -> None:
         path = self._folder / str(number) / name
         partial = path.with_name(f"{name}.partial")
         partial.write_bytes(wire.pack(message) if message else b"")
         partial.replace(path)
 
+    @_bounded
     def read(self, number: int, name: str, kind: Any) -> Any:
         """None where it is missing, damaged, or of another version of hangscope."""
         with contextlib.suppress(FileNotFoundError, wire.Garbled):
             return wire.unpack((self._folder / str(number) / name).read_bytes(), kind)
         return None
 
+    @_bounded
     def close(self, number: int, ruling: Ruling) -> None:
         self.write(number, "ruling", ruling)
         for name in self.names(number) - {"call", "ruling"}:

@@ -17,6 +17,7 @@ import msgspec
 from hangscope.isolation import python_command
 from hangscope.model.capture import Crash
 from hangscope.runtimes.torch.flight_recorder import Dump
+from hangscope.system import procfs
 from hangscope.system.helpers import Helpers
 from hangscope.watchdog.agent import agent
 
@@ -32,6 +33,7 @@ class Membership(msgspec.Struct):
 
 class Message(msgspec.Struct):
     kind: str
+    command: str = ""  # as /proc has it, in hexadecimal
     rank: int | None = None
     total: int = 0
     step: int | None = None
@@ -47,6 +49,7 @@ class Peer:
     """What one process's agent has said."""
 
     pid: int
+    command: list[str] = field(default_factory=list)
     notes: socket.socket | None = None
     service: socket.socket | None = None
     farewell: socket.socket | None = None  # the process waits at its exit until this is closed
@@ -65,18 +68,21 @@ class Peer:
 
 
 class Channel:
-    """Reads on a thread of its own. `on_departure` is called there when a rank leaves."""
+    """Reads on a thread of its own, where it tells of each start and of each rank that leaves."""
 
     def __init__(
-        self, listener: socket.socket | None, on_departure: Callable[[Peer], None], helpers: Helpers
+        self,
+        listener: socket.socket | None,
+        on_start: Callable[[list[str]], None],
+        on_departure: Callable[[Peer], None],
+        helpers: Helpers,
     ) -> None:
         self._helpers = helpers
         self._peers: dict[int, Peer] = {}
-        self.latest_pid = 0  # of the process that connected last
         self.heartbeat_at: float | None = None
         self.step: int | None = None
         self.collective_at: float | None = None
-        self._on_departure = on_departure
+        self._on_start, self._on_departure = on_start, on_departure
         self._selector = selectors.DefaultSelector()
         if listener:
             listener.setblocking(False)
@@ -141,7 +147,6 @@ class Channel:
         # After an exec, the old connection's end may not have been read yet.
         if (old := self._peers.get(pid)) and old.notes and _is_closed(old.notes):
             del self._peers[pid]
-        self.latest_pid = pid if pid not in self._peers else self.latest_pid
         peer = self._peers.setdefault(pid, Peer(pid))
         peer.notes = peer.notes or connection  # an agent opens this one first
         self._selector.register(connection, selectors.EVENT_READ, (connection, peer, bytearray()))
@@ -164,7 +169,7 @@ class Channel:
         for line in lines:
             text, marker, encoded = line.partition(agent.MESSAGE)
             if marker:
-                with contextlib.suppress(msgspec.DecodeError, UnicodeError):
+                with contextlib.suppress(msgspec.DecodeError, ValueError):
                     self._take(msgspec.json.decode(encoded, type=Message), connection, peer)
             elif len(peer.stack_text) < _MOST_STACK_LINES:
                 peer.stack_text.append(text.decode(errors="replace"))
@@ -185,6 +190,9 @@ class Channel:
             if is_new and message.kind == "progress":
                 self.ask(peer, agent.ASK_GROUPS)  # in case it is killed later
         match message.kind:
+            case "start":
+                peer.command = procfs.words(bytes.fromhex(message.command).decode(errors="replace"))
+                self._on_start(peer.command)
             case "service":
                 peer.service = connection
             case "progress":

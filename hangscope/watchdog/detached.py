@@ -18,12 +18,12 @@ from hangscope.collectors.live.member import Member
 from hangscope.errors import HangscopeError
 from hangscope.system import procfs
 from hangscope.system.helpers import Helpers
-from hangscope.watchdog import tree
+from hangscope.watchdog import streams, tree
 from hangscope.watchdog.channel import wait_for
 from hangscope.watchdog.incidents import say
 from hangscope.watchdog.monitor import Monitor
 from hangscope.watchdog.settings import Settings
-from hangscope.watchdog.supervisor import CAPTURE_SIGNAL, RELAYED_SIGNALS
+from hangscope.watchdog.supervisor import CAPTURE_SIGNAL
 
 _CHECK_SECONDS = 0.5
 
@@ -72,12 +72,12 @@ class _Detached:
 
 def main(encoded_settings: str, descriptor: str) -> None:
     # A scheduler signals every process of a job. Whatever the job survives, its watchdog must.
-    handled = RELAYED_SIGNALS | {CAPTURE_SIGNAL}
+    handled = signal.valid_signals()
     signal.pthread_sigmask(signal.SIG_BLOCK, handled)
     settings = msgspec.json.decode(encoded_settings, type=Settings)
     listener = socket.socket(fileno=int(descriptor))
     folder = os.path.dirname(listener.getsockname())
-    with Helpers() as helpers:
+    with streams.unblockable_stderr(), Helpers() as helpers:
         supervisor = _Detached(settings, listener, helpers)
         while True:
             event = signal.sigtimedwait(handled, _CHECK_SECONDS)

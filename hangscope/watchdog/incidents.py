@@ -6,6 +6,7 @@ import contextlib
 import datetime
 import os
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,12 +14,14 @@ from msgspec.structs import replace
 from rich.text import Text
 
 from hangscope.analyzers.wording import duration
+from hangscope.capturing.saving import FOLDER_SECONDS, save_somewhere
 from hangscope.model import bundle
 from hangscope.model.capture import Action, Capture, Host, Incident
 from hangscope.model.diagnosis import Diagnosis
 from hangscope.report import terminal
 from hangscope.report.styled import line
 from hangscope.report.text_report import render
+from hangscope.system.deadline import in_folder
 from hangscope.system.helpers import Helpers
 from hangscope.verdict import diagnose
 from hangscope.watchdog import keeping
@@ -29,14 +32,13 @@ _FIRST_REMINDER_SECONDS = 60.0
 
 
 def say(text: str, report: Callable[[int], Iterable[Text]] = lambda _: ()) -> None:
-    """Standard output is the job's alone, and a closed standard error must not end the watch.
+    """On standard error, since standard output is the job's alone.
 
     The first line ends whatever the job has left open, such as a progress bar.
     """
-    with contextlib.suppress(OSError, ValueError):
-        screen = terminal.console(stderr=True)
-        heading = line(("hangscope", "bold"), f": {text}")
-        terminal.print_lines(screen, [Text(), heading, *report(screen.width)])
+    screen = terminal.console(stderr=True)
+    heading = line(("hangscope", "bold"), f": {text}")
+    terminal.print_lines(screen, [Text(), heading, *report(screen.width)])
 
 
 def incident_of(capture: Capture) -> Incident:
@@ -71,29 +73,29 @@ class Publisher:
         self._saved: Path | None = None  # of that report
 
     def publish(self, capture: Capture, headline: str) -> tuple[Diagnosis, Path | None]:
-        folder = keeping.own_folder(Path(self._settings.out))
         try:
             diagnosis, known_gaps = diagnose(capture), len(capture.gaps)
         except Exception:  # a later hangscope may do better with it
-            bundle.save_somewhere(capture, folder, keeping.PREFIX)
+            self._save(capture)
             raise
-        saved = bundle.save_somewhere(
-            capture,
-            folder,
-            keeping.PREFIX,
-            status=diagnosis.status,
-            is_routine=keeping.shows_nothing_wrong(capture, diagnosis),
-        )
+        is_routine = keeping.shows_nothing_wrong(capture, diagnosis)
+        saved = self._save(capture, status=diagnosis.status, is_routine=is_routine)
         diagnosis.gaps += map(str, capture.gaps[known_gaps:])
         say(headline, lambda width: render(diagnosis, width, str(saved or "")))
         if (incident := incident_of(capture)).trigger == "stall":
             self._told, self._saved = incident.silence, saved
         if saved:
             self._keeper.add(saved)
-            self._keeper.prune()
+            _tend(saved.parent, self._keeper.prune)
         self._unsent = _Report(diagnosis, saved, capture.hosts)
         self._stall = self._unsent if incident.trigger == "stall" else self._stall
         return diagnosis, saved
+
+    def _save(self, capture: Capture, **verdict: object) -> Path | None:
+        def save(capture: Capture, folder: Path) -> Path:
+            return bundle.save(capture, keeping.own_folder(folder), keeping.PREFIX, **verdict)
+
+        return save_somewhere(capture, Path(self._settings.out), save)
 
     def notify(self) -> None:
         """Of the latest report, once it is known what becomes of the job."""
@@ -111,9 +113,8 @@ class Publisher:
             replace(h, incident=h.incident and replace(h.incident, action=action))
             for h in report.hosts
         ]
-        with contextlib.suppress(OSError):
-            if report.saved:
-                bundle.add(Capture(hosts), report.saved)
+        if report.saved:
+            _tend(report.saved.parent, partial(bundle.add, Capture(hosts), report.saved))
         self._unsent = report
         self.notify()
 
@@ -144,5 +145,11 @@ class Publisher:
 
     def count_as_own(self, saved: str) -> None:
         """One that another host of the job has saved, perhaps under another path."""
-        self._stall = None
-        self._keeper.add(keeping.own_folder(Path(self._settings.out)) / os.path.basename(saved))
+        self._stall, out = None, Path(self._settings.out)
+        _tend(out, lambda: self._keeper.add(keeping.own_folder(out) / os.path.basename(saved)))
+
+
+def _tend(folder: Path, work: Callable[[], None]) -> None:
+    """Upkeep, which is worth no page or kill."""
+    with contextlib.suppress(OSError):
+        in_folder(folder, FOLDER_SECONDS, work)

@@ -51,7 +51,8 @@ class Monitor:
     ) -> None:
         self._settings, self._find, self._end_job = settings, find, end_job
         self._requests: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self.channel = Channel(listener, self._queue_departure, helpers)
+        self._restart: Restart | None = None  # the latest, until the job makes progress again
+        self.channel = Channel(listener, self._note_start, self._queue_departure, helpers)
         self._departures = Departures()
         self._progress = Progress(self.channel, settings.timeout, settings.kill_after)
         self._evidence = Evidence(
@@ -63,7 +64,6 @@ class Monitor:
         self._is_reporter = True  # False where another host's supervisor reported it
         self._look_at = 0.0  # the earliest time to ask the other hosts again
         self._is_ending = False
-        self._restart: Restart | None = None  # the latest, until the job makes progress again
         self._fatal: Capture | None = None  # the hang just reported, if the job is to end for it
         self._disturbed_at: float | None = None  # when this stall's looks were first spoilt
         self._peers = Peers(
@@ -76,9 +76,9 @@ class Monitor:
 
     @property
     def has_ended_last_attempt(self) -> bool:
-        """Whether no Python process has started since its ranks were ended."""
-        restart, pid = self._restart, self.channel.latest_pid
-        return restart is not None and not restart.has_next_attempt and restart.last_pid == pid
+        """Whether its ranks were ended, and have not been started again."""
+        restart = self._restart
+        return restart is not None and not restart.has_next_attempt
 
     def capture_on_request(self) -> None:
         self._requests.put(self._capture_on_request)
@@ -147,7 +147,7 @@ class Monitor:
 
     def _note_progress(self) -> None:
         if at := self._progress.poll():
-            if (restart := self._restart) and restart.has_next_attempt:
+            if (restart := self._restart) and not restart.is_awaited:
                 self._restart = None
                 self._publisher.recover(at - restart.stalled_at)
             self._restart_clock(at)
@@ -155,7 +155,7 @@ class Monitor:
 
     def _tick(self) -> None:
         channel, now = self.channel, time.monotonic()
-        if self._restart and not self._restart.has_next_attempt:
+        if self._restart and self._restart.is_awaited:
             self._await_next_attempt(self._restart)
         self._note_progress()
         if again := [peer for peer in channel.ranks if peer.rank in self._departures.by_rank]:
@@ -179,12 +179,16 @@ class Monitor:
 
     def _await_next_attempt(self, restart: Restart) -> None:
         """A launcher that starts none is watched like any other program."""
-        restart.has_next_attempt = not self.has_ended_last_attempt or any(
-            map(restart.is_of_next_attempt, self._find({}))  # it may have no agent
-        )
+        restart.look_for_next_attempt(self._find({}))  # it may have no agent
+        restart.is_awaited = not restart.has_next_attempt
         if restart.has_next_attempt or restart.alive():
             self._progress.begin_attempt()
             self._evidence.discard()
+
+    def _note_start(self, command: list[str]) -> None:
+        """On the channel's thread, since an attempt may be over before the next tick."""
+        if restart := self._restart:
+            restart.note_start(command)
 
     def _restart_clock(self, at: float) -> None:
         if self._reported and self._reported != "failed" and self._is_reporter:
@@ -323,7 +327,7 @@ class Monitor:
             self._end(may_restart=not ruling.is_final)
 
     def _end(self, *, may_restart: bool) -> None:
-        restart = Restart(self._evidence.members, self._progress.at, self.channel.latest_pid)
+        restart = Restart(self._evidence.members, self._progress.at, self.channel)
         may_restart &= self._settings.on_stall == "restart" and restart.has_launcher
         # A launcher that has started nothing since the last time will not do so now.
         may_restart &= not self.has_ended_last_attempt
@@ -434,6 +438,7 @@ class Monitor:
         if capture and exit_code and not was_ending:
             self._publish(capture)
         elif self._restart and self.has_ended_last_attempt and not was_ending:
+            say("the command that hung was not started again, so the job has failed")
             self._publisher.note_action("killed", time.monotonic() - self._restart.stalled_at)
         elif exit_code == 0 and self._restart:
             self._publisher.recover(time.monotonic() - self._restart.stalled_at)

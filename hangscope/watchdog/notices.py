@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import signal
-import subprocess
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from hangscope.collectors.redact import Redactor
-from hangscope.isolation import callers_environment
+from hangscope.isolation import callers_environment, python_command
 from hangscope.model.diagnosis import Diagnosis
 from hangscope.report.json_report import to_json
 from hangscope.system.helpers import Helpers
-
-NOTIFY_SECONDS = 30
+from hangscope.watchdog import notify_runner
 
 
 class Notifier:
@@ -34,29 +30,24 @@ class Notifier:
 
     def finish(self) -> None:
         if self._latest:
-            self._latest.join(2 * NOTIFY_SECONDS + 2)
+            self._latest.join(2 * notify_runner.SECONDS + 2)
 
     def _run(
         self, before: threading.Thread | None, words: Sequence[str], report: str, saved: Path | None
     ) -> None:
         if before:
-            before.join(NOTIFY_SECONDS)
+            before.join(notify_runner.SECONDS)
         variables = callers_environment()
         variables["HANGSCOPE_BUNDLE"] = str(saved.absolute() if saved else "")
         try:
-            command = self._helpers.start(words, variables)
+            runner = self._helpers.start(python_command(notify_runner.__name__, *words), variables)
         except OSError as error:
             self._say(f"the notify command did not start: {error.strerror}")
             return
-        try:
-            _, complaint = command.communicate(report.encode() + b"\n", NOTIFY_SECONDS)
-        except subprocess.TimeoutExpired:
-            with contextlib.suppress(OSError):
-                os.killpg(command.pid, signal.SIGKILL)
-            command.wait()
-            self._say(f"the notify command was ended after {NOTIFY_SECONDS} s")
-            return
-        if command.returncode:
-            last = complaint.decode(errors="replace").strip().rpartition("\n")[2]
-            reason = Redactor().message(last)
-            self._say(f"the notify command failed with code {command.returncode} {reason}".rstrip())
+        assert runner.stdin and runner.stdout
+        with contextlib.suppress(BrokenPipeError), runner.stdin:
+            runner.stdin.write(report.encode() + b"\n")
+        answer = runner.stdout.readline().decode(errors="replace") or "was cut short"
+        threading.Thread(target=runner.wait, daemon=True).start()
+        if trouble := answer.strip():
+            self._say(f"the notify command {Redactor().message(trouble)}")

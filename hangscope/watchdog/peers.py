@@ -16,9 +16,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from hangscope.capturing.saving import remedy_for
 from hangscope.collectors.hosts import parts
 from hangscope.collectors.hosts.search import process_table
-from hangscope.model.bundle import remedy_for
 from hangscope.model.capture import Capture, Gap, Incident
 from hangscope.watchdog.board import Board, Part, Summons
 from hangscope.watchdog.rulings import Ruling

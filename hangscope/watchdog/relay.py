@@ -8,6 +8,7 @@ The kernel does not say how a signal was addressed, so an idle bystander in the 
 from __future__ import annotations
 
 import contextlib
+import signal
 import subprocess
 from functools import partial
 
@@ -18,33 +19,41 @@ _SPREAD_SECONDS = 0.05  # a scheduler signals one process after another
 
 
 class Bystander:
-    """Start it with the relayed signals blocked: they then stay pending, where /proc shows them."""
+    """Start it with all signals blocked: they then stay pending, where /proc shows them."""
 
     def __init__(self) -> None:
-        self._process: subprocess.Popen[bytes] | None = None
-        self._replace()
+        self._process = _start()
+        self._untaken: set[int] = set()  # that the last one got, and that we have yet to take
 
     @property
     def pid(self) -> int | None:
         return self._process.pid if self._process else None
 
     def also_got(self, number: int) -> bool:
-        is_pending = partial(procfs.has_signal, self.pid or 0, "ShdPnd", number)
-        if got := wait_for(is_pending, _SPREAD_SECONDS):
-            self._replace()
-        return got
-
-    def _replace(self) -> None:
+        was_seen = number in self._untaken
+        self._untaken.discard(number)
+        if not (was_seen or wait_for(partial(self._is_pending, number), _SPREAD_SECONDS)):
+            return False
+        # Only a new one has none pending. It is there before the old one goes, to miss nothing.
+        successor = _start()
+        self._untaken.update(filter(self._is_pending, signal.sigpending()))
         self.close()
-        # `cat` ends by itself when the supervisor does, however that ends.
-        with contextlib.suppress(OSError):
-            silent = subprocess.DEVNULL
-            self._process = subprocess.Popen(
-                ["cat"], stdin=subprocess.PIPE, stdout=silent, stderr=silent
-            )
+        self._process = successor
+        return True
+
+    def _is_pending(self, number: int) -> bool:
+        return procfs.has_signal(self.pid or 0, "ShdPnd", number)
 
     def close(self) -> None:
         if self._process:
             self._process.kill()
             self._process.communicate()
             self._process = None
+
+
+def _start() -> subprocess.Popen[bytes] | None:
+    """`cat` ends by itself when the supervisor does, however that ends."""
+    with contextlib.suppress(OSError):
+        silent = subprocess.DEVNULL
+        return subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=silent, stderr=silent)
+    return None

@@ -5,23 +5,23 @@ from __future__ import annotations
 import os
 import signal
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from hangscope.collectors.live import identity
 from hangscope.collectors.live.member import Member
 from hangscope.system import procfs
 from hangscope.watchdog import tree
-from hangscope.watchdog.channel import wait_for
+from hangscope.watchdog.channel import Channel, wait_for
 
 
 class Restart:
     """Of the processes that were seen to hang. The next attempt's may be there at any moment."""
 
-    def __init__(self, members: Sequence[Member], stalled_at: float, last_pid: int) -> None:
-        """`last_pid` is of the agent that connected last."""
-        self.stalled_at, self.last_pid = stalled_at, last_pid
+    def __init__(self, members: Sequence[Member], stalled_at: float, channel: Channel) -> None:
+        self.stalled_at = stalled_at
         self._thread: threading.Thread | None = None
         self.has_next_attempt = False
+        self.is_awaited = True  # until the watch of that attempt has begun
         self._youngest = max((member.stat.start_ticks for member in members), default=0)
         by_pid = {member.pid: member for member in members}
         ranks = sorted((m for m in members if m.role == "rank"), key=lambda m: m.rank or 0)
@@ -31,6 +31,10 @@ class Restart:
             for member in members
             if any(m in self._heads for m in (member, *identity.ancestors_of(member, by_pid)))
         }
+        programs = [_program_of(head, by_pid) for head in self._heads]
+        # An agent tells the command as it was before the program gave itself a title.
+        told = (peer.command for m in programs if (peer := channel.peer(m.pid)))
+        self._commands = [command for command in (*told, *(m.command for m in programs)) if command]
 
     @property
     def has_launcher(self) -> bool:
@@ -40,8 +44,18 @@ class Restart:
     def __contains__(self, pid: int) -> bool:
         return pid in self._started
 
-    def is_of_next_attempt(self, member: Member) -> bool:
-        return member.is_python and member.stat.start_ticks > self._youngest
+    def look_for_next_attempt(self, members: Sequence[Member]) -> None:
+        by_pid = {member.pid: member for member in members}
+        for member in members:
+            if member.is_python and member.stat.start_ticks > self._youngest:
+                self.note_start(_program_of(member, by_pid).command)
+
+    def note_start(self, command: Sequence[str]) -> None:
+        """The next attempt repeats a command, perhaps with more words, such as `--resume`.
+
+        Any other is a later stage of the launcher's script, or the next run of a sweep.
+        """
+        self.has_next_attempt |= any(_repeats(command, ended) for ended in self._commands)
 
     def alive(self) -> list[int]:
         stats = filter(None, map(procfs.stat, self._started))
@@ -64,3 +78,14 @@ class Restart:
         """A launcher that gives up may leave some of them behind."""
         if self._thread:
             self._thread.join()
+
+
+def _program_of(member: Member, by_pid: Mapping[int, Member]) -> Member:
+    """The children of multiprocessing have one command, whatever they run."""
+    lineage = (member, *identity.ancestors_of(member, by_pid))
+    return next((m for m in lineage if not m.is_multiprocessing_child), member)
+
+
+def _repeats(command: Sequence[str], earlier: Sequence[str]) -> bool:
+    words = iter(command)
+    return all(word in words for word in earlier)

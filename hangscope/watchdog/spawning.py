@@ -5,20 +5,22 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import shlex
 import shutil
 import signal
 import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn, TypeVar
 
-from hangscope.errors import HangscopeError
-from hangscope.isolation import callers_environment
+from hangscope.isolation import caller_ignores, callers_environment
 
 Started = TypeVar("Started")
 
+_EXIT_NOT_EXECUTABLE, _EXIT_NOT_FOUND = 126, 127
+
 
 def start_job(command: Sequence[str], start: Callable[[Sequence[str]], Started]) -> Started:
-    """As a shell would: a script needs no #! line. Raises HangscopeError."""
+    """As a shell would: a script needs no #! line, and a failure exits with 126 or 127."""
     try:
         try:
             return start(command)
@@ -26,28 +28,37 @@ def start_job(command: Sequence[str], start: Callable[[Sequence[str]], Started])
             if error.errno != errno.ENOEXEC:
                 raise
             return start(["sh", shutil.which(command[0]) or command[0], *command[1:]])
-    except (OSError, ValueError) as error:
-        is_script = command[0].endswith(".py")
-        raise HangscopeError(
-            f"cannot start {command[0]}: {getattr(error, 'strerror', error)}",
-            f"name the interpreter too: `hangscope run -- python {command[0]}`"
-            if is_script
-            else "check the command's name, and that its environment is active",
-        ) from None
+    except OSError as error:
+        is_missing = error.errno == errno.ENOENT
+        if command[0].endswith(".py"):
+            remedy = (
+                f"name the interpreter too: `hangscope run -- python {shlex.quote(command[0])}`"
+            )
+        elif is_missing:
+            remedy = "check the command's name, and that its environment is active"
+        else:
+            remedy = "check that it is a file which you may execute"
+        _write(f"error: cannot start {command[0]}: {error.strerror}\nhelp: {remedy}")
+        sys.exit(_EXIT_NOT_FOUND if is_missing else _EXIT_NOT_EXECUTABLE)
 
 
-def warn_unwatched(trouble: Exception) -> None:
-    with contextlib.suppress(OSError):
-        reason = f"{type(trouble).__name__}: {trouble}"
-        advice = "`hangscope doctor` may say more"
-        os.write(2, os.fsencode(f"hangscope: the job runs unwatched ({reason}); {advice}\n"))
+def restore_what_python_ignores() -> None:
+    """In the process that is about to become the job."""
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_IGN if caller_ignores(number) else signal.SIG_DFL)
 
 
 def run_unwatched(command: Sequence[str], trouble: Exception) -> NoReturn:
     """Become the job: a place in a cluster's queue is worth more than a watchdog."""
-    warn_unwatched(trouble)
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them
-        signal.signal(number, signal.SIG_DFL)
+    reason = f"{type(trouble).__name__}: {trouble}"
+    _write(f"hangscope: the job runs unwatched ({reason}); `hangscope doctor` may say more")
+    restore_what_python_ignores()
     environment = callers_environment()
     start_job(command, lambda words: os.execvpe(words[0], list(words), environment))
     sys.exit()
+
+
+def _write(text: str) -> None:
+    """Unbuffered, since Python exits with 120 if it is left with text that it cannot write."""
+    with contextlib.suppress(OSError):
+        os.write(2, os.fsencode(f"{text}\n"))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
 import os
 import resource
 import shutil
@@ -12,22 +11,22 @@ import signal
 import socket
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from hangscope.collectors.live import discovery
 from hangscope.collectors.live.member import Member
 from hangscope.collectors.live.table import Table
 from hangscope.isolation import callers_environment
 from hangscope.system import procfs
-from hangscope.system.helpers import Helpers
-from hangscope.watchdog import address, tree
+from hangscope.system.helpers import Helpers, adopt_orphans
+from hangscope.watchdog import address, streams, tree
 from hangscope.watchdog.agent import agent
 from hangscope.watchdog.incidents import say
 from hangscope.watchdog.interrupt import Interrupt
 from hangscope.watchdog.monitor import Monitor
 from hangscope.watchdog.relay import Bystander
 from hangscope.watchdog.settings import Settings
-from hangscope.watchdog.spawning import run_unwatched, start_job
+from hangscope.watchdog.spawning import restore_what_python_ignores, run_unwatched, start_job
 
 Job = subprocess.Popen[bytes]
 
@@ -35,44 +34,47 @@ EXIT_HUNG = 124
 # Ignored by default, so it is harmless where a scheduler sends it to every process. SIGUSR1 and
 # SIGUSR2 are the job's: Lightning and submitit take them to mean "save and requeue".
 CAPTURE_SIGNAL = signal.SIGURG
-RELAYED_SIGNALS = {
-    *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2),
-    *(signal.SIGALRM, signal.SIGWINCH, signal.SIGTSTP, signal.SIGCONT, signal.SIGXCPU),
-    *range(signal.SIGRTMIN, signal.SIGRTMAX + 1),
-}
+_STOPPING_SIGNALS = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
+_STOP_SECONDS = 5.0  # in which a job that handles one of those may yet stop for it
 _CAPTURE_SECONDS = 2.0  # the longest that SIGTERM is held back
 _REACTION_SECONDS = 0.5  # between two looks at what the job makes of Ctrl+C
 _ECHO_SECONDS = 0.05
 _LAST_SECONDS = 2.0  # between SIGTERM and SIGKILL, for a job that has had its grace period
-_PR_SET_CHILD_SUBREAPER, _PR_SET_NAME = 36, 15
+_PR_SET_NAME = 15
 
 
 def run(command: Sequence[str], settings: Settings) -> int:
     """The job's exit code, negative for a signal."""
-    handled = RELAYED_SIGNALS | {CAPTURE_SIGNAL, signal.SIGCHLD}
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # were it ignored, the exit code would be lost
-    # Blocked before any thread starts, so that only the loop below takes them. With SIGTTOU
-    # blocked, a report from the background does not stop the job.
-    original_mask = signal.pthread_sigmask(signal.SIG_BLOCK, handled | {signal.SIGTTOU})
+    on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, the exit code is lost
+    # Blocked before any thread starts, so that only the loop below takes them.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+
+    def restore_signals() -> None:
+        restore_what_python_ignores()
+        signal.signal(signal.SIGCHLD, on_child)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
     with contextlib.ExitStack() as cleanup:
         try:
-            libc = ctypes.CDLL(None)
-            libc.prctl(_PR_SET_NAME, b"hangscope", 0, 0, 0)  # for `pkill -URG hangscope`
+            cleanup.enter_context(streams.unblockable_stderr())
+            ctypes.CDLL(None).prctl(_PR_SET_NAME, b"hangscope", 0, 0, 0)  # for `pkill -URG`
             listener = _listen(cleanup)
             bystander = cleanup.enter_context(contextlib.closing(Bystander()))
             supervisor = _Supervisor(
                 settings, listener, cleanup.enter_context(Helpers()), bystander
             )
-            libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans stay in our tree
+            adopt_orphans()
         except Exception as error:
             cleanup.close()
-            signal.pthread_sigmask(signal.SIG_SETMASK, original_mask)
+            restore_signals()
             run_unwatched(command, error)
-        job = _spawn(command, listener, original_mask)
+        job = _spawn(command, listener, restore_signals)
         with contextlib.suppress(OSError, ValueError):  # each Python process holds a connection
             most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-        return supervisor.wait(job, handled)
+        with contextlib.suppress(OSError):
+            streams.leave_to_job()
+        return supervisor.wait(job)
 
 
 def _listen(cleanup: contextlib.ExitStack) -> socket.socket | None:
@@ -84,7 +86,9 @@ def _listen(cleanup: contextlib.ExitStack) -> socket.socket | None:
     return None
 
 
-def _spawn(command: Sequence[str], listener: socket.socket | None, mask: set[int]) -> Job:
+def _spawn(
+    command: Sequence[str], listener: socket.socket | None, prepare: Callable[[], None]
+) -> Job:
     environment = callers_environment()
     if listener:
         search_path = [os.path.dirname(agent.__file__), environment.get("PYTHONPATH")]
@@ -92,8 +96,7 @@ def _spawn(command: Sequence[str], listener: socket.socket | None, mask: set[int
         environment[agent.CHANNEL_VARIABLE] = f"{os.getpid()}:{listener.getsockname()}"
 
     def start(words: Sequence[str]) -> Job:
-        restore_mask = functools.partial(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
-        return subprocess.Popen(words, env=environment, close_fds=False, preexec_fn=restore_mask)
+        return subprocess.Popen(words, env=environment, close_fds=False, preexec_fn=prepare)
 
     return start_job(command, start)
 
@@ -114,6 +117,7 @@ class _Supervisor:
         self._interrupt: Interrupt | None = None
         self._said_of_interrupt = ""
         self._seen: dict[int, Member] = {}
+        self._stop: tuple[int, float] | None = None  # a signal that asked for one, and when
         self._kill_at: float | None = None  # set once we are ending the job
         self._outcome: int | None = None  # in place of its exit code, where we ended it
         self._monitor = Monitor(settings, listener, helpers, self._members, self._end_hung_job)
@@ -131,14 +135,15 @@ class _Supervisor:
         self._is_hung = True
         os.kill(os.getpid(), signal.SIGCHLD)  # wakes the loop
 
-    def wait(self, job: Job, handled: set[int]) -> int:
+    def wait(self, job: Job) -> int:
         self._job = job
         while not self._is_over():
             is_ending = self._kill_at is not None
             seconds = 0.1 if is_ending else _REACTION_SECONDS if self._interrupt else 60.0
-            event = signal.sigtimedwait(handled, seconds)
-            if event and event.si_signo != signal.SIGCHLD:
+            event = signal.sigtimedwait(signal.valid_signals(), seconds)
+            if event and _is_for_job(event):
                 self._take(event.si_signo)
+            self._stop_with_job()
             self._reap()
             if self._kill_at is None and self._is_hung and self._exit_code is None:
                 say("ending the job, since it hangs")
@@ -203,7 +208,8 @@ class _Supervisor:
             self._monitor.expect_end()
         sampled = self._monitor.capture_before_end() if number == signal.SIGTERM else None
         has_it = self._bystander.also_got(number)
-        if is_interrupt and is_echo:
+        is_undone = number in _STOPPING_SIGNALS and signal.SIGCONT in signal.sigpending()
+        if (is_interrupt and is_echo) or is_undone:
             return
         if is_interrupt and self._interrupt:
             self._end(-signal.SIGINT, 0.0)
@@ -214,7 +220,18 @@ class _Supervisor:
             sampled.wait(_CAPTURE_SECONDS)
         if not has_it and self._exit_code is None:
             tree.send([self._job.pid], number)
-        if number == signal.SIGTSTP:  # stop too, so that the shell sees it
+        if number in _STOPPING_SIGNALS:
+            self._stop = number, time.monotonic()
+        elif number == signal.SIGCONT:
+            self._stop = None
+
+    def _stop_with_job(self) -> None:
+        """So that the shell sees it. If the job went on instead, nobody would resume us."""
+        if not self._stop or time.monotonic() > self._stop[1] + _STOP_SECONDS:
+            return
+        job, number = procfs.stat(self._job.pid), self._stop[0]
+        if job and job.state == "T" and signal.SIGCONT not in signal.sigpending():
+            self._stop = None
             signal.raise_signal(number)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
             signal.pthread_sigmask(signal.SIG_BLOCK, [number])
@@ -231,6 +248,12 @@ class _Supervisor:
         for pid in children - {self._job.pid} - self._own_children():
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(pid, os.WNOHANG)
+
+
+def _is_for_job(event: signal.struct_siginfo) -> bool:
+    """Not the news of a child, nor a signal that we caused, as by a write to a closed pipe."""
+    is_from_kernel = event.si_code > 0
+    return event.si_pid != os.getpid() and not (event.si_signo == signal.SIGCHLD and is_from_kernel)
 
 
 def exit_as(code: int) -> None:

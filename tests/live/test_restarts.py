@@ -84,6 +84,19 @@ def test_a_loop_in_a_shell_is_a_launcher(new_job, option):
     assert (job.exit_code(), actions(job)) == (0, ["restarted"]), job.output
 
 
+@pytest.mark.parametrize(
+    ("then", "code"),
+    [("upload.py", 124), ("train.py evaluate", 124), ("train.py fit --resume", 0)],
+)
+def test_only_the_same_command_is_a_restart(new_job, then, code):
+    job = new_job().write("    sys.argv[1:] != ['fit'] and sys.exit()" + DEADLOCK)
+    (job.folder / "upload.py").write_text("import time; time.sleep(1)")
+    stages = ["sh", "-c", f"{PYTHON} train.py fit; {PYTHON} {then}"]
+    job.start([*watchdog("--timeout", 2, *RESTART, *TOLD), *stages])
+    assert (job.exit_code(), bool(told(job, "recovered"))) == (code, code == 0), job.output
+    assert actions(job) == ["restarted"] + ["killed"] * bool(code)
+
+
 def test_a_page_says_when_what_for_how_long_and_that_it_is_over(script):
     program = """
         import hangscope

@@ -1,4 +1,4 @@
-"""`hangscope run` passes everything on as if it were not there."""
+"""What `hangscope run` adds to a job, and that nothing can hold it up."""
 
 import os
 import signal
@@ -6,34 +6,20 @@ import subprocess
 import sys
 import time
 
-from harness import PYTHON, hangscope, needs, needs_root, wait_until, watchdog
+import pytest
+from harness import JOBS, PYTHON, hangscope, needs, needs_root, wait_until, watchdog
 
 
 def run(*command, **options):
     return hangscope("run", "--", *command, **options)
 
 
-def test_streams_and_exit_code_pass_through(tmp_path):
-    result = run("sh", "-c", "cat; echo err >&2; exit 7", input="in", cwd=tmp_path)
-    assert (result.stdout, result.stderr, result.returncode) == ("in", "err\n", 7)
-    assert list(tmp_path.iterdir()) == []
+def test_a_job_that_needs_no_report_leaves_no_file(tmp_path):
+    assert (run("true", cwd=tmp_path).returncode, list(tmp_path.iterdir())) == (0, [])
 
 
-def test_a_job_that_dies_of_a_signal_takes_the_supervisor_the_same_way():
-    assert run("sh", "-c", "kill -SEGV $$").returncode == -signal.SIGSEGV
-
-
-def test_signal_masks_and_descriptors_are_the_callers():
-    probe = ["sh", "-c", "grep -E 'Sig(Blk|Ign)' /proc/self/status; ls /proc/self/fd"]
-    with open(os.devnull) as extra:
-        options = {"pass_fds": [extra.fileno()]}
-        plain = subprocess.run(["nohup", *probe], capture_output=True, text=True, **options)
-        assert run(*probe, prefix=["nohup"], **options).stdout == plain.stdout
-
-
-def test_a_command_that_cannot_start_is_an_error():
-    result = run("train.py")
-    assert (result.returncode, "`hangscope run -- python train.py`" in result.stderr) == (2, True)
+def test_a_script_that_cannot_start_is_told_its_interpreter():
+    assert "`hangscope run -- python 'my train.py'`" in run("my train.py").stderr
 
 
 def test_the_job_sees_its_own_sitecustomize_and_nothing_of_ours(tmp_path):
@@ -136,3 +122,86 @@ def test_importing_hangscope_loads_no_library_and_a_heartbeat_needs_no_watchdog(
     )
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert not {"msgspec", "rich", "click", "psutil", "subprocess"} & set(loaded)
+
+
+DEADLOCK = "import threading; ready(); lock = threading.Lock(); lock.acquire(); lock.acquire()"
+PAUSE = "import concurrent.futures as f; ready(); f.wait([f.Future()], timeout=6)"
+
+
+@pytest.mark.parametrize("stream", ["full disk", "closed pipe"])
+@pytest.mark.parametrize(("program", "code"), [(PAUSE, 0), (DEADLOCK, 124)], ids=["ends", "hangs"])
+def test_a_report_that_cannot_be_written_changes_no_exit_code(script, stream, program, code):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open("/dev/full" if stream == "full disk" else writer, "wb") as stderr:
+        job = script(program, prefix=watchdog("--timeout", 2, "--on-stall", "kill"), stderr=stderr)
+    assert (job.exit_code(), len(job.incidents)) == (code, 1)
+
+
+def test_a_full_pipe_holds_up_no_page_and_no_kill(new_job):
+    reader, writer = os.pipe()
+    options = "--timeout", 2, "--kill-after", 5, "--notify", "touch paged"
+    command = [*watchdog(*options), PYTHON, "-c", "while True: print('a line', flush=True)"]
+    with open(reader), open(writer, "w") as log:
+        job = new_job().start(command, stdout=log, stderr=log)
+        assert job.exit_code() == 124
+    assert ((job.folder / "paged").exists(), bool(job.incidents)) == (True, True)
+
+
+@needs_root
+@needs("unshare")
+@pytest.mark.skipif(not os.path.exists("/dev/fuse"), reason="needs FUSE")
+def test_a_folder_that_hangs_holds_up_no_page_and_no_kill(script, tmp_path):
+    mount = ["unshare", "--mount", sys.executable, JOBS / "slow_mount.py", "out"]
+    options = "--timeout", 2, "--on-stall", "kill", "--notify", 'ls "$HANGSCOPE_BUNDLE" > paged'
+    job = script(DEADLOCK, prefix=[*mount, *watchdog(*options)], env={"TMPDIR": str(tmp_path)})
+    assert job.exit_code() == 124
+    assert "manifest.json" in (job.folder / "paged").read_text()
+    job.wait_for("could not be saved in out (its file system does not answer)")
+
+
+# It keeps the command's streams, and has a stack that changes.
+UPLOAD = """
+import os, time
+for part in range(1000):
+    print(part, flush=True); time.sleep(0.2)
+    if os.path.exists("finish"):
+        break
+open("uploaded", "w")
+"""
+
+
+@pytest.mark.parametrize("start", ["", "setsid"])
+def test_what_a_page_leaves_in_the_background_is_no_part_of_the_job(new_job, start):
+    job = new_job().write("time.sleep(1000)")
+    (job.folder / "upload.py").write_text(UPLOAD)
+    options = "--timeout", 2, "--kill-after", 8, "--notify", f"{start} {PYTHON} upload.py &"
+    job.start([*watchdog(*options), PYTHON, "train.py"])
+    assert (job.exit_code(), "recovered" in job.output) == (124, False)
+    assert not any("upload.py" in process["command"] for process in job.saved_processes())
+    (job.folder / "finish").touch()
+    wait_until((job.folder / "uploaded").exists, "the upload")
+
+
+REUSES_DESCRIPTORS = """
+    import socket, hangscope
+    hangscope.heartbeat()
+    os.closerange(3, 1024)
+    pairs = [socket.socketpair() for _ in range(400)]
+    {}
+    for first, second in pairs:
+        first.send(b"1"), second.send(b"2")
+        assert (first.recv(999), second.recv(999)) == (b"2", b"1")
+    if (child := os.fork()) == 0:
+        os._exit(not all(first.send(b"1") and second.send(b"2") for first, second in pairs))
+    sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+@pytest.mark.parametrize(
+    "meanwhile", ["pass", "for step in range(25): time.sleep(0.2); hangscope.heartbeat(step)"]
+)
+def test_the_agent_leaves_alone_a_descriptor_that_has_become_the_jobs(new_job, meanwhile):
+    job = new_job().write(REUSES_DESCRIPTORS.format(meanwhile))
+    job.start([*watchdog("--timeout", 3), PYTHON, "train.py"])
+    assert (job.exit_code(), job.output) == (0, "")

@@ -7,6 +7,7 @@ import pytest
 from built import at, capture, one_odd_rank, rank, thread
 from harness import Verdict, hangscope
 
+from hangscope.capturing.saving import save_somewhere
 from hangscope.collectors.files.paths import read_paths
 from hangscope.model import bundle
 from hangscope.model.capture import Capture, Incident, Process
@@ -145,5 +146,5 @@ def test_a_folder_that_cannot_be_written_is_named_with_its_remedy(tmp_path, monk
     (tmp_path / "file").touch()
     monkeypatch.setattr(bundle.tempfile, "tempdir", str(tmp_path))
     made = Capture()
-    assert bundle.save_somewhere(made, tmp_path / "file/out").is_relative_to(tmp_path)
+    assert save_somewhere(made, tmp_path / "file/out").is_relative_to(tmp_path)
     assert made.gaps[0].remedy == "pass a folder that you can write in to --out"

@@ -42,10 +42,33 @@ _HEARTBEAT_SECONDS = 0.2
 _SEND_SECONDS = 2.0
 _EXIT_SECONDS = 3.0
 _HIGH_DESCRIPTOR = 600  # out of the way of programs that close and reuse low ones
+_LONGEST_COMMAND = 16_000  # bytes that are told of it
 
-_notes: _socket.socket | None = None
-_service: _socket.socket | None = None
-_retired: list[int] = []  # a descriptor that faulthandler still holds
+
+class _Connection(_socket.socket):
+    """The job may close its descriptor, and then be given that number for a file of its own."""
+
+    def claim(self) -> None:
+        self._file = os.fstat(self.fileno())
+
+    @property
+    def is_ours(self) -> bool:
+        try:
+            return os.path.samestat(self._file, os.fstat(self.fileno()))
+        except OSError:
+            return False
+
+    def close(self) -> None:
+        if self.is_ours:
+            super().close()
+
+    def __del__(self) -> None:
+        """A socket's own would close whatever has its number by then."""
+
+
+_notes: _Connection | None = None
+_service: _Connection | None = None
+_retired: _Connection | None = None  # whose descriptor faulthandler still holds
 _next_heartbeat = 0.0
 _is_hooked = False
 _was_rank = False
@@ -53,12 +76,16 @@ _was_rank = False
 
 def install() -> bool:
     """Connect to the supervisor named in the environment, if there is one."""
-    global _notes, _is_hooked
+    global _notes, _retired, _is_hooked
+    if _notes and not _notes.is_ours:
+        uninstall()
     if _notes is None and (_notes := _connect()):
         faulthandler.register(STACK_SIGNAL, _notes.fileno(), all_threads=True)
-        while _retired:
-            os.close(_retired.pop())
+        if _retired:
+            _retired.close()
+            _retired = None
         _admit_supervisor()
+        _tell_command()
         if not _is_hooked:
             _is_hooked = True
             os.register_at_fork(after_in_child=_after_fork)
@@ -71,23 +98,25 @@ def install() -> bool:
 
 
 def uninstall(*, is_forked: bool = False) -> None:
-    global _notes, _service
+    global _notes, _service, _retired
     notes, service, _notes, _service = _notes, _service, None, None
-    if notes:
+    if notes and notes.is_ours:
         # The handler stays, writing to nowhere: without one, a signal on its way would kill us.
-        nowhere = os.open(os.devnull, os.O_WRONLY)
-        os.dup2(nowhere, notes.fileno(), inheritable=False)
-        os.close(nowhere)
-        _retired.append(notes.detach())
+        nowhere = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
+        os.dup2(nowhere.fileno(), notes.fileno(), inheritable=False)
+        nowhere.close()
+        notes.claim()
+        _retired = notes
     if service and is_forked:
         service.close()
     elif service:
         _end_service(service)
 
 
-def _end_service(connection: _socket.socket) -> None:
+def _end_service(connection: _Connection) -> None:
     try:
-        connection.shutdown(_socket.SHUT_RDWR)  # wakes the thread, which closes it
+        if connection.is_ours:
+            connection.shutdown(_socket.SHUT_RDWR)  # wakes the thread, which closes it
     except OSError:
         pass
 
@@ -95,10 +124,25 @@ def _end_service(connection: _socket.socket) -> None:
 def note(**message: object) -> None:
     """Tell the supervisor something, without ever blocking."""
     if _notes:
-        try:
-            _notes.send(_encode(message), _socket.MSG_DONTWAIT | _socket.MSG_NOSIGNAL)
-        except OSError:
-            pass
+        _send(_encode(message))
+
+
+def _send(data: bytes) -> None:
+    try:
+        if install() and _notes:  # anew, if the job has closed the connection
+            _notes.send(data, _socket.MSG_DONTWAIT | _socket.MSG_NOSIGNAL)
+    except OSError:
+        pass
+
+
+def _tell_command() -> None:
+    """Without json, which would slow the start of every process."""
+    try:
+        with open("/proc/self/cmdline", "rb") as file:
+            command = file.read(_LONGEST_COMMAND).hex().encode()
+    except OSError:
+        return
+    _send(MESSAGE + b'{"kind": "start", "command": "%s"}\n' % command)
 
 
 def heartbeat(step: object) -> None:
@@ -114,7 +158,7 @@ def _encode(message: dict[str, object]) -> bytes:
     return MESSAGE + json.dumps(message, default=str).encode() + b"\n"
 
 
-def _connect() -> _socket.socket | None:
+def _connect() -> _Connection | None:
     import fcntl
 
     if not (path := os.environ.get(CHANNEL_VARIABLE, "").partition(":")[2]):
@@ -125,7 +169,8 @@ def _connect() -> _socket.socket | None:
         connection.settimeout(0)
         connection.connect(path)
         high = fcntl.fcntl(connection, fcntl.F_DUPFD_CLOEXEC, _HIGH_DESCRIPTOR)
-        moved = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, high)
+        moved = _Connection(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, high)
+        moved.claim()
         moved.settimeout(None)
         return moved
     except OSError:
@@ -181,19 +226,20 @@ def _start_service() -> None:
             pass
 
 
-def _serve(connection: _socket.socket) -> None:
+def _serve(connection: _Connection) -> None:
     answers = {ASK_PROGRESS: _progress, ASK_RECORD: _record, ASK_STACKS: _stacks}
     answers[ASK_GROUPS] = lambda: _record(with_dumps=False)
     try:
         # The job's signals must keep going to its own threads.
         _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
         connection.sendall(_encode({"kind": "service"}), _socket.MSG_NOSIGNAL)
-        while question := connection.recv(1):
+        while connection.is_ours and (question := connection.recv(1)):
             try:
                 answer = answers[question]()
             except Exception:  # torch is half imported, or a group is being destroyed
                 answer = _encode({"kind": "nothing"})
-            connection.sendall(answer, _socket.MSG_NOSIGNAL)
+            if connection.is_ours:
+                connection.sendall(answer, _socket.MSG_NOSIGNAL)
         connection.close()
     except Exception:
         pass
@@ -245,7 +291,7 @@ def _stacks() -> bytes:
     """With the GIL held, no other thread can change its stack under faulthandler."""
     threads = getattr(sys.modules.get("threading"), "_active", {})
     names = {ident: (t.native_id, t.name) for ident, t in list(threads.items())}
-    if _notes:
+    if _notes and _notes.is_ours:
         faulthandler.dump_traceback(_notes.fileno(), all_threads=True)
     note(kind="stacks", threads=names)
     return b""
