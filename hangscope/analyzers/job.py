@@ -131,6 +131,18 @@ class Job:
                 waiting += self.children(child)
                 yield child
 
+    def orphans(self, process: Process) -> list[Process]:
+        """Those that may once have been its descendants, with their own."""
+        return [other for other in self._orphans.get(process.host, ()) if other is not process]
+
+    @cached_property
+    def _orphans(self) -> dict[str, list[Process]]:
+        orphans: dict[str, list[Process]] = defaultdict(list)
+        for process in self.capture.processes:
+            if process.is_orphan and process.role == "worker":
+                orphans[process.host] += [process, *self.descendants(process)]
+        return orphans
+
     @cached_property
     def leads(self) -> list[ThreadNode]:
         """The threads whose progress is the job's: each rank's main thread, or the program's."""

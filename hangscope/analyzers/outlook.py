@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from hangscope.analyzers import releasers, resting, wording
+from hangscope.analyzers import releasers, resting, standing, wording
 from hangscope.analyzers.activity import activity_of
 from hangscope.analyzers.graph import Outside, WaitGraph
 from hangscope.analyzers.job import Job
@@ -17,6 +17,8 @@ from hangscope.analyzers.thread import GONE, ThreadNode
 if TYPE_CHECKING:
     from hangscope.analyzers.cause import Cause
 
+_UNPROVEN = "a hang is only possible; --kill-after ends such a job too"
+
 
 def solve(
     graph: WaitGraph,
@@ -25,10 +27,18 @@ def solve(
     *,
     is_wide: bool = False,
 ) -> Liveness[Node]:
-    """Rules have found that the `blamed` will not go on by themselves."""
+    """Rules have found that the `blamed` will not go on by themselves.
+
+    With `is_wide`, every chance counts, as it must before a job is ended.
+    """
 
     def own_state(node: Node) -> State:
-        return State.STUCK if node in blamed else node.own_state(graph.wait_of(node))
+        wait = graph.wait_of(node)
+        state = State.STUCK if node in blamed else node.own_state(wait)
+        # The timeout of a collective only turns the hang into a crash.
+        may_wake = is_wide and state is State.STUCK and not graph.meeting_of(node)
+        is_waking = may_wake and isinstance(node, ThreadNode) and standing.is_yet_to_wake(node)
+        return State.UNKNOWN if is_waking else state
 
     def waits_of(node: Node) -> Iterator[Wait | None]:
         yield (wait := graph.wait_of(node))
@@ -93,14 +103,15 @@ def reprieve(job: Job, graph: WaitGraph, causes: Sequence[Cause]) -> str | None:
     blamed = {node for cause in hangs for node in (*cause.culprits, *cause.roots)}
     leads = [*living_leads(job), *(thread for thread in job.owed if not thread.record.is_request)]
     liveness = solve(graph, [*leads, *blamed], blamed, is_wide=True)
+    doubt = _UNPROVEN if all(cause.confidence == "possible" for cause in hangs) else None
     if any(liveness.state(lead) is State.STUCK for lead in leads):
-        return None
+        return doubt
     # A server or a loop that only keeps its process alive does not make up for a deadlock.
     is_resting = all(resting.is_serving(lead) or resting.only_stays_alive(lead) for lead in leads)
     if is_resting and any(liveness.state(node) is State.STUCK for node in blamed):
-        return None
+        return doubt
     sources = filter(None, map(liveness.source, [*blamed, *leads]))
     source = next(sources, None)
     if isinstance(source, ThreadNode) and source in leads:
         return f"{wording.subject([source]).is_} {activity_of(source)}, and may go on"
-    return _hope(source) if source else None
+    return _hope(source) if source else doubt

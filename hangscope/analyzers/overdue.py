@@ -10,8 +10,10 @@ from hangscope.analyzers.cause import Cause
 from hangscope.analyzers.graph import WaitGraph
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.liveness import State
+from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.outlook import living_leads, solve
 from hangscope.analyzers.thread import ThreadNode
+from hangscope.frameworks import IDLE_THREADS
 
 
 def explain_overdue(job: Job, graph: WaitGraph) -> Iterator[Cause]:
@@ -34,7 +36,7 @@ def explain_overdue(job: Job, graph: WaitGraph) -> Iterator[Cause]:
         doing = activity_of(thread)
         yield Cause(
             "no-progress",
-            "possible",
+            "likely" if _is_sealed(thread) else "possible",
             [thread],
             lambda culprits, _, doing=doing: (
                 f"{culprits.has} made no progress for {silence}, "  # type: ignore[misc]
@@ -42,3 +44,23 @@ def explain_overdue(job: Job, graph: WaitGraph) -> Iterator[Cause]:
             ),
             help=["if this wait is meant to be long, put it in `with hangscope.allow(seconds):`"],
         )
+
+
+def _is_sealed(thread: ThreadNode) -> bool:
+    """Whether only its own process could move it, and nothing there is left to do so.
+
+    The solver has weighed the user's threads. It leaves out those of libraries, and signals.
+    """
+    record, loop = thread.record, thread.loop
+    is_private = bool(record.handoff or (record.lock and not record.lock.is_shared))
+    is_idling = loop is not None and resting.only_stays_alive(thread)
+    libraries = (o for o in thread.siblings if not (o.user_frames or o.is_in(*IDLE_THREADS)))
+    return (
+        (is_idling or (is_private and _is_dormant(thread)))
+        and all(map(_is_dormant, libraries))
+        and not thread.process.handles_user_signals
+    )
+
+
+def _is_dormant(thread: ThreadNode) -> bool:
+    return thread.motion is Motion.BLOCKED and thread.syscall == "futex" and thread.wakes_in is None

@@ -18,6 +18,7 @@ from hangscope.analyzers.thread import ThreadNode
 from hangscope.patterns import FramePattern
 
 _ALARM = Outside("its handler of SIGALRM", "unknown")
+_TIMER = Outside("a timer that it has made", "unknown")
 _CALLBACK = Outside("a callback of its event loop", "unknown")
 _UNSEEN = Outside("something that could not be seen", "unknown")
 _WORKER_PROBES = {"poll", "is_alive", "done", "ready", "exitcode", "returncode"}
@@ -42,6 +43,8 @@ def nearby_releasers(thread: ThreadNode, wait: Wait | None) -> Iterator[Wait | N
         yield any_of(other_readers(thread, wait.on), Basis.GUESSED)
     if thread.process.handles_alarm:
         yield any_of([_ALARM], Basis.GUESSED)
+    if thread.process.has_timers:
+        yield any_of([_TIMER], Basis.GUESSED)
     if may_be_called_back(thread):
         yield any_of([_CALLBACK], Basis.GUESSED)
 
@@ -75,6 +78,8 @@ def distant_releasers(thread: ThreadNode, wait: Wait | None) -> Iterator[Wait | 
     if _is_within_process(thread):  # what a loop's timers and protocols will do is not read
         loops = (o for o in thread.siblings if resting.runs_event_loop(o))
         yield any_of((o for o in loops if o is not thread.loop_thread), Basis.GUESSED)
+        native = (o for o in thread.siblings if not o.frames and o.motion is Motion.BLOCKED)
+        yield any_of((o for o in native if o.syscall == "sleep"), Basis.GUESSED)  # it may call back
     if _depends_on_the_unseen(thread, wait):
         yield any_of([_UNSEEN], Basis.GUESSED)
 
@@ -211,6 +216,8 @@ def _depends_on_the_unseen(thread: ThreadNode, wait: Wait | None) -> bool:
         return record.file_lock.is_stale and bool(thread.job.unseen)
     if loop and loop.tests_outside and (thread.motion is not Motion.BLOCKED or thread.is_due):
         return bool(loop.tested) or not (loop.is_light and record.handoff)  # not a retried `get`
+    if record.syscall and record.syscall.awaits_fifo_partner:
+        return True  # any program may open it
     if record.awaits_zeromq:
         return not (wait and wait.on)
     if wait or record.handoff or record.lock or thread.is_in(known.PROCESS_MESSAGE):

@@ -12,6 +12,7 @@ from hangscope.model.ranks import RankSet
 from hangscope.patterns import FramePattern
 
 LONGEST_NAP = 1800.0  # a longer sleep is how programs say "for ever"
+_WORTH_AWAITING = 300.0  # before a job is ended
 # A timeout in these is the caller's own. Other libraries wait in short turns, again and again.
 _PLAIN_WAITS = [
     FramePattern(file)
@@ -82,8 +83,25 @@ def is_served(thread: ThreadNode) -> bool:
 def _of_waiter(thread: ThreadNode, wait: Wait) -> State:
     library = thread.stack.library
     is_plain = not library or any(pattern.matches(library[0]) for pattern in _PLAIN_WAITS)
-    gives_up = wait.is_timed and is_plain and thread.ends_soon and thread.motion is Motion.BLOCKED
-    return State.UNKNOWN if gives_up else State.STUCK
+    gives_up = wait.is_timed and thread.ends_soon and thread.motion is Motion.BLOCKED
+    return State.UNKNOWN if is_plain and (gives_up or is_between_rounds(thread)) else State.STUCK
+
+
+def is_between_rounds(thread: ThreadNode) -> bool:
+    """Whether its wait is only the pause of a loop that works, as in `while not stop.wait(60)`."""
+    loop = thread.loop
+    return thread.wakes_in is not None and bool(loop and loop.periodic and not loop.only_waits)
+
+
+def is_yet_to_wake(thread: ThreadNode) -> bool:
+    """Whether its wait has a timeout that has not been seen to pass, after which it may go on."""
+    left, loop = thread.wakes_in, thread.loop
+    if left is None or left > _WORTH_AWAITING or thread.motion is not Motion.BLOCKED:
+        return False
+    has_nothing_to_do = resting.only_stays_alive(thread) or bool(
+        loop and loop.only_waits and loop.tested
+    )
+    return thread.is_alive and not has_nothing_to_do
 
 
 def _of_sleeper(thread: ThreadNode) -> State:

@@ -370,5 +370,6 @@ class ThreadNode(Node):
 
     @cached_property
     def relatives(self) -> list[ThreadNode]:
-        """Whoever may be working for it: its process's other threads, and its descendants."""
-        return [*self.siblings, *map(self.job.main, self.job.descendants(self.process))]
+        """Whoever may be working for it: its process's other threads, descendants and orphans."""
+        others = (*self.job.descendants(self.process), *self.job.orphans(self.process))
+        return [*self.siblings, *dict.fromkeys(map(self.job.main, others))]

@@ -97,6 +97,11 @@ class Syscall(Record):
     is_mutex_wait: bool = False
     depth: int = 0  # bytes of its stack in use
 
+    @property
+    def awaits_fifo_partner(self) -> bool:
+        """Whether it opens a FIFO whose other end nobody has opened."""
+        return (self.kernel_function or "").startswith(("wait_for_partner", "fifo_open"))
+
 
 class Descriptor(Record):
     """An open file on which a thread waits."""
@@ -468,6 +473,7 @@ class Process(Record):
     is_fork: bool = False
     is_target: bool = False  # the user attached to it by its pid
     is_guest: bool = False  # no part of the job, which waits for it
+    is_orphan: bool = False  # it has outlived its parent, and may work for any process of its host
     age: float = 0.0  # seconds, when the capture began; negative if it began later
     role: Role = "main"
     rank: Rank | None = None  # a worker carries the rank that owns it
@@ -488,6 +494,8 @@ class Process(Record):
     owes_for: float | None = None  # seconds since the oldest request that it has not answered
     handles_alarm: bool = False  # it catches SIGALRM; whether one is set cannot be read
     handles_termination: bool = False  # it catches SIGTERM
+    handles_user_signals: bool = False  # it catches one of those by which programs are told things
+    has_timers: bool = False  # POSIX ones; whether they are set cannot be read
     zeromq_peers: list[int] = []
     ray: RayProcess | None = None
     is_finalizing_mpi: bool = False  # its Python has ended

@@ -119,9 +119,10 @@ def environment(pid: int) -> dict[str, str]:
     return {name: value for name, equals, value in pairs if equals}
 
 
-def has_signal(pid: int, mask: str, number: int) -> bool:
+def signals(pid: int, mask: str) -> set[int]:
     """`mask` is one of a process's in `status`: ShdPnd, SigIgn or SigCgt."""
-    return bool(int(fields(f"/proc/{pid}/status").get(mask, "0"), 16) >> (number - 1) & 1)
+    bits = int(fields(f"/proc/{pid}/status").get(mask, "0"), 16)
+    return {bit + 1 for bit in range(bits.bit_length()) if bits >> bit & 1}
 
 
 def inner_id(status: dict[str, str]) -> int | None:

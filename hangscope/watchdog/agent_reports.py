@@ -61,7 +61,7 @@ class AgentWitness:
     def _signal(peer: Peer, threads: Mapping[int, procfs.ThreadLook]) -> None:
         """Only where its handler is in place, and no thread runs: that can crash faulthandler."""
         is_running = any(look.sample.state == "R" for look in threads.values())
-        if is_running or not procfs.has_signal(peer.pid, "SigCgt", agent.STACK_SIGNAL):
+        if is_running or agent.STACK_SIGNAL not in procfs.signals(peer.pid, "SigCgt"):
             return
         with contextlib.suppress(OSError):
             os.kill(peer.pid, agent.STACK_SIGNAL)

@@ -86,7 +86,7 @@ def _is_sequel(ancestors: Sequence[Member]) -> bool:
 
 
 def _lists(pid: int, mask: str) -> bool:
-    return procfs.has_signal(pid, mask, signal.SIGINT)
+    return signal.SIGINT in procfs.signals(pid, mask)
 
 
 def _has_reacted(member: Member) -> bool:

@@ -42,7 +42,7 @@ class Bystander:
         return True
 
     def _is_pending(self, number: int) -> bool:
-        return procfs.has_signal(self.pid or 0, "ShdPnd", number)
+        return number in procfs.signals(self.pid or 0, "ShdPnd")
 
     def close(self) -> None:
         if self._process:

@@ -84,8 +84,17 @@ def _job_of(given: Sequence[int], table: Table) -> list[Member]:
     supervisors = {member.pid for member in table.members(found) if member.is_supervisor}
     helpers = (m for m in table.members(found) if m.stat.parent in supervisors and _is_helper(m))
     members = table.members(found.difference(*(table.tree(helper.pid) for helper in helpers)))
+    for supervisor in supervisors:
+        _mark_orphans(members, supervisor)
     identity.assign_roles(members)
     return members
+
+
+def _mark_orphans(members: Sequence[Member], supervisor: int) -> None:
+    """It has started one child, and adopted the rest."""
+    children = [member for member in members if member.stat.parent == supervisor]
+    for child in sorted(children, key=lambda child: (child.stat.start_ticks, child.pid))[1:]:
+        child.is_orphan = True
 
 
 def find_guests(pids: Collection[int], job: Collection[int]) -> list[Member]:
@@ -110,7 +119,9 @@ def find_trees(roots: Sequence[int], known: Mapping[int, Member]) -> list[Member
 
 def find_below(parent: int, spared: Spared, known: Mapping[int, Member]) -> list[Member]:
     table = Table(known)
-    return _first_job(table.below(parent, spared()), table)
+    found = table.below(parent, spared())
+    _mark_orphans(table.members(found), parent)
+    return _first_job(found, table)
 
 
 def alive_below(parent: int, spared: Spared) -> set[int]:

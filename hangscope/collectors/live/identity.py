@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -110,6 +111,8 @@ def assign_roles(members: Sequence[Member]) -> None:
     _claim_for_wrappers(members, above, own)
 
     launchers = {ancestor for member in own for ancestor in above[member]}
+    programs = (m for m in members if m.is_python and not (m.is_launcher or m.is_orphan))
+    began = min((program.stat.start_ticks for program in programs), default=math.inf)
     for member in members:
         owners = (own.get(m) or leftovers.get(m) for m in (member, *above[member]))
         owner = next(filter(None, owners), None)
@@ -120,7 +123,12 @@ def assign_roles(members: Sequence[Member]) -> None:
             member.role = "main" if member.ray and member.ray.is_driver else "worker"
         elif member in launchers or member.is_launcher:
             member.role = "launcher"
-        elif owner or own or any(a.is_python and not a.is_launcher for a in above[member]):
+        elif (
+            owner
+            or own
+            or any(a.is_python and not a.is_launcher for a in above[member])
+            or any(m.is_orphan and m.stat.start_ticks >= began for m in (member, *above[member]))
+        ):
             member.role = "worker"
         else:
             member.role = "main"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import signal
 import time
 from collections import Counter
 from collections.abc import Hashable
@@ -97,8 +96,8 @@ class Observer:
         self.spy_error: pyspy.SpyError | None = None
         self.pipes: dict[str, str] = {}
         self.has_attended_terminal = False
-        self.handles_alarm = False
-        self.handles_termination = False
+        self.caught_signals: set[int] = set()
+        self.has_timers = False
         self.is_finalizing_mpi = False
         self.zeromq_peers: list[int] = []
         self.tasks = TaskWatch()
@@ -241,8 +240,8 @@ class Observer:
         ends = pipe_ends(pid)
         self.pipes = by_pipe(ends.values())
         self.has_attended_terminal = has_attended_terminal(pid)
-        self.handles_alarm = member.is_python and procfs.has_signal(pid, "SigCgt", signal.SIGALRM)
-        self.handles_termination = procfs.has_signal(pid, "SigCgt", signal.SIGTERM)
+        self.caught_signals = procfs.signals(pid, "SigCgt")
+        self.has_timers = bool(procfs.read(f"/proc/{pid}/timers"))
         self.owes_for = self._oldest_request()
         if memory and member.interpreter and self._by_ident:
             since = member.stat.started_at

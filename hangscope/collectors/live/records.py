@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import signal
+
 from msgspec.structs import replace
 
 from hangscope.collectors.live import identity
@@ -11,6 +13,8 @@ from hangscope.collectors.masking import masked_group
 from hangscope.collectors.redact import Redactor
 from hangscope.model.capture import Gap, Process, Thread
 from hangscope.runtimes.torch.read_operations import recorder_gaps
+
+_USER_SIGNALS = {signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD, signal.SIGIO}
 
 
 def process_record(
@@ -30,7 +34,10 @@ def process_record(
         name=redactor.text(member.stat.name),
         title=redactor.text(member.title or observer.program.title),
         is_guest=member.is_guest,
-        handles_termination=observer.handles_termination,
+        is_orphan=member.is_orphan,
+        handles_termination=signal.SIGTERM in observer.caught_signals,
+        handles_user_signals=not _USER_SIGNALS.isdisjoint(observer.caught_signals),
+        has_timers=observer.has_timers,
         zeromq_peers=observer.zeromq_peers,
         ray=member.ray and replace(member.ray, session=member.ray.session.rpartition("/")[2]),
         is_finalizing_mpi=observer.is_finalizing_mpi,
@@ -50,7 +57,7 @@ def process_record(
         ],
         is_connected=len(sockets.connections) > len(sockets.accepted_by(sockets.listening)),
         owes_for=observer.owes_for,
-        handles_alarm=observer.handles_alarm,
+        handles_alarm=member.is_python and signal.SIGALRM in observer.caught_signals,
         pipes=observer.pipes,
         has_attended_terminal=observer.has_attended_terminal,
         role=member.role,

@@ -10,7 +10,7 @@ from hangscope.analyzers.graph import WaitGraph
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.thread import ThreadNode
 
-_FIFO_WAIT = re.compile(r"wait_for_partner|fifo_open|pipe_(read|write|wait)")
+_PIPE_WAIT = re.compile(r"pipe_(read|write|wait)")
 _MOUNT_WAIT = re.compile(r"fuse|request_wait_answer|nfs|rpc_|lustre|ptlrpc|ceph|cifs|smb|gpfs")
 
 
@@ -23,7 +23,7 @@ def explain_filesystem(thread: ThreadNode, graph: WaitGraph) -> Cause | None:
     path, kernel = syscall.path or next(iter(files), None), syscall.kernel_function or ""
     if path is None or (path.startswith("/dev/") and not path.startswith("/dev/shm")):
         return None
-    if _FIFO_WAIT.search(kernel):
+    if syscall.awaits_fifo_partner or _PIPE_WAIT.search(kernel):
         what, advice = (
             f"the FIFO {path}",
             "start the program at its other end, or use a regular file",
@@ -34,7 +34,7 @@ def explain_filesystem(thread: ThreadNode, graph: WaitGraph) -> Cause | None:
         return None
     return Cause(
         "filesystem-wait",
-        "likely" if "partner" in kernel or "fifo_open" in kernel else "possible",
+        "likely" if syscall.awaits_fifo_partner else "possible",
         [thread],
         lambda culprits, _: f"{culprits.is_} blocked in {syscall.name} of {what}",
         evidence=[f"the kernel holds it in {kernel}"] * bool(kernel),

@@ -37,9 +37,8 @@ def _other_ends(thread: ThreadNode, end: str) -> list[Process]:
         return any(end in other.pipes.get(pipe, "") for pipe in pipes)
 
     parent, children = list(filter(has_end, parents))[:1], list(filter(has_end, children))
-    return (parent or children if end == "r" else children or parent) or list(
-        filter(has_end, siblings)
-    )
+    nearest = parent or children if end == "r" else children or parent
+    return nearest or list(filter(has_end, siblings)) or list(filter(has_end, job.orphans(process)))
 
 
 def _due_to_read(process: Process, writer: ThreadNode) -> ThreadNode:

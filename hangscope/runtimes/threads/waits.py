@@ -8,7 +8,7 @@ from hangscope.analyzers.calls import held_call
 from hangscope.analyzers.liveness import Basis, Kind
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.node import Wait
-from hangscope.analyzers.standing import is_on_its_way
+from hangscope.analyzers.standing import is_between_rounds, is_on_its_way
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.model.capture import Handoff
 from hangscope.patterns import FramePattern
@@ -75,11 +75,20 @@ def handoff_wait(thread: ThreadNode) -> Wait | None:
     """A queue or event does not say who will serve it; a thread whose code can reach it may."""
     if (handoff := thread.record.handoff) is None or resting.is_serving(thread):
         return None
+    if _sets_it_itself(thread):
+        return None
     named = [other for other in releasers.named_releasers(thread) if _is_of_user(other)]
     naming = [other for other in thread.siblings if other not in named and _owes(other, handoff)]
     return releasers.any_of(
         [*named, *naming], Basis.INFERRED, _REASONS.get(handoff.kind, "a future's result")
     )
+
+
+def _sets_it_itself(thread: ThreadNode) -> bool:
+    """A periodic worker that can set its own stop event needs nobody."""
+    handoff = thread.record.handoff
+    is_own = handoff is not None and handoff.is_event and handoff.key in thread.record.may_release
+    return is_own and is_between_rounds(thread)
 
 
 def _is_of_user(other: ThreadNode) -> bool:
@@ -100,6 +109,8 @@ def _owes(other: ThreadNode, handoff: Handoff) -> bool:
 def unnamed_wait(thread: ThreadNode) -> Wait | None:
     """Where nothing says who will end a wait, whoever is at work may, or is visibly held up."""
     if thread.record.descriptors or not (thread.syscall in ("futex", "pause") or thread.loop):
+        return None
+    if _sets_it_itself(thread):
         return None
     can_end = not (thread.loop and thread.loop.endless and thread.syscall == "sleep")
     working = [other for other in releasers.unexcluded(thread) if can_end and other.motion.is_work]
