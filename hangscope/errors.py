@@ -3,6 +3,8 @@
 import os
 import sys
 
+from hangscope.shell import advised
+
 
 class HangscopeError(Exception):
     """Something the user can put right: `str(error)` is the cause, `remedy` what to do."""
@@ -22,13 +24,13 @@ def own_fault(error: Exception) -> HangscopeError:
 
 def missing_package(package: str, needed_for: str) -> HangscopeError:
     """pipx and uv keep hangscope in an environment that the user's own pip does not reach."""
-    command = f"{sys.executable} -m pip install {package}"
+    command = advised(sys.executable, "-m", "pip", "install", package)
     if os.path.exists(os.path.join(sys.prefix, "pipx_metadata.json")):
-        command = f"pipx inject hangscope {package}"
+        command = advised("pipx", "inject", "hangscope", package)
     elif os.path.exists(os.path.join(sys.prefix, "uv-receipt.toml")):
-        command = f"uv pip install --python {sys.executable} {package}"
+        command = advised("uv", "pip", "install", "--python", sys.executable, package)
     return HangscopeError(
-        f"{needed_for} needs {package}, which is not installed beside hangscope", f"run `{command}`"
+        f"{needed_for} needs {package}, which is not installed beside hangscope", f"run {command}"
     )
 
 

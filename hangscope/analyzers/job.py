@@ -8,6 +8,8 @@ from functools import cached_property, partial
 from operator import attrgetter, eq
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from hangscope.analyzers import motion
 from hangscope.analyzers.runtime import Runtime
 from hangscope.analyzers.stacks import NativeStack, PythonStack
@@ -19,10 +21,24 @@ Value = TypeVar("Value")
 _BLANK = Thread(0, "")
 
 
+def _without_outdated(capture: Capture) -> Capture:
+    """The first samples of a host that was lost say where it stands only if the job stood still."""
+    if not (lost := {host.name for host in capture.hosts if host.failure and host.pids}):
+        return capture
+    counts = (group.issued for process in capture.processes for group in process.groups)
+    mains = (p.main_thread for p in capture.processes if p.host in lost and p.role == "rank")
+    has_moved = any(len({count for _, count in issued}) > 1 for issued in counts) or any(
+        motion.has_moved(main.samples) for main in mains if main
+    )
+    if not has_moved:
+        return capture
+    return replace(capture, processes=[p for p in capture.processes if p.host not in lost])
+
+
 class Job:
     def __init__(self, capture: Capture, rules: Runtime, period: float | None = None) -> None:
         """`period` limits judgement to the capture's last seconds."""
-        self.capture = capture
+        self.capture = capture = _without_outdated(capture)
         self.rules = rules
         self.period = period
         self.incident = next((host.incident for host in capture.hosts if host.incident), None)

@@ -19,7 +19,13 @@ from hangscope.collectors.parcel.commands import commands
 from hangscope.errors import HangscopeError
 from hangscope.model.capture import Capture, Gap
 from hangscope.model.diagnosis import Diagnosis
-from hangscope.verdict import diagnose, needs_more_samples, share_native_stacks, worth_pausing
+from hangscope.verdict import (
+    diagnose,
+    needs_more_samples,
+    share_native_stacks,
+    without_bystanders,
+    worth_pausing,
+)
 from hangscope.version import __version__
 
 # Seconds of watching after which all hosts report again, while the diagnosis is in doubt.
@@ -60,7 +66,7 @@ def capture_cluster(
         raise fleet.error()
     _note_latecomers(fleet, capture)
     share_native_stacks(capture)
-    return capture
+    return without_bystanders(capture)
 
 
 def _choose(fleet: Fleet, request: Request) -> dict[str, Offer]:
@@ -79,8 +85,8 @@ def _sample(
     fleet: Fleet, duration: float | None, progress: Callable[[str], None]
 ) -> tuple[Capture, Diagnosis | None]:
     """With its diagnosis, where that was needed."""
-    began = time.monotonic()
-    fleet.gather("sampling", lambda remote: remote.part, duration or 0)
+    began, least = time.monotonic(), duration or 0.0
+    fleet.gather("sampling", lambda r: r.part and r.part.watched >= least, least)
     capture = fleet.capture()
     for due in _REPORTS if duration is None else ():
         going = [r for r in fleet.remotes.values() if r.part and not r.is_done]

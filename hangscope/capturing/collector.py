@@ -37,6 +37,7 @@ from hangscope.version import __version__
 
 _PULSE_SECONDS = 0.5
 _UNORDERED_SECONDS = 5.0  # of watching: long enough to overlap with hosts that started later
+_LONGEST_UNSENT_SECONDS = 60.0
 _SUDO = "add --remote-command 'sudo hangscope', or start the job with `hangscope run`"
 
 
@@ -160,6 +161,7 @@ def _watch(
     with Helpers() as helpers:
         live = sampler_for(job, helpers, job[0].pid, keep_locals=request.keep_locals)
         began, samples, has_reported = time.monotonic(), 0, False
+        next_part = 0.0
         order: Order | None = None
         while not (isinstance(order, Finish) and name in order.threads):
             round_began = time.monotonic()
@@ -171,6 +173,9 @@ def _watch(
             if is_enough and (isinstance(order, Report) or not has_reported):
                 link.send(Part(_snapshot(live), watched))
                 has_reported = True
+            elif samples >= FEWEST_SAMPLES and next_part <= watched < (request.duration or 0):
+                link.send(Part(_snapshot(live), watched))  # in case this host is lost
+                next_part = watched + min(watched, _LONGEST_UNSENT_SECONDS)
             try:
                 pause = round_began + interval(watched) - time.monotonic()
                 order = link.orders.get(timeout=max(0.0, pause))

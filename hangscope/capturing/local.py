@@ -14,6 +14,7 @@ from hangscope.verdict import (
     lacks_starting_ranks,
     needs_more_samples,
     share_native_stacks,
+    without_bystanders,
     worth_pausing,
 )
 
@@ -57,7 +58,7 @@ def capture_job(
         share_native_stacks(capture := live.snapshot())
         for process in capture.processes:
             process.is_target = process.pid in pids
-        return capture
+        return without_bystanders(capture)
 
 
 def _watch(live: Sampler, duration: float | None, progress: Callable[[str], None]) -> Capture:

@@ -584,7 +584,7 @@ class Host(Record):
     name: str
     captured_at: str = ""
     addresses: list[str] = []
-    failure: HostFailure | None = None  # its `pids` then say nothing of what runs there
+    failure: HostFailure | None = None  # it then has no processes, or only their first samples
     fate: str = ""  # of one that has ended, as in "has failed (OOMKilled)"
     incident: Incident | None = None
     pids: list[int] = []

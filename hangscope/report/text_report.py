@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import re
-import shlex
 from collections.abc import Iterator, Sequence
 
 from rich.cells import cell_len
@@ -12,6 +11,7 @@ from rich.text import Text
 
 from hangscope.model.diagnosis import Diagnosis, Finding, Link, Location, Moment, StackGroup, Status
 from hangscope.report.styled import labelled, line, plain
+from hangscope.shell import command_line
 
 COLOURS: dict[Status, str] = {
     "hang": "red",
@@ -55,7 +55,7 @@ def render(
         yield from labelled("gap", "bold magenta", gap, width)
     commands = [f"hangscope explain {finding.code}" for finding in diagnosis.findings[:1]]
     if bundle:
-        commands.append(f"hangscope view {shlex.quote(bundle)}")
+        commands.append(command_line("hangscope", "view", bundle))
     for index, command in enumerate(commands):
         yield line(("more", "bold"), ": ", command) if index == 0 else line(f"      {command}")
 

@@ -62,6 +62,7 @@ class Stat(NamedTuple):
     wait_status: int
     is_foreground: bool
     stack_start: int = 0
+    user_ticks: int = 0
 
     @property
     def is_fork(self) -> bool:
@@ -97,6 +98,7 @@ def stat(pid: int, tid: int | None = None) -> Stat | None:
         is_foreground=values[5] == values[2],
         flags=int(values[6]),
         cpu_ticks=int(values[11]) + int(values[12]),
+        user_ticks=int(values[11]),
         threads=int(values[17]),
         start_ticks=int(values[19]),
         stack_start=int(values[25]) if len(values) > 25 else 0,
@@ -117,6 +119,11 @@ def environment(pid: int) -> dict[str, str]:
     """The variables that the process was started with; its own later changes do not show."""
     pairs = (entry.partition("=") for entry in read(f"/proc/{pid}/environ").split("\0"))
     return {name: value for name, equals, value in pairs if equals}
+
+
+def user(pid: int) -> str:
+    """Its real user's id."""
+    return fields(f"/proc/{pid}/status").get("Uid", "").partition("\t")[0]
 
 
 def signals(pid: int, mask: str) -> set[int]:

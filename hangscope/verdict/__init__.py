@@ -1,6 +1,7 @@
 """From a Capture to a Diagnosis: the engine, run on all runtimes' rules, and the words for it."""
 
 from hangscope.verdict.examination import diagnose
+from hangscope.verdict.guests import without_bystanders
 from hangscope.verdict.native_stacks import share_native_stacks, worth_pausing
 from hangscope.verdict.sampling import (
     has_advanced,
@@ -20,5 +21,6 @@ __all__ = [
     "lacks_starting_ranks",
     "needs_more_samples",
     "share_native_stacks",
+    "without_bystanders",
     "worth_pausing",
 ]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Iterator, Sequence
 
 from hangscope.analyzers import clocks, wording
@@ -10,6 +9,7 @@ from hangscope.analyzers.job import Job
 from hangscope.analyzers.meanings import quote
 from hangscope.model.diagnosis import Finding
 from hangscope.model.ranks import RankSet
+from hangscope.shell import advised
 
 _NEXT_TIME = "start it as `hangscope run -- COMMAND`, or use `hangscope attach PID` while it hangs"
 
@@ -71,8 +71,8 @@ def gaps(job: Job, findings: Sequence[Finding]) -> Iterator[str]:
     if not job.ranks and len(job.leads) > 1:
         yield "the stacks do not say which rank each is; put `rank N` before each, or in its name"
     if incidents := job.events("incident"):
-        command = f"hangscope analyze {shlex.quote(incidents[-1].fields['path'])}"
-        yield f"the watchdog saw more than these files ({incidents[-1].place}); run `{command}`"
+        command = advised("hangscope", "analyze", incidents[-1].fields["path"])
+        yield f"the watchdog saw more than these files ({incidents[-1].place}); run {command}"
         return
     if not has_finding:
         yield f"files cannot show that a job was healthy; next time, {_NEXT_TIME}"

@@ -14,7 +14,7 @@ from hangscope.model.capture import Capture, Crash, Gap, Incident, Trigger
 from hangscope.model.ranks import RankSet
 from hangscope.runtimes.launchers.variables import RANK_VARIABLES
 from hangscope.system.helpers import Helpers
-from hangscope.verdict import has_advanced, share_native_stacks, worth_pausing
+from hangscope.verdict import has_advanced, share_native_stacks, without_bystanders, worth_pausing
 from hangscope.verdict.examination import STILL_SECONDS
 from hangscope.verdict.second_look import has_lost_processes
 from hangscope.watchdog.agent_reports import AgentWitness, departed_process
@@ -163,7 +163,7 @@ class Evidence:
             if crashes and process.pid in crashes:
                 process.crash = self._live.describe_crash(process.pid, crashes[process.pid])
         capture.hosts[0].sites = self._live.sites()
-        return capture
+        return without_bystanders(capture)
 
 
 def _is_one_task(capture: Capture) -> bool:

@@ -50,4 +50,5 @@ class Notifier:
         answer = runner.stdout.readline().decode(errors="replace") or "was cut short"
         threading.Thread(target=runner.wait, daemon=True).start()
         if trouble := answer.strip():
-            self._say(f"the notify command {Redactor().message(trouble)}")
+            (redactor := Redactor()).learn(variables.items())
+            self._say(f"the notify command {redactor.message(trouble)}")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import shlex
 import shutil
 import signal
 import sys
@@ -13,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn, TypeVar
 
 from hangscope.isolation import caller_ignores, callers_environment
+from hangscope.shell import advised
 
 Started = TypeVar("Started")
 
@@ -31,9 +31,8 @@ def start_job(command: Sequence[str], start: Callable[[Sequence[str]], Started])
     except OSError as error:
         is_missing = error.errno == errno.ENOENT
         if command[0].endswith(".py"):
-            remedy = (
-                f"name the interpreter too: `hangscope run -- python {shlex.quote(command[0])}`"
-            )
+            remedy = "name the interpreter too: "
+            remedy += advised("hangscope", "run", "--", "python", command[0])
         elif is_missing:
             remedy = "check the command's name, and that its environment is active"
         else:

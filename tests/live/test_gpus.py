@@ -1,6 +1,5 @@
 """Real torch ranks and the real NVML bindings, on stand-ins for the driver's two libraries."""
 
-import json
 import re
 
 import pytest
@@ -70,40 +69,13 @@ def test_without_nvml_nothing_is_said_of_gpus(script, tmp_path):
     assert (verdict.status, verdict.findings, verdict.gaps) == ("inconclusive", [], "")
 
 
-# As NCCL's src/ras/client_support.cc answers.
-RAS_SERVICE = """
-import json, socket, threading
-def serve(listener):
-    link, asked = listener.accept()[0], []
-    for line in link.makefile():
-        asked.append(line.strip())
-        json.dump(asked, open("asked", "w"))
-        if line.startswith("CLIENT PROTOCOL"):
-            link.sendall(b"SERVER PROTOCOL 2\\n")
-        elif line.startswith("TIMEOUT"):
-            link.sendall(b"OK\\n")
-        else:
-            link.sendall(
-                b"INCOMPLETE\\n  Missing communicator data from 1 job process\\n"
-                b"  Process 3487984 on node 172.16.64.213 managing GPU 5\\n"
-            )
-            return link.shutdown(socket.SHUT_RDWR)
+def test_the_ras_service_is_not_asked_since_that_can_crash_a_rank(script, tmp_path):
+    program = """
+import socket, threading
 listener = socket.create_server(("127.0.0.1", int(os.environ["NCCL_RAS_ADDR"].split(":")[1])))
-threading.Thread(target=lambda: [serve(listener) for _ in range(9)], daemon=True).start()
+threading.Thread(target=lambda: (listener.accept(), open("asked", "w")), daemon=True).start()
 """
-
-
-def test_the_jobs_own_ras_service_is_asked_for_its_status_and_nothing_else(script, tmp_path):
     variables = {**gpu_variables(tmp_path), "NCCL_RAS_ADDR": f"localhost:{free_port()}"}
-    job = script(RAS_SERVICE + WAITS_FOR_GPU, env=variables)
-    assert "pid 3487984 on 172.16.64.213" in diagnose(job, variables, SPINS).cause["summary"]
-    asked = json.loads((job.folder / "asked").read_text())
-    assert asked == ["CLIENT PROTOCOL 2", "TIMEOUT 2", "VERBOSE STATUS"]
-
-
-def test_another_jobs_ras_service_is_not_asked(script, tmp_path):
-    variables = {**gpu_variables(tmp_path), "NCCL_RAS_ADDR": f"localhost:{free_port()}"}
-    other = script(RAS_SERVICE + "ready(); time.sleep(1000)", env=variables)
-    verdict = diagnose(script(WAITS_FOR_GPU, env=variables), variables, SPINS)
-    assert verdict.cause["code"] == "device-stalled"
-    assert not (other.folder / "asked").exists()
+    job = script(program + WAITS_FOR_GPU, env=variables)
+    assert diagnose(job, variables, SPINS).cause["code"] == "device-stalled"
+    assert not (job.folder / "asked").exists()

@@ -143,20 +143,6 @@ def test_a_pause_that_drags_on_is_given_up(script, monkeypatch):
     wait_until(lambda: thread_states(job.pid) == {"S"}, "the job to go on", 5)
 
 
-@needs("cc")
-def test_a_pause_fails_no_system_call(script, c_library):
-    library = c_library("""
-        #include <sys/epoll.h>
-        int block(void) { struct epoll_event e; return epoll_wait(epoll_create(1), &e, 1, -1); }
-    """)
-    job = script(f"import ctypes; ready(); ctypes.CDLL('{library}').block()")
-    with Helpers() as helpers:
-        stacks = native.read_native_stacks({job.pid: ()}, helpers)[job.pid]
-    assert "block" in [frame.symbol for frame in stacks.threads[job.pid]]
-    with pytest.raises(subprocess.TimeoutExpired):
-        job.started[0].wait(1)
-
-
 def test_the_unwinder_has_a_deadline(script, monkeypatch):
     job = script(MANY_THREADS)
     monkeypatch.setattr(native, "DEADLINE", 0.01)

@@ -26,6 +26,10 @@ from hangscope.errors import HangscopeError
         ("cp311 aarch64 glibc-2.35", "cp311-cp311-macosx_11_0_arm64", False),
         ("cp311 x86_64 musl", "cp311-cp311-manylinux_2_17_x86_64", False),
         ("cp311 x86_64 musl", "py3-none-any", True),
+        ("cp312 x86_64 glibc-2.35", "cp312-abi3-manylinux_2_28_x86_64", True),
+        ("cp314 x86_64 glibc-2.35", "cp312-abi3-manylinux_2_28_x86_64", True),
+        ("cp311 x86_64 glibc-2.35", "cp312-abi3-manylinux_2_28_x86_64", False),
+        ("cp314t x86_64 glibc-2.35", "cp312-abi3-manylinux_2_28_x86_64", False),
     ],
 )
 def test_which_installed_packages_fit(host, tag, fits):

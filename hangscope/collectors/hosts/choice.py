@@ -11,6 +11,7 @@ from hangscope import hostnames
 from hangscope.collectors.hosts.messages import Found, Likeness, Offer, Scope, Watch
 from hangscope.errors import HangscopeError
 from hangscope.model.ranks import RankSet
+from hangscope.shell import advised
 
 _MOST_LISTED = 6
 
@@ -55,7 +56,7 @@ def choose(found: Mapping[str, Found], scope: Scope) -> dict[str, Offer]:
     if len(jobs) > 1:
         raise HangscopeError(
             f"{len(jobs)} jobs fit: {_listing(jobs)}",
-            f"choose one with --match, as in `--match {_telling_pattern(jobs)}`",
+            f"choose one with --match, as in {advised('--match', _telling_pattern(jobs))}",
         )
     # The same program may not have got as far on some hosts, and those may be the culprits.
     chosen, programs = jobs[0].offers, {offer.program for offer in jobs[0].offers.values()}
@@ -131,8 +132,7 @@ def _telling_pattern(jobs: list[_Job]) -> str:
     """One that the first job fits and no other."""
     names = [(job.first.program, job.first.meeting_point, job.first.step) for job in jobs]
     others = " ".join(name for own in names[1:] for name in own if name)
-    pattern = next((name for name in names[0] if name and name not in others), "PATTERN")
-    return f"'{pattern}'" if " " in pattern else pattern
+    return next((name for name in names[0] if name and name not in others), "PATTERN")
 
 
 def _no_job(

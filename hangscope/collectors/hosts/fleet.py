@@ -209,8 +209,9 @@ class Fleet:
         for name, remote in self.remotes.items():
             failure = remote.failure
             if remote.part:
-                captures.append(remote.part.capture)
+                captures.append(part := remote.part.capture)
                 if failure:
+                    part.hosts[0].failure = failure.kind
                     problem = f"only its first samples came ({failure.problem})"
                     failed[name] = Failure(failure.kind, problem, failure.remedy)
             elif failure:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from collections.abc import Collection, Sequence
 
@@ -13,7 +14,8 @@ from hangscope.collectors.hosts.messages import Scope
 from hangscope.collectors.hosts.transport import Ended, Gone, Line, Transport, ask, require
 from hangscope.errors import HangscopeError
 
-_NOT_THERE = (b"executable file not found", b"no such file or directory")
+# As runc says it, and crun, which puts the program's name in between.
+_NOT_THERE = re.compile(rb"executable file .*not found|no such file or directory", re.IGNORECASE)
 
 
 class _Fields(msgspec.Struct, rename="camel"):
@@ -83,7 +85,7 @@ class _Pods(_Fields):
 
 
 class Kubernetes(Transport):
-    access_remedy = "check `kubectl auth can-i create pods/exec`, and --container"
+    access_remedy = "check `kubectl auth can-i create pods --subresource=exec`, and --container"
 
     def __init__(
         self,
@@ -132,7 +134,7 @@ class Kubernetes(Transport):
         def hear(line: bytes) -> None:
             nonlocal has_spoken, is_missing
             has_spoken |= wire.is_ours(line)
-            is_missing |= any(words in line for words in _NOT_THERE)
+            is_missing |= bool(_NOT_THERE.search(line))
             self.events.put(Line(pod, line))
 
         def end(code: int) -> None:

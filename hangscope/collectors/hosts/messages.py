@@ -14,7 +14,7 @@ from hangscope.model.capture import Capture
 from hangscope.model.ranks import RankSet
 from hangscope.model.sharing import UnreadCapture
 
-PROTOCOL = 2
+PROTOCOL = 3
 Threads = dict[int, list[int]]  # their ids, by pid
 
 
@@ -77,7 +77,7 @@ class Pulse(_Message):
 
 
 class Watch(_Message):
-    """Begin to sample, and send a first part as soon as there is enough for one."""
+    """Begin to sample, and send a part when that has lasted long enough; until then, a few too."""
 
     jobs: list[tuple[str, Likeness]]  # the chosen offers' keys
     excused: list[str] = []  # collectors whose offer of that key is not wanted

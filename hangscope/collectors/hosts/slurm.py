@@ -23,6 +23,7 @@ from hangscope.collectors.hosts.transport import (
 )
 from hangscope.errors import HangscopeError
 from hangscope.model.ranks import RankSet
+from hangscope.shell import advised
 
 # One dead node fails a whole step, or holds up its input. So a small job gets a step on each node,
 # and a large one this many steps, of which one that does not start is split.
@@ -69,7 +70,7 @@ class Slurm(Transport):
         if len(running) > 1 and "_" in running[0][1]:
             raise HangscopeError(
                 f"Slurm job {job} is an array, of which {len(running)} tasks run",
-                f"name one, as in `--slurm {running[0][1]}`",
+                f"name one, as in {advised('--slurm', running[0][1])}",
             )
         nodes, seen = {}, set[str]()
         for number, _, _, names in running:

@@ -97,16 +97,19 @@ def _mark_orphans(members: Sequence[Member], supervisor: int) -> None:
         child.is_orphan = True
 
 
-def find_guests(pids: Collection[int], job: Collection[int]) -> list[Member]:
-    """Those that are Python programs which can be read, with their children."""
+def find_guests(pids: Collection[int], job: Collection[Member]) -> list[Member]:
+    """Those that are Python programs of the job's own user and can be read, with their children."""
     if not pids:
         return []
-    table = Table()
-    servers = [
-        m for m in table.members(table.stats.keys() & pids) if m.interpreter and not m.is_launcher
-    ]
+    table, inside = Table(), {member.pid for member in job}
+    users = {procfs.user(member.pid) for member in job if not member.is_launcher}
+
+    def own(pids: Collection[int]) -> list[Member]:
+        return table.members(pid for pid in pids if procfs.user(pid) in users)
+
+    servers = [m for m in own(table.stats.keys() & pids) if m.interpreter and not m.is_launcher]
     trees = [table.tree(server.pid) for server in servers if server.pid not in table.own_ancestors]
-    guests = table.members(set().union(*(tree for tree in trees if tree.isdisjoint(job))))
+    guests = own(set().union(*(tree for tree in trees if tree.isdisjoint(inside))))
     for guest in guests:
         guest.is_guest, guest.role = True, "worker"
     return guests

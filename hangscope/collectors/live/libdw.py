@@ -1,6 +1,7 @@
 """Unwinding copies of threads, and naming their frames, with the libdw that pystack brings.
 
-pystack itself needs a process paused until it has named every frame, which can take seconds.
+pystack itself needs a process paused until it has named every frame, which can take seconds. That
+its extension links libdw is no promise of pystack's, so pyproject.toml pins the version.
 """
 
 from __future__ import annotations

@@ -36,7 +36,10 @@ class NativeStacks(msgspec.Struct):
     error: str | None = None
 
 
-def read_native_stacks(pids: Threads, helpers: Helpers) -> dict[int, NativeStacks]:
+def read_native_stacks(
+    pids: Threads, helpers: Helpers, restless: Threads | None = None
+) -> dict[int, NativeStacks]:
+    """The `restless` threads have lately slept anew, read or written, and are not paused."""
     results = {pid: NativeStacks(error=f"no time was left after {_BUDGET:g} s") for pid in pids}
     waiting: SimpleQueue[int] = SimpleQueue()
     for pid in pids:
@@ -55,7 +58,7 @@ def read_native_stacks(pids: Threads, helpers: Helpers) -> dict[int, NativeStack
                     problem = f"the unwinder did not start ({error.strerror})"
                     results[pid] = NativeStacks(error=problem)
                     continue
-                results[pid] = _ask(unwinder, pid, pids[pid])
+                results[pid] = _ask(unwinder, (pid, pids[pid], (restless or {}).get(pid, ())))
                 if results[pid].error:
                     end(unwinder)
                     unwinder = None
@@ -76,10 +79,10 @@ def _unwinder_command() -> list[str]:
     return python_command(_UNWINDER, os.getpid())
 
 
-def _ask(unwinder: subprocess.Popen[bytes], pid: int, tids: Sequence[int]) -> NativeStacks:
+def _ask(unwinder: subprocess.Popen[bytes], question: object) -> NativeStacks:
     assert unwinder.stdin and unwinder.stdout
     with contextlib.suppress(OSError):
-        os.write(unwinder.stdin.fileno(), " ".join(map(str, (pid, *tids))).encode() + b"\n")
+        os.write(unwinder.stdin.fileno(), msgspec.json.encode(question) + b"\n")
     answer = call_within(DEADLINE, unwinder.stdout.readline)
     try:
         stacks = msgspec.json.decode(answer or b"", type=NativeStacks)

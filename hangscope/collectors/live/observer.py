@@ -39,7 +39,6 @@ from hangscope.model.capture import (
     Descriptor,
     Gap,
     Group,
-    LogEvent,
     ProcessState,
     Thread,
     by_pipe,
@@ -108,7 +107,6 @@ class Observer:
         self.is_too_deep = False  # for py-spy
         self.is_free_threaded = False
         self.gaps: list[Gap] = []
-        self.log: list[LogEvent] = []  # what its RAS service said
         self.uses_cuda = False
         self.is_ending = False
         self.is_unresponsive = False  # its last sample has not returned, and may yet

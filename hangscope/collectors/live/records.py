@@ -72,7 +72,6 @@ def process_record(
         unanswered=sockets.unanswered,
         versions={name: version for name, version in observer.versions.items() if version},
         accelerator=observer.accelerator,
-        log=observer.log,
         gaps=[*gaps, *observer.gaps, *(recorder_gaps(groups) if is_read else ())],
     )
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import time
 from collections import defaultdict
-from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -17,10 +16,9 @@ from hangscope.collectors.live.neighbours import Neighbours
 from hangscope.collectors.live.observer import Observer, Shared
 from hangscope.collectors.live.profiler import Profiler
 from hangscope.collectors.live.records import process_record
-from hangscope.collectors.live.sockets import listeners_at
 from hangscope.collectors.live.witness import Witness
 from hangscope.frames import has_own_code, user_frames
-from hangscope.model.capture import Capture, Crash, Gap, Site
+from hangscope.model.capture import Capture, Crash, Gap, Site, Thread
 from hangscope.system import procfs
 from hangscope.system.deadline import call_within, map_within
 from hangscope.system.helpers import Helpers
@@ -29,6 +27,7 @@ _SAMPLE_DEADLINE = pyspy.DEADLINE + 3
 _NEIGHBOURS_DEADLINE = 3.0
 _MOST_LANES = 32
 _MOST_GUESTS = 16
+_RECENT_SAMPLES = 4
 _FREE_THREADED = Gap(
     "its locks, process groups and globals cannot be read on a free-threaded Python",
     "compare the stacks with --stacks, or run the job on a build with the GIL",
@@ -108,7 +107,9 @@ class LiveCapture:
                     awaited.add(thread.peer.pid)
         awaited -= self._tried_as_guests | self._observers.keys()
         self._tried_as_guests |= awaited
-        return find_guests(awaited, self._observers.keys())[: _MOST_GUESTS - len(self._guests)]
+        return find_guests(awaited, [*self._members, *self._guests])[
+            : _MOST_GUESTS - len(self._guests)
+        ]
 
     def _look_at_neighbours(self) -> None:
         ends: dict[str, set[str]] = defaultdict(set)
@@ -143,7 +144,6 @@ class LiveCapture:
     def read_native_stacks(self, threads: native.Threads) -> None:
         """Do this last: a pause wakes threads, which a later sample would take for progress."""
         pids = [pid for pid in threads if pid in self._observers]
-        self._ask_nccl(pids)
         pausable = {}
         for pid in pids:
             if self._observers[pid].member.is_denied or self._observers[pid].member.is_guest:
@@ -152,26 +152,17 @@ class LiveCapture:
                 self._observers[pid].gaps.append(obstacle)
             else:
                 pausable[pid] = threads[pid]
-        for pid, stacks in native.read_native_stacks(pausable, self._shared.helpers).items():
+        restless = {
+            pid: [tid for tid, t in self._observers[pid].threads.items() if _is_restless(t)]
+            for pid in pausable
+        }
+        read = native.read_native_stacks(pausable, self._shared.helpers, restless)
+        for pid, stacks in read.items():
             for tid, thread in self._observers[pid].threads.items():
                 thread.native = stacks.threads.get(tid, [])
             if stacks.error:
                 remedy = "attach again, or try `gdb -p PID`"
                 self._observers[pid].gaps.append(Gap(f"no native stacks: {stacks.error}", remedy))
-
-    def _ask_nccl(self, stuck: Sequence[int]) -> None:
-        """Only where all that listen at its RAS port are of this job, and one of those is stuck."""
-        from hangscope.runtimes.nccl.read_ras import DEFAULT_PORT, ask_for_status
-
-        own = {inode for o in self._observers.values() for inode in o.sockets.listeners}
-        for observer in (self._observers[pid] for pid in stuck):
-            member = observer.member
-            port = member.environment.get("NCCL_RAS_ADDR", "").rpartition(":")[2] or DEFAULT_PORT
-            is_near = member.network == procfs.link("/proc/self/ns/net")
-            for address in observer.sockets.listening if is_near and observer.uses_cuda else ():
-                if address.endswith(f":{port}") and listeners_at(member.pid, address) <= own:
-                    observer.log = ask_for_status(address)
-                    return
 
     def _obstacle_to_pausing(self, observer: Observer) -> Gap | None:
         if observer.tracer and not native.is_unwinder(procfs.command(observer.tracer)):
@@ -243,3 +234,9 @@ class LiveCapture:
     def _has_python_below(self, pid: int) -> bool:
         children = [member for member in self._members if member.stat.parent == pid]
         return any(child.is_python or self._has_python_below(child.pid) for child in children)
+
+
+def _is_restless(thread: Thread) -> bool:
+    """Such a thread may be in any system call by the time that a pause reaches it."""
+    recent = thread.samples[-_RECENT_SAMPLES:]
+    return len({(sample.switches, sample.read_bytes, sample.writes) for sample in recent}) > 1

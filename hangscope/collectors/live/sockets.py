@@ -121,9 +121,3 @@ def _address(text: str) -> str:
     if isinstance(host, ipaddress.IPv6Address):
         return f"{host.ipv4_mapped or f'[{host}]'}:{int(port, 16)}"
     return f"{host}:{int(port, 16)}"
-
-
-def listeners_at(pid: int, address: str) -> set[int]:
-    """The inodes of all that listen there, in a process's network: a port can be shared."""
-    rows = (row for row in (*_table(pid, "tcp"), *_table(pid, "tcp6")) if len(row) >= 10)
-    return {int(row[9]) for row in rows if row[3] == _LISTEN and _address(row[1]) == address}

@@ -1,7 +1,11 @@
 """Copying each thread's registers and stack, so that unwinding them needs no pause.
 
-Threads are paused one at a time, with PTRACE_SEIZE: no signal is sent, and however this process
-ends, the kernel lets the thread go on as it was.
+A pause acts on a system call as a signal does: a write ends short, and `epoll_wait` fails. So a
+thread is paused only if it has stayed in one state, and that state is known to resume unchanged.
+The others are read as they sleep.
+
+Pauses come one at a time, by PTRACE_SEIZE: no signal is sent, and however this process ends, the
+kernel lets the thread go on as it was.
 """
 
 from __future__ import annotations
@@ -12,9 +16,10 @@ import ctypes
 import errno
 import os
 import platform
+import re
 import signal
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from hangscope.collectors.live.syscalls import read_syscall
@@ -26,14 +31,17 @@ from hangscope.system import procfs
 LONGEST_PAUSE = 0.7
 # For this long the main thread runs traced, so that whoever polls TracerPid can see the capture.
 _NOTICE_SECONDS = 0.05
+_STEADY_SECONDS = 0.05  # between two looks that must agree
+_TRIES, _TRY_SECONDS = 20, 0.002  # to catch a thread asleep
+_TICK_SECONDS = 0.025  # in which /proc may count some use of a core
 _PAUSING_SECONDS = 5.0  # on a crowded host each pause waits for a core; later threads get none
 _TAKEN_SECONDS = 1.0  # to wait for another capture to let go of a thread
 _LARGEST_STACK = 1 << 20
 _RED_ZONE = 128
-# The kernel resumes these after a pause. Others, such as epoll_wait, a long write, or a read from a
-# socket with a timeout, would fail with EINTR or return early.
-_RESUMED = {"futex", "sleep", "poll", "select", "pause", "sigsuspend", "wait4", "waitid", "flock"}
-_RESUMED |= {"sched_yield", "restart_syscall", "ioctl", "open"}
+# The kernel restarts these with the time that is left. Calls on a file are not among them, since
+# its driver or file system decides; so a poll counts only once it sleeps in the kernel's own loop.
+RESUMED = {"futex", "sleep", "pause", "sigsuspend", "wait4", "waitid", "poll", "select"}
+_IN_POLL_LOOP = re.compile(r"poll_schedule|do_poll|do_sys_poll|do_select")
 _DETACH, _GETREGSET, _SEIZE, _INTERRUPT = 17, 0x4204, 0x4206, 0x4207
 _ALL_THREADS = 0x40000000  # __WALL
 _NT_PRSTATUS = 1
@@ -59,10 +67,21 @@ class ThreadCopy(NamedTuple):
     stack: bytes
 
 
+class _Standing(NamedTuple):
+    """While this stays the same, a thread is in one wait, or runs without any."""
+
+    state: str
+    call: list[str]  # as /proc shows it: its number and arguments, the stack pointer, the counter
+    activity: tuple[str | None, ...]  # how often it has gone to sleep, read and written
+
+
 def copy_threads(
-    pid: int, tids: Sequence[int], mapping_ends: Sequence[int]
+    pid: int, tids: Sequence[int], restless: Collection[int], mapping_ends: Sequence[int]
 ) -> dict[int, ThreadCopy]:
-    """Without `tids`, all. Raises OSError. Threads that end meanwhile are left out."""
+    """Without `tids`, all. The `restless` are not paused. Raises OSError.
+
+    Threads that end meanwhile are left out, as are those that bear no pause and never sleep.
+    """
     if (processor := _PROCESSORS.get(platform.machine())) is None:
         raise OSError(errno.ENOSYS, f"the registers of {platform.machine()} are not known")
     copies, last_pause = {}, time.monotonic() + _PAUSING_SECONDS
@@ -73,44 +92,77 @@ def copy_threads(
         stack = memory.read(start, min(end - start, _LARGEST_STACK))
         return ThreadCopy(counter, registers, start, stack)
 
+    def copy_paused(tid: int, standing: _Standing) -> None:
+        notice = _NOTICE_SECONDS if tid == pid and standing.state == "S" else 0.0
+        with _paused(tid, notice, lambda: _standing(pid, tid) == standing):
+            listed = _read_registers(tid)
+            registers = {n: listed[at] for n, at in enumerate(processor.registers)}
+            copies[tid] = copy(listed[processor.counter], registers)
+
+    def copy_asleep(tid: int) -> None:
+        """Of a sleeping thread, /proc shows two registers. Most code needs no more."""
+        for _ in range(_TRIES if time.monotonic() < last_pause else 1):
+            if len((standing := _standing(pid, tid)).call) > 2:
+                pointer, counter = (int(value, 16) for value in standing.call[-2:])
+                copied = copy(counter, {processor.stack_pointer: pointer})
+                if _standing(pid, tid).call == standing.call:
+                    copies[tid] = copied
+                    return
+            time.sleep(_TRY_SECONDS)
+
+    alive = set(procfs.numbered(f"/proc/{pid}/task"))
+    in_turn = sorted(alive.intersection(tids or alive), key=lambda tid: (tid != pid, tid))
+    earlier = {tid: _standing(pid, tid) for tid in in_turn if tid not in restless}
+    time.sleep(_STEADY_SECONDS)
     with ProcessMemory(pid) as memory:
-        alive = set(procfs.numbered(f"/proc/{pid}/task"))
-        for tid in sorted(alive.intersection(tids or alive), key=lambda tid: (tid != pid, tid)):
+        for tid in in_turn:
             with contextlib.suppress(ProcessLookupError, ChildProcessError, Unreadable, IndexError):
-                if time.monotonic() < last_pause and _bears_a_pause(pid, tid):
-                    with _paused(tid, _NOTICE_SECONDS if _is_sleeping_main(pid, tid) else 0.0):
-                        listed = _read_registers(tid)
-                        registers = {n: listed[at] for n, at in enumerate(processor.registers)}
-                        copies[tid] = copy(listed[processor.counter], registers)
+                may_pause = tid in earlier and time.monotonic() < last_pause
+                is_safe = may_pause and _resumes_unchanged(pid, tid, earlier[tid].state)
+                if is_safe and earlier[tid] == _standing(pid, tid):
+                    copy_paused(tid, earlier[tid])
                 else:
-                    # Of a sleeping thread, /proc shows two registers. Most code needs no more.
-                    shown = procfs.read(f"/proc/{pid}/task/{tid}/syscall").split()
-                    pointer, counter = int(shown[1:][-2], 16), int(shown[-1], 16)
-                    copies[tid] = copy(counter, {processor.stack_pointer: pointer})
+                    copy_asleep(tid)
     return copies
 
 
-def _is_sleeping_main(pid: int, tid: int) -> bool:
-    """One that runs could enter a call that bears no pause, meanwhile."""
-    return tid == pid and read_syscall(pid, tid, None) is not None
+def _standing(pid: int, tid: int) -> _Standing:
+    folder = f"/proc/{pid}/task/{tid}"
+    counts, status = procfs.fields(f"{folder}/io"), procfs.fields(f"{folder}/status")
+    activity = status.get("voluntary_ctxt_switches"), counts.get("syscr"), counts.get("syscw")
+    call = procfs.read(f"{folder}/syscall").split()
+    return _Standing(status.get("State", "")[:1], call, activity)
 
 
-def _bears_a_pause(pid: int, tid: int) -> bool:
-    if (stat := procfs.stat(pid, tid)) is None or stat.state in "DZX":
+def _resumes_unchanged(pid: int, tid: int, state: str) -> bool:
+    """If it stays in that state."""
+    if state != "S":
+        return state == "T" or (state == "R" and _runs_own_code(pid, tid))
+    if (call := read_syscall(pid, tid, None)) is None or call.name not in RESUMED:
         return False
-    if (call := read_syscall(pid, tid, None)) is None or call.name in _RESUMED:
-        return True
-    is_read = call.name in ("read", "readv") and call.argument is not None
-    return is_read and not procfs.socket_inodes(pid, [call.argument or 0])
+    is_poll = call.name in ("poll", "select")
+    return not is_poll or bool(_IN_POLL_LOOP.match(call.kernel_function or ""))
+
+
+def _runs_own_code(pid: int, tid: int) -> bool:
+    """As opposed to one long system call, such as a large read from a device."""
+    first = procfs.stat(pid, tid)
+    for _ in range(_TRIES):
+        time.sleep(_TICK_SECONDS)
+        if first and (now := procfs.stat(pid, tid)) and now.user_ticks > first.user_ticks:
+            return True
+    return False
 
 
 @contextlib.contextmanager
-def _paused(tid: int, notice: float) -> Iterator[None]:
+def _paused(tid: int, notice: float, is_steady: Callable[[], bool]) -> Iterator[None]:
     _seize(tid)
     signal.setitimer(signal.ITIMER_REAL, LONGEST_PAUSE)
     pending = 0
     try:
         time.sleep(notice)
+        if not is_steady():  # only our end lets go of a thread that has not been stopped
+            raise OSError(errno.EAGAIN, "a thread woke just as it was to be paused")
         _ptrace(_INTERRUPT, tid)
         # WNOWAIT leaves a signal that it was about to take with it, in case we are killed.
         stop = os.waitid(os.P_PID, tid, os.WSTOPPED | os.WEXITED | os.WNOWAIT | _ALL_THREADS)

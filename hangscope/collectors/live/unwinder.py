@@ -1,6 +1,6 @@
 """The helper program that reads native stacks.
 
-It reads lines of a pid and its threads, and answers each with a line of JSON. It runs apart from
+It reads lines of JSON with a pid and its threads, and answers each with another. It runs apart from
 hangscope because its death is what surely ends a pause, and serves many processes because they
 share their symbols.
 """
@@ -12,6 +12,7 @@ import os
 import re
 import signal
 import sys
+from collections.abc import Sequence
 from functools import partial
 
 from hangscope.collectors.live import libdw
@@ -25,9 +26,11 @@ _MAPPING = re.compile(r"^(\w+)-(\w+) ..(.). (\w+) (\S+ \d+) *(.*)", re.MULTILINE
 _VDSO = "[vdso]"
 
 
-def _stacks(pid: int, *tids: int) -> dict[int, list[tuple[str, str]]]:
+def _stacks(
+    pid: int, tids: Sequence[int] = (), restless: Sequence[int] = ()
+) -> dict[int, list[tuple[str, str]]]:
     mappings = _MAPPING.findall(procfs.read(f"/proc/{pid}/maps"))
-    copies = copy_threads(pid, tids, [int(end, 16) for _, end, *_ in mappings])
+    copies = copy_threads(pid, tids, set(restless), [int(end, 16) for _, end, *_ in mappings])
     return libdw.unwind(pid, _modules(pid, mappings), copies)
 
 
@@ -68,7 +71,7 @@ def main(parent: str) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
     for line in sys.stdin:
         try:
-            print(json.dumps({"threads": _stacks(*map(int, line.split()))}), flush=True)
+            print(json.dumps({"threads": _stacks(*json.loads(line))}), flush=True)
         except Exception as error:
             reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
             print(json.dumps({"error": reason}), flush=True)

@@ -17,7 +17,7 @@ from hangscope.system.deadline import map_within
 
 # As in pyproject.toml. Without an optional one, a capture has a gap.
 NEEDED = ("msgspec>=0.19", "py-spy>=0.4.1")
-FOR_GPUS, FOR_NATIVE_STACKS = "nvidia-ml-py>=12", "pystack>=1.7"
+FOR_GPUS, FOR_NATIVE_STACKS = "nvidia-ml-py>=12", "pystack==1.7.2"
 _NEVER = 3600.0  # pip has deadlines of its own
 _PACKAGE = Path(__file__).parents[2]
 _NOT_SENT = ("cli", "report", "scenarios", "tui")

@@ -56,7 +56,10 @@ class Platform(NamedTuple):
     def takes(self, tag: str) -> bool:
         python, abi, system = tag.split("-")
         is_pure = abi == "none" and "py3" in python
-        return (is_pure or abi == self.abi) and system in ("any", *self.systems)
+        # The stable ABI serves every later Python that has the GIL.
+        since = re.fullmatch(r"cp3(\d+)", python) if abi == "abi3" else None
+        is_stable = since and int(since[1]) <= self.minor and not self.abi.endswith("t")
+        return bool(is_pure or is_stable or abi == self.abi) and system in ("any", *self.systems)
 
 
 class Package(NamedTuple):
@@ -86,7 +89,7 @@ class Package(NamedTuple):
 
 def find(requirement: str, platform: Platform, cache: Path) -> Package:
     """Of the version that is installed here, where that is to be had. Raises HangscopeError."""
-    name, wishes = requirement.partition(">")[0], [requirement]
+    name, wishes = re.split("[>=]", requirement)[0], [requirement]
     if name == "py-spy" and not platform.glibc:  # it is linked statically, whatever its tag says
         platform = platform._replace(glibc=17)
     with contextlib.suppress(metadata.PackageNotFoundError):
@@ -94,7 +97,7 @@ def find(requirement: str, platform: Platform, cache: Path) -> Package:
         tags = re.findall(r"^Tag: (\S+)", installed.read_text("WHEEL") or "", re.MULTILINE)
         if installed.files and any(map(platform.takes, tags)):
             return Package(f"{name} {installed.version} {tags}", installed)
-        wishes.insert(0, f"{name}=={installed.version}")
+        wishes = list(dict.fromkeys([f"{name}=={installed.version}", requirement]))
     folder = cache / "wheels" / platform.name / re.sub(r"[>=]+", "-", wishes[0])
     if not any(folder.glob("*.whl")):
         _fetch(name, wishes, platform, folder)

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from hangscope.collectors.redact.code import mask_line
-from hangscope.collectors.redact.credentials import mask_credentials, mask_urls
+from hangscope.collectors.redact.credentials import mask_credentials, mask_urls, named_parts
 from hangscope.collectors.redact.names import KEPT_VARIABLE, MASK, is_secret_name
 from hangscope.collectors.redact.prose import mask_prose
 from hangscope.collectors.redact.tokens import ISSUED
@@ -23,7 +23,8 @@ _NAMED_LITERAL = re.compile(r"""\b(\w+)["']?\]?\s*[=:]\s*[bru]?["']([^"']+)""")
 # Everyday variables, whose values are secrets only if they are more than words.
 _EVERYDAY_NAME = re.compile(r"key|token|session|signature|sig|pat|sid")
 _WORDS = re.compile(r"[a-z_./ ]+")
-_SHORTEST_SECRET = 6
+_PASSWORD_NAME = re.compile(r"(?i)passw(or)?d$")
+_SHORTEST_SECRET, _SHORTEST_PASSWORD = 6, 3
 _LONGEST_MESSAGE, _LONGEST_TEXT = 300, 8000
 
 
@@ -32,20 +33,26 @@ class Redactor:
 
     def __init__(self) -> None:
         self._known: set[str] = set()
+        self._short: set[str] = set()  # masked only where they are whole words of a message
         self._renamed: dict[str, str] = {}
 
     def rename(self, path: str, shown: str) -> None:
         self._renamed[path] = shown
 
     def learn(self, named_values: Iterable[tuple[str, str]]) -> None:
-        """Remember the values that are secret by their names, to mask them wherever they recur."""
-        found = {
-            value
-            for name, value in named_values
-            if len(value) >= _SHORTEST_SECRET and is_secret_name(name)
-            if not (_EVERYDAY_NAME.fullmatch(name) and _WORDS.fullmatch(value))
-        }
-        self._known |= found
+        """Remember the values that are secret by their names, to mask them wherever they recur.
+
+        A value may hold others, as a URL or a connection string holds its password.
+        """
+        known, short = set[str](), set[str]()
+        for whole in named_values:
+            for name, value in (whole, *named_parts(whole[1])):
+                is_everyday = _EVERYDAY_NAME.fullmatch(name) and _WORDS.fullmatch(value)
+                if len(value) >= _SHORTEST_SECRET and is_secret_name(name) and not is_everyday:
+                    known |= {value, repr(value)[1:-1]}
+                elif len(value) >= _SHORTEST_PASSWORD and _PASSWORD_NAME.search(name):
+                    short.add(value)
+        self._known, self._short = self._known | known, self._short | short
 
     def learn_command(self, words: Sequence[str]) -> None:
         self.learn(word.partition("=")[::2] for word in words)
@@ -65,7 +72,10 @@ class Redactor:
 
     def text(self, text: str) -> str:
         """A line of a log, or a name that the job has chosen."""
-        return mask_prose(self._without_known(text)[:_LONGEST_TEXT])
+        text = self._without_known(text)[:_LONGEST_TEXT]
+        for password in self._short:
+            text = re.sub(rf"(?<!\w){re.escape(password)}(?!\w)", MASK, text)
+        return mask_prose(text)
 
     def message(self, message: str) -> str:
         """The first line of an error's."""

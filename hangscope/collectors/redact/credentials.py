@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
+from urllib.parse import unquote
 
 from hangscope.collectors.redact.names import MASK, SECRET_WORD, is_secret_name
 from hangscope.collectors.redact.tokens import is_token
@@ -72,6 +74,21 @@ _BARE_USER = re.compile(r"""(?<![^\s"'(\[=])[\w.-]+[:/]\S{1,200}?(?=@(?:tcp\(|[\
 _BARE_QUERY = re.compile(r"""(?<=[\w/]\?)[\w.%-]+=[^\s"'<>]*""")
 _HOOK = re.compile(r"(?i)hook|/services/T|ntfy\.|hc-ping|/bot\d")
 _PLAIN_SEGMENT = re.compile(r"[\w.,:;)\]=@*-]*")
+
+_USER_INFO = re.compile(
+    r"(?:://|^(?=[\w.-]+:(?!//)))(?:[^\s/:@]*:(?P<password>[^\s,]{1,300})|(?P<token>\w{16,300}))@"
+)
+_SETTING = re.compile(
+    r"""(?<![\w.-])([\w.-]{1,60})["']?\s?[=:]\s?(?:"([^"]*)"|'([^']*)'|\{([^{}"]*)\}|(?!//)([^\s;&,?"'{]+))"""
+)
+
+
+def named_parts(value: str) -> Iterator[tuple[str, str]]:
+    """What a URL, a connection string or a piece of JSON holds, also without its %-escapes."""
+    found = [pair for user in _USER_INFO.finditer(value) for pair in user.groupdict("").items()]
+    if SECRET_WORD.search(value):
+        found += [(name, "".join(forms)) for name, *forms in _SETTING.findall(value)]
+    return ((name, form) for name, part in found for form in {part, unquote(part)})
 
 
 def mask_credentials(text: str) -> str:

@@ -8,6 +8,7 @@ from hangscope.analyzers.graph import Absentee, Meeting, WaitGraph
 from hangscope.analyzers.thread import GONE, HALTED, ThreadNode
 from hangscope.analyzers.wording import Party
 from hangscope.runtimes.collectives.rendezvous import never_came
+from hangscope.shell import advised
 
 
 def explain_stop(party: Party, graph: WaitGraph) -> Cause | None:
@@ -15,7 +16,10 @@ def explain_stop(party: Party, graph: WaitGraph) -> Cause | None:
         return None
     process = party.process
     state, remedy = {
-        "stopped": ("stopped by a signal", f"resume it with `kill -CONT {process.pid}`"),
+        "stopped": (
+            "stopped by a signal",
+            f"resume it with {advised('kill', '-CONT', process.pid)}",
+        ),
         "traced": ("held by a debugger", f"continue or detach the debugger, pid {process.tracer}"),
         "frozen": ("frozen by its cgroup", "thaw it: `docker unpause`, or `scontrol resume`"),
     }[process.state]

@@ -12,6 +12,7 @@ from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.node import Wait
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.model.diagnosis import Confidence, Status
+from hangscope.shell import advised
 
 
 def file_lock_wait(thread: ThreadNode) -> Wait | None:
@@ -47,7 +48,9 @@ def explain_foreign_lock(thread: ThreadNode, graph: WaitGraph) -> Cause | None:
             return None
         state, confidence = "which is stale", "likely"
         evidence = ["no process on this host has it open; one on another host could not be seen"]
-        advice = f"if no other job uses it, delete it: `rm {lock.path}`"
+        is_exact = "***" not in lock.path and "\ufffd" not in lock.path  # nothing masked or lost
+        advice = "if no other job uses it, delete it"
+        advice += f": {advised('rm', lock.path)}" * is_exact
     else:
         state, status = "held from elsewhere", "slow" if is_work_done else "inconclusive"
         advice = "look for its holder on other hosts, or among other users"

@@ -21,7 +21,8 @@ _AFTER_RESTART = {
     "uneven-work": "after a restart all must resume at one step: have rank 0 broadcast it",
     "file-lock": "a rank that is killed leaves its lock files behind: remove them at each restart",
     "rendezvous-incomplete": (
-        "torchrun's store keeps the last attempt's keys: set TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"
+        "torchrun's store keeps the last attempt's keys: set TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1, "
+        "and use `--rdzv-backend=c10d`, since the static rendezvous ignores it"
     ),
 }
 

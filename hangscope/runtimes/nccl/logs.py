@@ -64,7 +64,8 @@ _INTERFACE = (
     "check that NCCL_SOCKET_IFNAME names an interface that all hosts share, and the firewall"
 )
 _FABRIC = (
-    "if no rank had died, check both hosts' links with `ibstat`, and NCCL_IB_GID_INDEX on RoCE"
+    "if no rank had died, check both hosts' links with `ibstat`; "
+    "on RoCE, from NCCL 2.21, unset NCCL_IB_GID_INDEX"
 )
 _ENDED = "see whether the rank there had ended, in its own log; if not, check the firewall"
 MEANINGS = [

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Iterator, Sequence
 
 from hangscope import hostnames
@@ -27,6 +26,7 @@ from hangscope.runtimes.tpu.facts import (
     tpu_slice,
 )
 from hangscope.runtimes.tpu.in_use import explain_tpu_in_use, holder_of, slice_of
+from hangscope.shell import advised, command_line
 
 _JAX_WARNS_AFTER = 60.0  # seconds, by a Timer that it starts just before the TPU
 _TIMER_WAIT = FramePattern("threading.py", "run", "wait", "_bootstrap", "_bootstrap_inner")
@@ -75,7 +75,8 @@ def explain_tpu_wait(
         if tpu.hosts != 1 and len(job.capture.hosts) < 2:
             steps.append("`hangscope attach --tpu NAME` shows what the other hosts do")
         if not job.incident:
-            steps.append(f"Ctrl+C does not end this wait; `kill -9 {starting[0].process.pid}` does")
+            kill = advised("kill", "-9", starting[0].process.pid)
+            steps.append(f"Ctrl+C does not end this wait; {kill} does")
 
     absent = [Absentee(rank, has_exited=False) for rank in job.unseen] if idle else []
     is_named = len(absent) == len(idle) > 0 and all(rank in graph.waiters for rank in absent)
@@ -174,10 +175,10 @@ def _gcloud(waiting: Sequence[ThreadNode]) -> str:
     process = waiting[0].process if waiting else Process("", 0)
     name = process.environment.get("TPU_NAME", "local")
     words = [word.rpartition("/")[2] for word in process.command[:1]] + process.command[1:]
-    command = shlex.join(words)
+    command = command_line(*words)
     is_whole = words and "***" not in command and len(command) <= _LONGEST_COMMAND
-    shown = shlex.quote(command) if is_whole and process.role != "worker" else "'…'"
-    name = "NAME" if name == "local" else shlex.quote(name)
+    shown = command_line(command) if is_whole and process.role != "worker" else "'…'"
+    name = "NAME" if name == "local" else command_line(name)
     return f"gcloud compute tpus tpu-vm ssh {name} --worker=all --command={shown}"
 
 

@@ -2,14 +2,39 @@
 
 from __future__ import annotations
 
+import re
 from collections import deque
-from collections.abc import Container, Iterator, Mapping
-
-import hyperscan
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from importlib.util import find_spec
 
 _FEW = 50
 _LEAD_IN = 4  # lines before a stack, which may say whose it is
 _LONGEST_LINE = 1 << 14  # a progress bar can go on for megabytes without a newline
+
+Search = Callable[[bytes], list[tuple[int, int]]]  # in order, each match's last byte and its needle
+
+
+def _all_at_once(needles: Sequence[bytes]) -> Search:
+    import hyperscan
+
+    matcher = hyperscan.Database()
+    matcher.compile(list(needles), ids=list(range(len(needles))), literal=True)
+
+    def search(data: bytes) -> list[tuple[int, int]]:
+        found: list[tuple[int, int]] = []
+        matcher.scan(data, lambda needle, _, end, *__: found.append((end - 1, needle)))
+        return found
+
+    return search
+
+
+def _one_by_one(needles: Sequence[bytes]) -> Search:
+    """Far slower, for the processors for which hyperscan has no wheel."""
+    return lambda data: sorted(
+        (match.end() - 1, number)
+        for number, needle in enumerate(needles)
+        for match in re.finditer(re.escape(needle), data)
+    )
 
 
 class Sieve:
@@ -20,18 +45,15 @@ class Sieve:
         """
         self._quotas = [_FEW if needle in repetitive else -1 for needle in reach]
         self._reach = list(reach.values())
-        needles = [needle.encode() for needle in reach]
-        self._matcher = hyperscan.Database()
-        self._matcher.compile(needles, ids=list(range(len(needles))), literal=True)
+        searcher = _all_at_once if find_spec("hyperscan") else _one_by_one
+        self._search = searcher([needle.encode() for needle in reach])
 
     def excerpts(self, data: bytes) -> Iterator[tuple[int, int]]:
         """Where each starts and stops."""
         start = stop = line_end = reached = 0
         quotas = list(self._quotas)
         ahead: deque[int] = deque()  # the ends of lines that an earlier needle has reached
-        found: list[tuple[int, int]] = []
-        self._matcher.scan(data, lambda needle, _, end, *__: found.append((needle, end - 1)))
-        for needle, place in found:
+        for place, needle in self._search(data):
             if not quotas[needle]:
                 continue
             quotas[needle] -= 1
