@@ -15,6 +15,7 @@ from hangscope.analyzers.liveness import Kind, State
 from hangscope.analyzers.node import Node, Wait
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.model.capture import PeerActivity
+from hangscope.model.ranks import RankSet
 
 
 @dataclass(eq=False)
@@ -46,6 +47,7 @@ class Absentee(Node):
 
     rank: int
     has_exited: bool
+    others: RankSet | None = None  # for which it stands too, where too many are unseen to list
 
     def own_state(self, wait: Wait | None) -> State:
         return State.STUCK if self.has_exited else State.UNKNOWN

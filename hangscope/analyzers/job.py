@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import cached_property, partial
 from operator import attrgetter, eq
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from hangscope.analyzers import motion
+from hangscope.analyzers import crowds, motion
 from hangscope.analyzers.runtime import Runtime
 from hangscope.analyzers.stacks import NativeStack, PythonStack
 from hangscope.analyzers.thread import GONE, ThreadNode
@@ -33,6 +33,10 @@ def _without_outdated(capture: Capture) -> Capture:
     if not has_moved:
         return capture
     return replace(capture, processes=[p for p in capture.processes if p.host not in lost])
+
+
+def _own_tid(thread: Thread) -> list[int]:
+    return [thread.tid]
 
 
 class Job:
@@ -79,6 +83,28 @@ class Job:
             others = (t for t in process.threads if t is not main.record)
             self._threads[id(process)] = [main, *(ThreadNode(self, process, t) for t in others)]
         return self._threads[id(process)]
+
+    def representatives(self, process: Process) -> list[ThreadNode]:
+        """As `threads`, but of a crowd that stands alike only a few."""
+        key = "representatives", id(process)
+        return self.remembered(key, lambda: crowds.representatives(self.threads(process)))
+
+    def thread(self, process: Process, tid: int | None) -> ThreadNode | None:
+        return next(iter(self.threads_by(process, _own_tid, tid)), None)
+
+    def threads_by(
+        self, process: Process, keys_of: Callable[[Thread], Iterable[Hashable]], key: Hashable
+    ) -> list[ThreadNode]:
+        """Those among whose keys it is. The index is kept for that very function."""
+
+        def index() -> dict[Hashable, list[ThreadNode]]:
+            found = defaultdict(list)
+            for thread in self.threads(process):
+                for own in set(keys_of(thread.record)):
+                    found[own].append(thread)
+            return found
+
+        return self.remembered((keys_of, id(process)), index).get(key, [])
 
     def python_threads(self, process: Process) -> list[ThreadNode]:
         """As `threads`, but where only libraries' own threads are beside the main one, that alone.

@@ -42,7 +42,8 @@ def is_serving(thread: ThreadNode) -> bool:
         return True
     servers = [other for other in thread.siblings if other.frames and _accepts(other)]
     if joining := THREAD_JOIN.find(thread.stack.library):
-        return any(joining.integer("tid") in (None, other.record.tid) for other in servers)
+        joined = thread.job.thread(thread.process, tid := joining.integer("tid"))
+        return bool(servers if tid is None else joined and joined.frames and _accepts(joined))
     is_parked = _is_in_own_pause(thread) or thread.is_in(*_PARKED)
     is_owed = any(_owes(other, thread) for other in thread.siblings if other not in servers)
     return is_parked and bool(servers) and not is_owed

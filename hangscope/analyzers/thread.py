@@ -26,6 +26,10 @@ GONE = ("zombie", "ended")
 _OWN_CONNECTION = re.compile("Connection|URL|HTTP|Protocol|SSL|OSError")
 
 
+def _own_loop(thread: Thread) -> list[int]:
+    return [thread.task.loop] if thread.task else []
+
+
 class ThreadNode(Node):
     """One thread of the job: something that can wait, and be waited for."""
 
@@ -96,12 +100,12 @@ class ThreadNode(Node):
     def loop_thread(self) -> ThreadNode | None:
         """Of a task: the thread that runs it."""
         task = self.record.task
-        return next((t for t in self.siblings if t.record.tid == task.loop), None) if task else None
+        return self.job.thread(self.process, task.loop) if task else None
 
     @cached_property
     def tasks(self) -> list[ThreadNode]:
         """Those of the event loop that it runs."""
-        return [t for t in self.siblings if t.record.task and t.record.task.loop == self.record.tid]
+        return self.job.threads_by(self.process, _own_loop, self.record.tid)
 
     @property
     def was_there_throughout(self) -> bool:
@@ -366,7 +370,8 @@ class ThreadNode(Node):
 
     @property
     def siblings(self) -> list[ThreadNode]:
-        return [thread for thread in self.job.threads(self.process) if thread is not self]
+        """The other threads of its process; of a crowd that stands alike, only a few."""
+        return [thread for thread in self.job.representatives(self.process) if thread is not self]
 
     @cached_property
     def relatives(self) -> list[ThreadNode]:

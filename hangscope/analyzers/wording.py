@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 
 from hangscope.analyzers.graph import Absentee
 from hangscope.analyzers.thread import ThreadNode
@@ -43,7 +45,8 @@ class Subject:
 
 
 def ranks_of(parties: Sequence[Party]) -> RankSet:
-    return RankSet([party.rank for party in parties if party.rank is not None])
+    crowds = (party.others for party in parties if isinstance(party, Absentee) and party.others)
+    return reduce(or_, crowds, RankSet([p.rank for p in parties if p.rank is not None]))
 
 
 def ranks_subject(ranks: RankSet) -> Subject:

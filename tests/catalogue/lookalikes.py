@@ -202,6 +202,31 @@ _PROGRAMS = {
         mp.Process(target=lambda: (work(), turn.release())).start()
         turn.acquire()
     """,
+    "a periodic worker that stops itself": """
+        stop = Event()
+        def rounds():
+            while not stop.wait(SECONDS):
+                stop.set()
+        worker = Thread(target=rounds); worker.start(); worker.join()
+    """,
+    "a FIFO that an orphan opens late": """
+        os.mkfifo("answer")
+        if os.fork() == 0:
+            if os.fork() == 0:
+                os.setsid(); work(); open("answer", "w").close()
+            os._exit(0)
+        os.wait()
+        open("answer").read()
+    """,
+    "an event that a native timer sets": """
+        import ctypes
+        done, libc, timer = Event(), ctypes.CDLL("librt.so.1"), ctypes.c_void_p()
+        callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: done.set())
+        by_thread = (ctypes.c_long * 8)(0, 2 << 32, ctypes.cast(callback, ctypes.c_void_p).value)
+        libc.timer_create(time.CLOCK_MONOTONIC, by_thread, ctypes.byref(timer))
+        libc.timer_settime(timer, 0, (ctypes.c_long * 4)(0, 0, SECONDS, 0), None)
+        done.wait()
+    """,
 }
 
 CASES = [Case(name, None, text, prelude=PRELUDE + _HELPERS) for name, text in _PROGRAMS.items()]

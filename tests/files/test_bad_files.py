@@ -20,10 +20,12 @@ from test_logs import CASES
 import hangscope
 from hangscope.collectors.files import dumps, unpacker
 from hangscope.collectors.files.dump_file import read_dump
+from hangscope.collectors.files.logs import excerpts
 from hangscope.collectors.files.merge import merge
 from hangscope.collectors.files.paths import read_paths
 from hangscope.report.text_report import render
 from hangscope.verdict import diagnose
+from hangscope.verdict.examination import examine
 
 LOG = timeouts([0, 1, 3]).encode()
 NAMED = ("hang", ("rank-absent", [2]))
@@ -46,7 +48,7 @@ SPY_JSON = json.dumps(
     [{"pid": 4, "thread_id": 9, "frames": [{"name": "<module>", "filename": "a.py", "line": 3}]}]
 )
 LINES = sorted({line for text, _ in CASES.values() for line in text.splitlines()})
-NUMBERS = st.sampled_from(["0", "1", "7", "99999", "4194303", "9" * 30, "-1", "²"])
+NUMBERS = st.sampled_from(["0", "1", "7", "99999", "262142", "4194303", "9" * 30, "-1", "²"])
 
 
 def report_of(data):
@@ -152,3 +154,25 @@ def test_other_files_in_a_folder_are_passed_over(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     (tmp_path / "loop").symlink_to(tmp_path)
     assert blames(tmp_path) == NAMED
+
+
+@pytest.mark.parametrize(
+    ("number", "said"),
+    [(250_000, "any of ranks 1-249999"), (4_000_000, "log:2 names rank 4000000, which no job has")],
+)
+def test_a_garbled_rank_costs_no_node_for_each_rank_below_it(tmp_path, number, said):
+    (tmp_path / "log").write_text(timeouts([0, number]))
+    diagnosis, _, graph = examine(read_paths([tmp_path / "log"]))
+    assert (diagnosis.status, diagnosis.root_cause.culprits, len(graph.nodes) < 9) == (
+        "hang",
+        [],
+        True,
+    )
+    assert said in " ".join([*diagnosis.root_cause.evidence, *diagnosis.gaps])
+
+
+def test_a_log_is_read_alike_without_hyperscan(monkeypatch):
+    data, reach = LOG + STACKS.encode() + b"step\n" * 99 + LOG, {"timeout": 0, "Thread": 3}
+    expected = list(excerpts.Sieve(reach, ()).excerpts(data))
+    monkeypatch.setattr(excerpts, "find_spec", lambda _: None)
+    assert (list(excerpts.Sieve(reach, ()).excerpts(data)), len(expected)) == (expected, 2)

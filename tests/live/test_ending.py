@@ -1,11 +1,18 @@
 """Which stalled jobs the watchdog ends, and what it says of those that it leaves."""
 
+import signal
+
 import pytest
 from catalogue import generated, lookalikes
 from harness import watchdog
 
 KILL = ("--timeout", 3, "--on-stall", "kill", "--grace", 1)
-QUICK = ["an event that an alarm sets", "a FIFO that a child opens late"]
+QUICK = [
+    "an event that an alarm sets",
+    "an event that a native timer sets",
+    "a FIFO that an orphan opens late",
+    "a periodic worker that stops itself",
+]
 POLLS_A_FILE = """
     ready()
     while not os.path.exists("prepared"):
@@ -36,6 +43,29 @@ def test_a_wait_for_the_unseen_is_left_and_recalled(script):
     job = script(POLLS_A_FILE, prefix=watchdog(*KILL)).wait_for("the stall goes on")
     (job.folder / "prepared").touch()
     assert job.exit_code() == 0
+
+
+def test_a_hang_that_is_only_possible_is_reported_and_left(script):
+    program = """
+        import signal, threading
+        done = threading.Event()
+        signal.signal(signal.SIGUSR1, lambda *_: done.set())
+        ready()
+        done.wait()
+    """
+    job = script(program, prefix=watchdog(*KILL)).wait_for("left running: a hang is only possible")
+    job.wait_for("the stall goes on").started[0].send_signal(signal.SIGUSR1)
+    assert job.exit_code() == 0
+
+
+def test_a_rank_whose_wait_is_about_to_time_out_is_left(ranks):
+    program = """
+        dist.barrier(); ready()
+        rank and time.sleep(200)
+        dist.barrier()
+    """
+    job = ranks(program, 2, prefix=watchdog(*KILL)).wait_for("the stall goes on")
+    assert "ending the job" not in job.output
 
 
 def test_kill_after_ends_a_job_whatever_its_status(script):

@@ -431,3 +431,34 @@ def test_no_secret_reaches_the_bundle_or_the_report(script, options):
     assert ("NCCL_DEBUG" in saved, "harmless" in saved) == (True, bool(options))
     assert "\x1b" not in result.stdout
     assert {path.stat().st_mode & 0o077 for path in [job.out, *job.out.rglob("*")]} == {0}
+
+
+def test_a_password_of_a_url_that_an_exception_repeats_is_masked(script):
+    program = """
+        import threading, urllib.parse
+        threading.Thread(target=threading.Event().wait).start(); ready()
+        raise OSError(f"refused {urllib.parse.urlsplit(os.environ['DATABASE_URL']).password} twice")
+    """
+    job = script(program, env={"DATABASE_URL": "postgres://app:swordfish@db/main"})
+    job.attach()
+    assert job.saved_processes()[0]["exception_message"] == "refused *** twice"
+
+
+@needs("bash")
+@pytest.mark.parametrize("name", ["model v2.lock", "model  `touch RAN`$(touch RAN)'\n.lock"])
+def test_the_advised_rm_removes_the_lock_and_nothing_else(new_job, name):
+    job = new_job().write("""
+        ready()
+        while True:
+            try:
+                os.close(os.open(sys.argv[1], os.O_CREAT | os.O_EXCL))
+                break
+            except FileExistsError:
+                time.sleep(0.1)
+    """)
+    (job.folder / "model").touch(), (job.folder / name).touch()
+    report = job.start([sys.executable, "train.py", name]).wait_ready(1).attach().stdout
+    job.end()
+    before = set(os.listdir(job.folder))
+    subprocess.run(["bash", "-c", re.search("`(rm .*)`", report)[1]], cwd=job.folder, check=True)
+    assert before ^ set(os.listdir(job.folder)) == {name}

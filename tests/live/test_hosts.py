@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import sys
+import time
 
 import pytest
 from accelerators import ASKS_FOR_DEVICES, OFFLINE, tpu_variables
@@ -235,6 +236,34 @@ def test_a_host_that_falls_silent_in_mid_capture(network, hung, new_job):
     verdict = json.loads((hung.folder / "verdict").read_text())
     assert verdict["findings"][0]["culprits"][0]["rank"] == 3
     assert verdict["gaps"][0].startswith("n2: only its first samples came (no answer in 8 s)")
+
+
+def lose_a_host_while_it_samples(network, new_job, folder, *hosts):
+    words = ["attach", "--hosts", ",".join(hosts), "--duration", 14, "--host-timeout", 5, "--json"]
+    with open(folder / "verdict", "w") as file:
+        attach = new_job()
+        attach.start([*network.head, *HANGSCOPE, *words], network.environment, stdout=file)
+    wait_until(lambda: "--serve" in str(network.commands(hosts[1])), "its collector")
+    time.sleep(9)
+    network.drop(hosts[1], "ip daddr 192.0.2.0/24 drop", hook="output")
+    assert attach.exit_code() == 1
+    verdict = json.loads((folder / "verdict").read_text())
+    assert f"{hosts[1]}: only its first samples came" in str(verdict["gaps"])
+    return verdict["findings"][0]["culprits"]
+
+
+def test_a_host_that_is_lost_keeps_the_samples_that_it_had_sent(network, hung, new_job):
+    (culprit,) = lose_a_host_while_it_samples(network, new_job, hung.folder, "n1", "n2")
+    assert (culprit["rank"], culprit["line"]) == (3, hung.line())
+
+
+@pytest.mark.long
+def test_the_samples_of_a_lost_host_do_not_show_that_it_still_advances(network, new_job):
+    program = "ready()\nwhile True: dist.barrier(); time.sleep(0.05)"
+    job = new_job().write(program, READY + TORCH + JOINED)
+    network.launch(job, ["n3", "n4"], 1).wait_ready(2)
+    (culprit,) = lose_a_host_while_it_samples(network, new_job, job.folder, "n3", "n4")
+    assert (culprit["rank"], culprit["line"]) == (1, None)
 
 
 def test_kubernetes(network, hung):

@@ -33,7 +33,9 @@ path = f"{os.path.dirname(sys.executable)}:{os.defpath}"
 if command[0] in os.environ.get("STAND_IN_LACKS", "").split() or not shutil.which(
     command[0], path=path
 ):
-    sys.exit(f'OCI runtime exec failed: exec: "{command[0]}": executable file not found in $PATH')
+    runc = f'OCI runtime exec failed: exec: "{command[0]}": executable file not found in $PATH'
+    crun = f"executable file `{command[0]}` not found in $PATH: No such file or directory"
+    sys.exit(crun if given.name == "n2" else runc)
 pod = ["nsenter", "-n", "-u", "-m", "-p", "-t", (folder / f"{given.name}.pid").read_text()]
 stdin = None if given.stdin else subprocess.DEVNULL
 if code := subprocess.run([*pod, "env", "-i", f"PATH={path}", *command], stdin=stdin).returncode:

@@ -1,6 +1,7 @@
 """hangscope as users get it: built, installed outside the checkout, and without torch or JAX."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,9 +10,21 @@ import pytest
 from harness import hangscope, needs
 from left_behind import timeouts
 
+from hangscope.collectors.parcel import packing
 from hangscope.errors import missing_package
+from hangscope.version import __version__
 
 ROOT = Path(__file__).parents[2]
+
+
+def test_the_changelog_begins_with_this_version():
+    versions = re.findall(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)
+    assert (versions[0], len(set(versions))) == (__version__, len(versions))
+
+
+def test_other_hosts_are_sent_the_packages_that_are_installed_here():
+    declared = re.findall(r'^    "([^";]+)', (ROOT / "pyproject.toml").read_text(), re.MULTILINE)
+    assert {*packing.NEEDED, packing.FOR_GPUS, packing.FOR_NATIVE_STACKS} <= set(declared)
 
 
 def output(*command, **options):

@@ -218,3 +218,28 @@ def test_an_everyday_variable_named_key_masks_no_path():
     redactor = Redactor()
     redactor.learn([("key", "worker"), ("api_key", "swordfish")])
     assert redactor.path("/swordfish/_utils/worker.py") == "/***/_utils/worker.py"
+
+
+@pytest.mark.parametrize(
+    ("value", "password"),
+    [
+        ("postgres://app:swordfish@db:5432/main", "swordfish"),
+        ("postgresql+psycopg://app:sword%40fish@db/main", "sword@fish"),
+        ("mysql://app:sword/fish@db/main", "sword/fish"),
+        ("redis://:tuna@cache:6379", "tuna"),
+        ("amqp://a:swordfish@one,amqp://b:marlins@two", "marlins"),
+        ("app:swordfish@tcp(db:3306)/main", "swordfish"),
+        ("jdbc:postgresql://db/main?user=app&password=swordfish", "swordfish"),
+        ("host=db user=app password='sword fish' dbname=main", "sword fish"),
+        ("Server=db;Uid=app;Pwd={sword;fish};", "sword;fish"),
+        ('{"db": {"user": "app", "password": "swordfish"}}', "swordfish"),
+        ("-Xmx4g -Ddb.password=swordfish", "swordfish"),
+    ],
+)
+def test_a_password_within_a_setting_is_masked_where_it_stands_alone(value, password):
+    message = f"db main on host refused {password} of app"
+    by_variable, by_argument = Redactor(), Redactor()
+    by_variable.learn([("DATABASE_URL", value)])
+    by_argument.learn_command(["train.py", value])
+    masked = "db main on host refused *** of app"
+    assert (by_variable.message(message), by_argument.message(message)) == (masked, masked)

@@ -12,6 +12,7 @@ from hangscope.collectors.files.source import Source
 from hangscope.collectors.files.spy_json import read_spy_json
 from hangscope.collectors.files.workers import Task
 from hangscope.model.capture import Capture, Gap
+from hangscope.model.ranks import MAX_RANK
 
 _WORTH_WORKERS = 8 << 20
 
@@ -31,6 +32,11 @@ def read_logs(reader: Reader, attempt: int | None) -> tuple[Capture, list[str]]:
     oldest_first = [(s.name, files[s]) for s in sorted(files, key=lambda s: s.modified)]
     taken = attempts.of_latest_job(oldest_first, reader.gaps)
     notes = attempts.choose([notes for _, notes in taken], attempt, reader.gaps)
+    if garbled := next((n for n in notes if (n.speaker.rank or 0) >= MAX_RANK - 1), None):
+        problem = (
+            f"{garbled.file}:{garbled.line} names rank {garbled.speaker.rank}, which no job has"
+        )
+        reader.gaps.append(Gap(problem, "correct or delete that line"))
     return processes.to_capture(notes), [name for name, _ in taken]
 
 

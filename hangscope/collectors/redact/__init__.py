@@ -55,6 +55,7 @@ class Redactor:
         self._known, self._short = self._known | known, self._short | short
 
     def learn_command(self, words: Sequence[str]) -> None:
+        self.learn(("", word) for word in words)
         self.learn(word.partition("=")[::2] for word in words)
         self.learn(pair for pair in zip(words, words[1:], strict=False) if pair[0].startswith("-"))
 

@@ -25,8 +25,8 @@ def loop_wait(task: ThreadNode) -> Wait | None:
 
 
 def _awaited(thread: ThreadNode) -> list[ThreadNode]:
-    tids = set(thread.record.awaits)
-    return [other for other in thread.siblings if other.record.tid in tids] if tids else []
+    found = (thread.job.thread(thread.process, tid) for tid in dict.fromkeys(thread.record.awaits))
+    return [other for other in found if other and other is not thread]
 
 
 def result_wait(task: ThreadNode) -> Wait | None:

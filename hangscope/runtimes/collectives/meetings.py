@@ -10,14 +10,17 @@ from itertools import pairwise
 from hangscope.analyzers import resting
 from hangscope.analyzers.call import DEVICE, Call
 from hangscope.analyzers.calls import held_call
-from hangscope.analyzers.graph import Meeting, rank_node
+from hangscope.analyzers.graph import Absentee, Meeting, rank_node
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.liveness import Basis
 from hangscope.analyzers.node import Node, Wait
 from hangscope.analyzers.thread import ThreadNode
+from hangscope.model.ranks import RankSet
 from hangscope.runtimes.collectives.tally import has_queued
 
+_NOBODY = RankSet()
 _LONG_LINE = 16  # this many wait for all whom they lack; more would take quadratic time
+_MOST_UNSEEN = 20_000  # one garbled number in a log can make millions
 
 
 def meeting_waits(job: Job) -> dict[Node, Wait]:
@@ -54,6 +57,10 @@ def meeting_waits(job: Job) -> dict[Node, Wait]:
         if meeting.call.group.has_unknown_members and not ranks:
             ranks, is_certain = _unaccounted(job, calls), False
         absent = [rank_node(job, rank) for rank in ranks]
+        group = meeting.call.group
+        if crowd := _crowd(job, job.world if group.has_unknown_members else group.ranks):
+            first = next(iter(crowd))
+            absent = [Absentee(first, False, crowd) if n.rank == first else n for n in absent]
         waits[meeting] = Wait(
             absent,
             basis=Basis.READ if is_certain else Basis.INFERRED,
@@ -61,6 +68,17 @@ def meeting_waits(job: Job) -> dict[Node, Wait]:
             is_demanding=not all(hands_out_requests(node, meeting) for node in absent),
         )
     return waits
+
+
+def _crowd(job: Job, ranks: RankSet) -> RankSet:
+    """The unseen among them, where those are so many that the first has to stand for all."""
+    is_crowded = len(job.unseen) > _MOST_UNSEEN and len(ranks & job.unseen) > _MOST_UNSEEN
+    return ranks & job.unseen if is_crowded else _NOBODY
+
+
+def _one_by_one(job: Job, ranks: RankSet) -> RankSet:
+    crowd = _crowd(job, ranks)
+    return (ranks - crowd) | RankSet.of(next(iter(crowd))) if crowd else ranks
 
 
 def _in_long_lines(meetings: list[Meeting]) -> dict[Meeting, Meeting]:
@@ -106,7 +124,7 @@ def _unaccounted(job: Job, calls: dict[ThreadNode, Call]) -> list[int]:
 
     def work_out() -> list[int]:
         heard = {a.rank for a in calls} | {r for r, p in job.ranks.items() if "dump" in p.origins}
-        return [rank for rank in job.world if rank not in heard]
+        return [rank for rank in _one_by_one(job, job.world) if rank not in heard]
 
     return job.remembered("unaccounted", work_out)
 
@@ -138,7 +156,7 @@ def _missing_members(
     meeting: Meeting, job: Job, calls: dict[ThreadNode, Call]
 ) -> tuple[list[int], bool]:
     call, present = meeting.call, {thread.rank for thread in meeting.calls}
-    missing = [rank for rank in call.group.ranks if rank not in present]
+    missing = [rank for rank in _one_by_one(job, call.group.ranks) if rank not in present]
     if call.number is None:
         return missing, True
 
@@ -198,7 +216,7 @@ def _missing_peers(
     # then those in a transfer of their own, then those in a collective.
     present = {thread.rank for thread in meeting.calls}
     tiers: dict[int, list[int]] = defaultdict(list)
-    for rank in call.group.ranks:
+    for rank in _one_by_one(job, call.group.ranks):
         other = calls.get(job.main(job.ranks[rank])) if rank in job.ranks else None
         if rank not in present:
             tiers[0 if other is None else 1 if other.is_point_to_point else 2].append(rank)

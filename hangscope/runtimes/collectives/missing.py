@@ -116,7 +116,9 @@ def _suspects(silent: Sequence[Party], job: Job, graph: WaitGraph) -> list[Party
     ]
     lone = {parties[0] for parties in lacked if len(parties) == 1}
     chosen = lone or {party for parties in lacked for party in parties} or unheard
-    is_few = len(chosen) <= max(1, len(job.world) // _FEW)
+    is_few = len(wording.ranks_of([p for p in silent if p in chosen])) <= max(
+        1, len(job.world) // _FEW
+    )
     # Where most ranks are unheard, each of them may wait for another.
     heard = {node.rank for node in graph.waits if isinstance(node, ThreadNode)}
     is_enough = 2 * len(heard) >= len(job.world) or _has_only_lost_peers(job)
@@ -180,7 +182,7 @@ def undecided(meetings: Sequence[Meeting], candidates: Sequence[Party], job: Job
     label = meetings[0].call.label
     whom, them = ", and the files do not say for whom", wording.subject(candidates)
     evidence = [f"it can be any of {them}"] if candidates else []
-    if len(candidates) == 1:
+    if len(candidates) == 1 and not them.is_plural:
         whom = f" for {them}, which may have waited in turn"
         evidence = [f"too few ranks reported to tell whether {them} is the cause or a victim"]
     if job.has_logged("folded"):

@@ -15,7 +15,7 @@ class Sequences:
     def __init__(self, job: Job, group: Group) -> None:
         self.job, self.group = job, group
         self._by_number: dict[int, dict[int, Operation]] = defaultdict(dict)
-        for rank in group.ranks:
+        for rank in group.ranks - job.unseen:
             own = job.group_of(rank, group)
             for operation in own.collectives if own else ():
                 if operation.name:

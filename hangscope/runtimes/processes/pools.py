@@ -61,8 +61,8 @@ def _feeds_pool(thread: ThreadNode) -> bool:
 
 def pool_wait(thread: ThreadNode) -> Wait | None:
     is_pool = thread.is_in(POOL_RESULT)
-    has_manager = any(_MANAGER.find(other.frames) for other in thread.siblings)
-    is_executor = (has_manager and thread.awaits_future) or _MANAGER.find(thread.frames) is not None
+    managed = (thread, *(thread.siblings if thread.awaits_future else ()))
+    is_executor = any(_MANAGER.find(other.frames) for other in managed)
     if not (is_pool or is_executor):
         return None
     workers = pool_workers(thread)

@@ -88,7 +88,8 @@ def exit_wait(thread: ThreadNode) -> Wait | None:
         known.THREAD_JOIN
     ):
         return None
-    keepers = [other for other in thread.siblings if other.frames and not other.record.is_daemon]
+    others = (other for other in thread.job.threads(thread.process) if other is not thread)
+    keepers = [other for other in others if other.frames and not other.record.is_daemon]
     return Wait(keepers, "its threads, to exit", is_demanding=False) if keepers else None
 
 

@@ -9,7 +9,7 @@ from hangscope.analyzers.releasers import named_releasers
 from hangscope.analyzers.standing import is_on_its_way
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.frames import own_start
-from hangscope.model.capture import Hold, Lock
+from hangscope.model.capture import Hold, Lock, Thread
 from hangscope.model.diagnosis import Location
 
 
@@ -48,12 +48,19 @@ def taken_at(thread: ThreadNode, hold: Hold) -> Location:
     return thread.locate(callers[-1])
 
 
+def _held(thread: Thread) -> list[str]:
+    return [hold.key for hold in thread.holds]
+
+
 def holders(thread: ThreadNode, lock: Lock) -> list[ThreadNode]:
-    threads = thread.job.threads(thread.process)
+    job, process = thread.job, thread.process
     if lock.owner is not None or lock.has_owner_ended:
-        return [other for other in threads if other.record.tid == lock.owner]
-    if lock.is_shared:
-        threads = thread.job.lock_holders(thread.process.host, lock.key)
+        return list(filter(None, [job.thread(process, lock.owner)]))
+    threads = (
+        job.lock_holders(process.host, lock.key)
+        if lock.is_shared
+        else job.threads_by(process, _held, lock.key)
+    )
     holds = {other: hold for other in threads if (hold := hold_of(other, lock))}
     certain = [other for other, hold in holds.items() if not hold.is_inferred]
     if certain or list(holds) != [thread]:

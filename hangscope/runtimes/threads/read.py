@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -41,7 +42,12 @@ def read_stacks(python: Interpreter, threads: Mapping[int, Thread]) -> Stacks:
     stacks: Stacks = []
     daemons = {started.ident for started in started_threads(python).values() if started.is_daemon}
     with contextlib.suppress(*UNEXPECTED):
-        for ident, state in list(thread_states(python, list(threads)).items())[-_MOST_THREADS:]:
+        states = thread_states(python, list(threads))
+        # Whoever holds up a crowd stands apart from it.
+        places = {ident: tuple(f.position for f in threads[ident].frames) for ident in states}
+        alike = Counter(places.values())
+        chosen = set(sorted(states, key=lambda ident: -alike[places[ident]])[-_MOST_THREADS:])
+        for ident, state in (pair for pair in states.items() if pair[0] in chosen):
             threads[ident].is_daemon = ident in daemons
             if frames := live_frames(python, state, threads[ident].frames):
                 stacks.append((threads[ident], frames))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from operator import attrgetter
+
 from hangscope import frames as known
 from hangscope.analyzers import releasers, resting
 from hangscope.analyzers.calls import held_call
@@ -16,6 +18,7 @@ from hangscope.runtimes.threads.gil import keeps_gil
 from hangscope.runtimes.threads.lock_waits import wanted_lock
 
 _THREAD_START = FramePattern("threading.py", "_bootstrap")
+_RUNS = attrgetter("runs")
 _WORK = "work in the background"
 _REASONS = {
     "queue item": "an item from a queue",
@@ -29,18 +32,18 @@ _REASONS = {
 
 def join_wait(thread: ThreadNode) -> Wait | None:
     joining = known.THREAD_JOIN.find(thread.stack.library)
-    joined = [o for o in thread.siblings if joining and o.record.tid == joining.integer("tid")]
-    if not joined:
+    joined = thread.job.thread(thread.process, joining.integer("tid")) if joining else None
+    if joined is None or joined is thread:
         return None
     is_timed = thread.wakes_in is not None
-    return Wait(joined, "the end of a thread", is_timed=is_timed, is_demanding=False)
+    return Wait([joined], "the end of a thread", is_timed=is_timed, is_demanding=False)
 
 
 def future_wait(thread: ThreadNode) -> Wait | None:
     if not thread.awaits_future:
         return None
-    threads, handoff = thread.job.threads(thread.process), thread.record.handoff
-    if running := [other for other in threads if handoff and handoff.key in other.record.runs]:
+    threads, handoff = thread.job.representatives(thread.process), thread.record.handoff
+    if handoff and (running := thread.job.threads_by(thread.process, _RUNS, handoff.key)):
         is_timed, is_one = thread.wakes_in is not None, handoff and handoff.kind == "future"
         return Wait(
             running, "a future's result", needs_all=False, is_closed=bool(is_one), is_timed=is_timed

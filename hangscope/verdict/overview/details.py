@@ -169,7 +169,7 @@ def _resources(thread: ThreadNode) -> Iterator[Relation]:
     for hold in record.holds:
         if hold.frame < len(thread.frames):
             # Only those who want a lock know its name.
-            wanted = (other.record.lock for other in (thread, *thread.siblings))
+            wanted = (other.record.lock for other in thread.job.threads(thread.process))
             lock = next((lock for lock in wanted if lock and lock.key == hold.key), None)
             doubt = ", it seems" if hold.is_inferred else ""
             name = lock_name(lock) if lock else "a lock"
