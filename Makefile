@@ -43,6 +43,7 @@ lint: .venv/installed
 benchmark: .venv/installed
 	$(BIN)/python benchmarks/attach.py
 	$(BIN)/python benchmarks/tasks.py
+	$(BIN)/python benchmarks/threads.py
 	$(BIN)/python benchmarks/pause.py
 	$(BIN)/python benchmarks/watchdog.py
 	$(BIN)/python benchmarks/analyze.py

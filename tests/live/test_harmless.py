@@ -70,11 +70,12 @@ def attach_at_its_pause(job, *options):
 
 
 def slow_unwinder(pid, *, has_alarm):
-    """The command of one that gets no core in the middle of a pause."""
+    """The command of one that gets no core in the middle of a pause, even of a restless thread."""
     program = (
         f"import {native._UNWINDER} as program; import os, time; "
         "from hangscope.collectors.live import thread_copies as copies; "
-        f"copies.LONGEST_PAUSE *= {has_alarm}; "
+        f"copies.LONGEST_PAUSE *= {has_alarm}; copies._resumes_unchanged = lambda *_: True; "
+        "copies._standing = lambda *_: copies._Standing('S', [], ()); "
         f"copies._read_registers = lambda _: time.sleep(1000); program._stacks({pid})"
     )
     return [sys.executable, "-I", "-c", program]
@@ -448,10 +449,10 @@ def test_a_password_of_a_url_that_an_exception_repeats_is_masked(script):
 @pytest.mark.parametrize("name", ["model v2.lock", "model  `touch RAN`$(touch RAN)'\n.lock"])
 def test_the_advised_rm_removes_the_lock_and_nothing_else(new_job, name):
     job = new_job().write("""
-        ready()
+        path = sys.argv[1]; ready()
         while True:
             try:
-                os.close(os.open(sys.argv[1], os.O_CREAT | os.O_EXCL))
+                os.close(os.open(path, os.O_CREAT | os.O_EXCL))
                 break
             except FileExistsError:
                 time.sleep(0.1)

@@ -380,7 +380,8 @@ def test_captures_on_request_and_keeps_few(script):
 @pytest.mark.parametrize("hang", ["time.sleep(1000)", "while True: ctypes.PyDLL(None).pause()"])
 def test_falls_back_to_faulthandler_where_ptrace_is_denied(ranks, hang):
     program = "    import ctypes; ctypes.CDLL(None).prctl(4, 0, 0, 0, 0); time.sleep(1.5)"
-    powerless = ["setpriv", "--bounding-set=-sys_ptrace", *watchdog("--timeout", 3, *KILL)]
+    options = ["--timeout", 3, "--kill-after", 8]  # stacks alone may make a hang only possible
+    powerless = ["setpriv", "--bounding-set=-sys_ptrace", *watchdog(*options)]
     job = ranks(program + ABSENT.replace("time.sleep(1000)", hang), 2, prefix=powerless)
     assert job.exit_code() == 124
     verdict = job.latest_incident()
