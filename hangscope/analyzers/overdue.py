@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hangscope.analyzers import resting, wording
+from hangscope.analyzers import resting, standing, wording
 from hangscope.analyzers.activity import activity_of
 from hangscope.analyzers.cause import Cause
 from hangscope.analyzers.graph import WaitGraph
@@ -49,16 +49,19 @@ def explain_overdue(job: Job, graph: WaitGraph) -> Iterator[Cause]:
 def _is_sealed(thread: ThreadNode) -> bool:
     """Whether only its own process could move it, and nothing there is left to do so.
 
-    The solver has weighed the user's threads. It leaves out those of libraries, and signals.
+    The solver has weighed the user's threads. It leaves out those of libraries, and that whoever
+    wakes from a single sleep may go on to send a signal, or to exit.
     """
     record, loop = thread.record, thread.loop
     is_private = bool(record.handoff or (record.lock and not record.lock.is_shared))
     is_idling = loop is not None and resting.only_stays_alive(thread)
     libraries = (o for o in thread.siblings if not (o.user_frames or o.is_in(*IDLE_THREADS)))
+    own = (o for o in thread.relatives if o.user_frames or not o.is_python)
     return (
         (is_idling or (is_private and _is_dormant(thread)))
         and all(map(_is_dormant, libraries))
         and not thread.process.handles_user_signals
+        and not any(standing.is_yet_to_wake(other) and not other.loop for other in own)
     )
 
 

@@ -227,6 +227,21 @@ _PROGRAMS = {
         libc.timer_settime(timer, 0, (ctypes.c_long * 4)(0, 0, SECONDS, 0), None)
         done.wait()
     """,
+    "a wait that a child interrupts": """
+        subprocess.Popen(f"sleep {SECONDS}; kill -INT {os.getpid()}", shell=True)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            queue.Queue().get()
+        except KeyboardInterrupt:
+            pass
+    """,
+    "a wait that another thread's exit ends": """
+        def leave():
+            time.sleep(SECONDS)
+            os._exit(0)
+        Thread(target=leave, daemon=True).start()
+        queue.Queue().get()
+    """,
 }
 
 CASES = [Case(name, None, text, prelude=PRELUDE + _HELPERS) for name, text in _PROGRAMS.items()]
