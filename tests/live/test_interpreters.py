@@ -93,3 +93,19 @@ def test_says_what_cannot_be_read_on_a_free_threaded_build(script):
         pytest.skip("needs a free-threaded Python 3.14")
     job = script("ready(); time.sleep(1000)", python=python)
     assert "cannot be read on a free-threaded Python" in job.diagnose().gaps
+
+
+def test_a_deadlock_is_found_among_more_threads_than_are_read(script):
+    job = script("""
+        import queue, threading
+        work, gate = queue.Queue(), threading.Lock()
+        for _ in range(600):
+            threading.Thread(target=lambda: work.get(), daemon=True).start()
+        ready()
+        with gate:
+            with gate:
+                pass
+    """)
+    verdict = job.diagnose()
+    assert (verdict.status, verdict.cause["code"]) == ("hang", "lock-deadlock")
+    assert "was read in only 512 of them" in verdict.gaps

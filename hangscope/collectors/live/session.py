@@ -19,6 +19,7 @@ from hangscope.collectors.live.records import process_record
 from hangscope.collectors.live.witness import Witness
 from hangscope.frames import has_own_code, user_frames
 from hangscope.model.capture import Capture, Crash, Gap, Site, Thread
+from hangscope.runtimes.threads.read import MOST_THREADS
 from hangscope.system import procfs
 from hangscope.system.deadline import call_within, map_within
 from hangscope.system.helpers import Helpers
@@ -31,6 +32,10 @@ _RECENT_SAMPLES = 4
 _FREE_THREADED = Gap(
     "its locks, process groups and globals cannot be read on a free-threaded Python",
     "compare the stacks with --stacks, or run the job on a build with the GIL",
+)
+_CROWDED = Gap(
+    f"what its threads wait for and hold was read in only {MOST_THREADS} of them",
+    "those with rare stacks came first; compare the rest with --stacks",
 )
 _NO_GPUS = Gap(
     "its GPUs are closed to hangscope, so it is not known whether they compute",
@@ -223,6 +228,8 @@ class LiveCapture:
         if member.is_denied:
             return [access.denial(member.pid, self._given_pid)]
         gaps = [_FREE_THREADED] if observer.is_free_threaded else []
+        if sum(bool(thread.stacks) for thread in observer.threads.values()) > MOST_THREADS:
+            gaps.append(_CROWDED)
         if observer.uses_cuda and self._shared.gpus.is_shut_out:
             gaps.append(_NO_GPUS)
         if observer.spy_error and (observer.spy_error.is_final or not member.main_stack):

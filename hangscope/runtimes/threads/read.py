@@ -14,7 +14,7 @@ from hangscope.model.capture import Thread
 from hangscope.runtimes.threads import read_handoffs
 from hangscope.runtimes.threads.read_locks import LockReader
 
-_MOST_THREADS = 512
+MOST_THREADS = 512
 
 Stacks = list[tuple[Thread, list[LiveFrame]]]
 
@@ -46,7 +46,7 @@ def read_stacks(python: Interpreter, threads: Mapping[int, Thread]) -> Stacks:
         # Whoever holds up a crowd stands apart from it.
         places = {ident: tuple(f.position for f in threads[ident].frames) for ident in states}
         alike = Counter(places.values())
-        chosen = set(sorted(states, key=lambda ident: -alike[places[ident]])[-_MOST_THREADS:])
+        chosen = set(sorted(states, key=lambda ident: -alike[places[ident]])[-MOST_THREADS:])
         for ident, state in (pair for pair in states.items() if pair[0] in chosen):
             threads[ident].is_daemon = ident in daemons
             if frames := live_frames(python, state, threads[ident].frames):
