@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from hangscope.analyzers import resting, standing
 from hangscope.analyzers.graph import Meeting, WaitGraph
 from hangscope.analyzers.liveness import Kind
+from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.node import Node
 from hangscope.analyzers.thread import ThreadNode
+from hangscope.frameworks import IDLE_THREADS
 from hangscope.model.capture import SHORT_WAIT
 
 
@@ -36,3 +39,27 @@ def is_lasting(thread: ThreadNode) -> bool:
     if thread.innermost_loop and thread.innermost_loop[1].endless and not thread.motion.is_work:
         return True
     return thread.syscall is not None and (thread.wakes_in is None or thread.wakes_in > SHORT_WAIT)
+
+
+def is_sealed(thread: ThreadNode) -> bool:
+    """Whether the timeout has passed, only its own process could move it, and nothing there will.
+
+    The solver weighs the user's threads. It leaves out those of libraries, and that whoever
+    wakes from a single sleep may go on to send a signal, or to exit.
+    """
+    record, loop = thread.record, thread.loop
+    is_private = bool(record.handoff or (record.lock and not record.lock.is_shared))
+    is_idling = loop is not None and resting.only_stays_alive(thread)
+    libraries = (o for o in thread.siblings if not (o.user_frames or o.is_in(*IDLE_THREADS)))
+    own = (o for o in thread.relatives if o.user_frames or not o.is_python)
+    return (
+        thread.job.is_overdue
+        and (is_idling or (is_private and _is_dormant(thread)))
+        and all(map(_is_dormant, libraries))
+        and not thread.process.handles_user_signals
+        and not any(standing.is_yet_to_wake(other) and not other.loop for other in own)
+    )
+
+
+def _is_dormant(thread: ThreadNode) -> bool:
+    return thread.motion is Motion.BLOCKED and thread.syscall == "futex" and thread.wakes_in is None

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hangscope.analyzers import resting, standing, wording
+from hangscope.analyzers import context, resting, wording
 from hangscope.analyzers.activity import activity_of
 from hangscope.analyzers.cause import Cause
 from hangscope.analyzers.graph import WaitGraph
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.liveness import State
-from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.outlook import living_leads, solve
 from hangscope.analyzers.thread import ThreadNode
-from hangscope.frameworks import IDLE_THREADS
 
 
 def explain_overdue(job: Job, graph: WaitGraph) -> Iterator[Cause]:
@@ -36,7 +34,7 @@ def explain_overdue(job: Job, graph: WaitGraph) -> Iterator[Cause]:
         doing = activity_of(thread)
         yield Cause(
             "no-progress",
-            "likely" if _is_sealed(thread) else "possible",
+            "likely" if context.is_sealed(thread) else "possible",
             [thread],
             lambda culprits, _, doing=doing: (
                 f"{culprits.has} made no progress for {silence}, "  # type: ignore[misc]
@@ -44,26 +42,3 @@ def explain_overdue(job: Job, graph: WaitGraph) -> Iterator[Cause]:
             ),
             help=["if this wait is meant to be long, put it in `with hangscope.allow(seconds):`"],
         )
-
-
-def _is_sealed(thread: ThreadNode) -> bool:
-    """Whether only its own process could move it, and nothing there is left to do so.
-
-    The solver has weighed the user's threads. It leaves out those of libraries, and that whoever
-    wakes from a single sleep may go on to send a signal, or to exit.
-    """
-    record, loop = thread.record, thread.loop
-    is_private = bool(record.handoff or (record.lock and not record.lock.is_shared))
-    is_idling = loop is not None and resting.only_stays_alive(thread)
-    libraries = (o for o in thread.siblings if not (o.user_frames or o.is_in(*IDLE_THREADS)))
-    own = (o for o in thread.relatives if o.user_frames or not o.is_python)
-    return (
-        (is_idling or (is_private and _is_dormant(thread)))
-        and all(map(_is_dormant, libraries))
-        and not thread.process.handles_user_signals
-        and not any(standing.is_yet_to_wake(other) and not other.loop for other in own)
-    )
-
-
-def _is_dormant(thread: ThreadNode) -> bool:
-    return thread.motion is Motion.BLOCKED and thread.syscall == "futex" and thread.wakes_in is None

@@ -129,7 +129,7 @@ def _lost_thread(thread: ThreadNode) -> _Loss | None:
     advice = "pass the thread's exception on to its waiter, as concurrent.futures does"
     return _Loss(
         "a thread",
-        bool(threads) and not others,
+        bool(threads) and (not others or context.is_sealed(thread)),
         evidence or ["no thread is left to serve it"],
         advice,
     )

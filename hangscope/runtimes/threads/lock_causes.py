@@ -111,7 +111,8 @@ def explain_ownerless_lock(thread: ThreadNode, graph: WaitGraph) -> Cause | None
     else:
         # Another thread may have taken it in a function that has returned, and release it later.
         others = [other for other in thread.siblings if other.user_frames and not other.record.lock]
-        who, confidence = "whose holder is unknown", "possible" if others else "likely"
+        is_doubtful = bool(others) and not context.is_sealed(thread)
+        who, confidence = "whose holder is unknown", "possible" if is_doubtful else "likely"
         evidence = ["no thread is inside a `with` on it; whoever acquired it has ended or returned"]
         evidence += [
             f"thread {w.name} has ended" for w in thread.process.ended_workers[:1] if not w.pid
