@@ -10,7 +10,7 @@ from hangscope.analyzers import releasers, resting, standing, wording
 from hangscope.analyzers.activity import activity_of
 from hangscope.analyzers.graph import Outside, WaitGraph
 from hangscope.analyzers.job import Job
-from hangscope.analyzers.liveness import Liveness, State
+from hangscope.analyzers.liveness import Kind, Liveness, State
 from hangscope.analyzers.node import Node, Wait
 from hangscope.analyzers.thread import GONE, ThreadNode
 
@@ -35,8 +35,9 @@ def solve(
     def own_state(node: Node) -> State:
         wait = graph.wait_of(node)
         state = State.STUCK if node in blamed else node.own_state(wait)
-        # The timeout of a collective only turns the hang into a crash.
-        may_wake = is_wide and state is State.STUCK and not graph.meeting_of(node)
+        # A collective's timeout only turns the hang into a crash, and a task's needs its loop.
+        is_futile = graph.meeting_of(node) or (wait and wait.kind is Kind.LOOP)
+        may_wake = is_wide and state is State.STUCK and not is_futile
         is_waking = may_wake and isinstance(node, ThreadNode) and standing.is_yet_to_wake(node)
         return State.UNKNOWN if is_waking else state
 

@@ -3,7 +3,7 @@
 import signal
 
 import pytest
-from catalogue import generated, lookalikes
+from catalogue import generated, hidden, lookalikes, tasks
 from harness import watchdog
 
 KILL = ("--timeout", 3, "--on-stall", "kill", "--grace", 1)
@@ -56,6 +56,14 @@ def test_a_hang_that_is_only_possible_is_reported_and_left(script):
     job = script(program, prefix=watchdog(*KILL)).wait_for("left running: a hang is only possible")
     job.wait_for("the stall goes on").started[0].send_signal(signal.SIGUSR1)
     assert job.exit_code() == 0
+
+
+@pytest.mark.parametrize(
+    "name", ["asyncio: a threading lock across an await", "a consumer that died, beside metrics"]
+)
+def test_a_hang_is_ended_though_a_timer_or_thread_is_alive_beside_it(new_job, name):
+    (case,) = (case for case in (*tasks.CASES, *hidden.CASES) if case.name == name)
+    assert case.start(new_job(), watchdog(*KILL)).exit_code() == 124
 
 
 def test_a_rank_whose_wait_is_about_to_time_out_is_left(ranks):
