@@ -88,7 +88,7 @@ def _own_waiters(cause: Cause, graph: WaitGraph) -> list[ThreadNode]:
 def _hope(source: Node) -> str:
     if isinstance(source, ThreadNode):
         who, doing = wording.subject([source]), activity_of(source)
-        if source.wakes_in is not None and not source.motion.is_work:
+        if source.wakes_in and source.wakes_in >= 1 and not source.motion.is_work:
             doing = f"due to wake within {wording.duration(source.wakes_in)}"
         return f"{who} may yet end the wait, and is {doing}"
     if isinstance(source, Outside) and source.activity != "unknown":

@@ -32,6 +32,7 @@ QUICK = {
     "flock, held by a stuck child",
     "a prefetch thread whose download stalls",
     "a long loop that counts",
+    "a FIFO that an orphan opens late",
     "reported in python/cpython#125037",
     "a handler that deadlocks in an idle server",
     "a consumer that died, beside metrics",

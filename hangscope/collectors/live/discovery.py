@@ -81,6 +81,9 @@ def _job_of(given: Sequence[int], table: Table) -> list[Member]:
     else:
         found = _one_job(found | _slurm_tasks(found, table), given, table)
         found |= _peers(found, table)
+        for orphan in table.members(_orphaned_forks(found, table)):
+            orphan.is_orphan = True
+            found |= table.tree(orphan.pid)
     supervisors = {member.pid for member in table.members(found) if member.is_supervisor}
     helpers = (m for m in table.members(found) if m.stat.parent in supervisors and _is_helper(m))
     members = table.members(found.difference(*(table.tree(helper.pid) for helper in helpers)))
@@ -95,6 +98,19 @@ def _mark_orphans(members: Sequence[Member], supervisor: int) -> None:
     children = [member for member in members if member.stat.parent == supervisor]
     for child in sorted(children, key=lambda child: (child.stat.start_ticks, child.pid))[1:]:
         child.is_orphan = True
+
+
+def _orphaned_forks(found: set[int], table: Table) -> list[int]:
+    """A fork keeps the random address of its origin's stack, which shows whose orphan it is."""
+    programs = (m.stat for m in table.members(found) if m.is_python and not m.stat.is_fork)
+    origins = {stat.stack_start: stat for stat in programs if stat.stack_start}
+    return [
+        stat.pid
+        for stat in map(table.stats.__getitem__, table.others(found))
+        if stat.is_fork and (origin := origins.get(stat.stack_start))
+        if stat.start_ticks >= origin.start_ticks and stat.parent in table.ancestors(origin.pid)
+        if procfs.user(stat.pid) == procfs.user(origin.pid)
+    ]
 
 
 def find_guests(pids: Collection[int], job: Collection[Member]) -> list[Member]:

@@ -39,7 +39,7 @@ class Member:
     jax: JaxState | None = None
     ray: RayProcess | None = None
     is_guest: bool = False  # no part of the job, which waits for it
-    is_orphan: bool = False  # a supervisor has adopted it
+    is_orphan: bool = False  # it has outlived its parent
     main_stack: list[Frame] = field(default_factory=list)  # known once it has been sampled
     is_in_c10d: bool = False  # some thread was, at its last sample
     # Decided by `identity.assign_roles`.
