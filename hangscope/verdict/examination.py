@@ -49,10 +49,14 @@ def _for_hangs(capture: Capture) -> tuple[Diagnosis, Job, WaitGraph]:
     ):
         return whole, job, graph
     # The job may have come to a halt while it was watched. Having just seen it move, we need
-    # more than a possibility to call that a hang; and a watchdog, which can wait, needs proof.
+    # more than a possibility to call that a hang, such as a host that fell silent meanwhile; and a
+    # watchdog, which can wait, needs proof.
     late_graph = build_graph(late_job := Job(capture, RULES, STILL_SECONDS))
     lately = judge(late_job, late_graph)
-    is_likely = lately.status == "hang" and lately.findings[0].confidence == "likely"
+    has_lost_host = any(host.failure and host.pids for host in capture.hosts)
+    is_likely = lately.status == "hang" and (
+        lately.findings[0].confidence == "likely" or has_lost_host
+    )
     can_wait = job.incident is not None and job.incident.trigger == "stall"
     is_better = lately.is_deadlock or (is_likely and whole.status != "hang" and not can_wait)
     return (lately, late_job, late_graph) if is_better else (whole, job, graph)
