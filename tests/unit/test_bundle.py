@@ -84,9 +84,10 @@ def test_nothing_of_a_stored_file_is_lost(path):
     assert holds(json.loads(codec.encode(record)), json.loads(path.read_bytes()))
 
 
-def test_no_field_of_format_1_is_gone():
+@pytest.mark.parametrize("version", [1, 2])
+def test_no_field_of_a_released_format_is_gone(version):
     """Fixtures cannot hold every field, and one that is renamed would be dropped in silence."""
-    for line in (FIXTURES / "format-1-fields.txt").read_text().splitlines():
+    for line in (FIXTURES / f"format-{version}-fields.txt").read_text().splitlines():
         name, *fields = line.split()
         assert set(fields) <= set(getattr(model, name).__struct_fields__), name
 
