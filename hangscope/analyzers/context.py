@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hangscope.analyzers import resting, standing
+from hangscope.analyzers import releasers, resting, standing
 from hangscope.analyzers.graph import Meeting, WaitGraph
 from hangscope.analyzers.liveness import Kind
 from hangscope.analyzers.motion import Motion
@@ -51,13 +51,14 @@ def is_sealed(thread: ThreadNode) -> bool:
     is_private = bool(record.handoff or (record.lock and not record.lock.is_shared))
     is_idling = loop is not None and resting.only_stays_alive(thread)
     libraries = (o for o in thread.siblings if not (o.user_frames or o.is_in(*IDLE_THREADS)))
-    own = (o for o in thread.relatives if o.user_frames or not o.is_python)
     return (
         thread.job.is_overdue
         and (is_idling or (is_private and _is_dormant(thread)))
         and all(map(_is_dormant, libraries))
         and not thread.process.handles_user_signals
-        and not any(standing.is_yet_to_wake(other) and not other.loop for other in own)
+        and not any(
+            standing.is_yet_to_wake(o) and not o.loop for o in releasers.own_relatives(thread)
+        )
     )
 
 

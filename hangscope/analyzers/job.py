@@ -23,7 +23,7 @@ _BLANK = Thread(0, "")
 
 def _without_outdated(capture: Capture) -> Capture:
     """The first samples of a host that was lost say where it stands only if the job stood still."""
-    if not (lost := {host.name for host in capture.hosts if host.failure and host.pids}):
+    if not (lost := {host.name for host in capture.hosts if host.is_lost}):
         return capture
     counts = (group.issued for process in capture.processes for group in process.groups)
     mains = (p.main_thread for p in capture.processes if p.host in lost and p.role == "rank")

@@ -72,7 +72,7 @@ def distant_releasers(thread: ThreadNode, wait: Wait | None) -> Iterator[Wait | 
     if thread.is_recorded or not thread.is_alive or not _is_open(thread, wait):
         return
     if not _is_within_process(thread) or (thread.record.handoff and thread.record.handoff.is_event):
-        working = (other for other in _own_relatives(thread) if other.motion.is_work)
+        working = (other for other in own_relatives(thread) if other.motion.is_work)
         is_foreign = _is_on_file(thread)
         yield any_of((o for o in working if o.is_main or not is_foreign), Basis.GUESSED)
     if _is_within_process(thread):  # what a loop's timers and protocols will do is not read
@@ -96,7 +96,7 @@ def other_readers(writer: ThreadNode, readers: Iterable[Node]) -> list[ThreadNod
     ]
 
 
-def _own_relatives(thread: ThreadNode) -> list[ThreadNode]:
+def own_relatives(thread: ThreadNode) -> list[ThreadNode]:
     """Without the threads that libraries keep for themselves."""
     return [other for other in thread.relatives if other.user_frames or not other.is_python]
 
@@ -125,7 +125,7 @@ def named_releasers(thread: ThreadNode) -> list[ThreadNode]:
         others = (o for o in thread.siblings if (o.record.handoff or o.record.lock) != awaited)
         found = [other for other in others if awaited.key in other.record.may_release]
     elif loop and not record.descriptors and _WORKER_PROBES.intersection(loop.tested):
-        found = _own_relatives(thread)
+        found = own_relatives(thread)
     else:
         tested = set(loop.tested if loop else ())
         found = [other for other in thread.siblings if tested.intersection(other.record.mentions)]

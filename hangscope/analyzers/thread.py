@@ -373,6 +373,11 @@ class ThreadNode(Node):
         """The other threads of its process; of a crowd that stands alike, only a few."""
         return [thread for thread in self.job.representatives(self.process) if thread is not self]
 
+    @property
+    def all_siblings(self) -> list[ThreadNode]:
+        """With whole crowds, so only for a rule that few threads of a process reach."""
+        return [thread for thread in self.job.threads(self.process) if thread is not self]
+
     @cached_property
     def relatives(self) -> list[ThreadNode]:
         """Whoever may be working for it: its process's other threads, descendants and orphans."""

@@ -593,6 +593,11 @@ class Host(Record):
     gpus: list[Gpu] = []
     gaps: list[Gap] = []
 
+    @property
+    def is_lost(self) -> bool:
+        """Whether it failed after it had sent some samples."""
+        return bool(self.failure and self.pids)
+
 
 class Capture(Record):
     hosts: list[Host] = []

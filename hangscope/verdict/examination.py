@@ -53,7 +53,7 @@ def _for_hangs(capture: Capture) -> tuple[Diagnosis, Job, WaitGraph]:
     # watchdog, which can wait, needs proof.
     late_graph = build_graph(late_job := Job(capture, RULES, STILL_SECONDS))
     lately = judge(late_job, late_graph)
-    has_lost_host = any(host.failure and host.pids for host in capture.hosts)
+    has_lost_host = any(host.is_lost for host in capture.hosts)
     is_likely = lately.status == "hang" and (
         lately.findings[0].confidence == "likely" or has_lost_host
     )

@@ -72,8 +72,9 @@ def meeting_waits(job: Job) -> dict[Node, Wait]:
 
 def _crowd(job: Job, ranks: RankSet) -> RankSet:
     """The unseen among them, where those are so many that the first has to stand for all."""
-    is_crowded = len(job.unseen) > _MOST_UNSEEN and len(ranks & job.unseen) > _MOST_UNSEEN
-    return ranks & job.unseen if is_crowded else _NOBODY
+    if len(job.unseen) > _MOST_UNSEEN and len(unseen := ranks & job.unseen) > _MOST_UNSEEN:
+        return unseen
+    return _NOBODY
 
 
 def _one_by_one(job: Job, ranks: RankSet) -> RankSet:

@@ -116,15 +116,14 @@ def _suspects(silent: Sequence[Party], job: Job, graph: WaitGraph) -> list[Party
     ]
     lone = {parties[0] for parties in lacked if len(parties) == 1}
     chosen = lone or {party for parties in lacked for party in parties} or unheard
-    is_few = len(wording.ranks_of([p for p in silent if p in chosen])) <= max(
-        1, len(job.world) // _FEW
-    )
+    suspects = [party for party in silent if party in chosen]
+    is_few = len(wording.ranks_of(suspects)) <= max(1, len(job.world) // _FEW)
     # Where most ranks are unheard, each of them may wait for another.
     heard = {node.rank for node in graph.waits if isinstance(node, ThreadNode)}
     is_enough = 2 * len(heard) >= len(job.world) or _has_only_lost_peers(job)
     # One voice, in an unknown call, does not even show that the silent rank has a part in it.
     is_enough &= len(heard) > 1 or any(m.call.operation != DEVICE for m in graph.meetings)
-    return [party for party in silent if party in chosen] if is_few and is_enough else []
+    return suspects if is_few and is_enough else []
 
 
 def _has_only_lost_peers(job: Job) -> bool:

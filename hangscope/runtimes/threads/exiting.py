@@ -88,8 +88,7 @@ def exit_wait(thread: ThreadNode) -> Wait | None:
         known.THREAD_JOIN
     ):
         return None
-    others = (other for other in thread.job.threads(thread.process) if other is not thread)
-    keepers = [other for other in others if other.frames and not other.record.is_daemon]
+    keepers = [o for o in thread.all_siblings if o.frames and not o.record.is_daemon]
     return Wait(keepers, "its threads, to exit", is_demanding=False) if keepers else None
 
 

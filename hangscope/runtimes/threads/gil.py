@@ -47,7 +47,7 @@ def gil_wait(thread: ThreadNode) -> Wait | None:
 def explain_gil(thread: ThreadNode, graph: WaitGraph) -> Cause | None:
     if not keeps_gil(thread) or thread.ends_soon:
         return None
-    starved = [o for o in thread.job.threads(thread.process) if o is not thread and wants_gil(o)]
+    starved = [other for other in thread.all_siblings if wants_gil(other)]
     own = [
         frame for frame in thread.record.native if not frame.library.startswith(_SYSTEM_LIBRARIES)
     ]
