@@ -26,7 +26,7 @@ WATCHED = [
 
 
 def attached(case: Case, job: Job) -> str:
-    return case.judge(job, case.start(job).diagnose())
+    return case.judge(case.start(job).diagnose())
 
 
 def watched(case: Case, job: Job) -> str:
@@ -41,7 +41,7 @@ def watched(case: Case, job: Job) -> str:
         return "killed" if exit_code else "false alarm" if is_alarmed else "right"
     if not job.incidents:
         return "called healthy"
-    result = case.judge(job, verdict := job.latest_incident())
+    result = case.judge(verdict := job.latest_incident())
     return (
         "left running"
         if result == "right" and verdict.status == "hang" and exit_code != 124

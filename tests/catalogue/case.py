@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import textwrap
@@ -10,7 +11,7 @@ from harness import ALONE, JOBS, JOINED, PYTHON, READY, TORCH, meeting_point
 PRELUDE = READY + "import threading, queue, signal, subprocess, multiprocessing; mp = "
 PRELUDE += "multiprocessing.get_context('fork'); from threading import Event, Lock, Thread\n"
 START_SECONDS = 600  # for imports on a crowded machine
-NO_CAUSE = "no cause"  # the code of a hang that is right so long as it is not called healthy
+NO_CAUSE = "no cause"  # the code of a hang that is right unless called healthy or blamed wrongly
 C_LIBRARY = "./libcase.so"
 
 
@@ -32,6 +33,7 @@ class Case:
     launcher: tuple = ()
     processes: int = 1  # that say they are ready
     is_alone: bool = False  # in a network namespace, as Ray must be
+    timeout: int = 4  # the watchdog's
 
     def twin(self, *swaps):
         """The same program, healthy after each (old, new) replacement."""
@@ -46,9 +48,17 @@ class Case:
         programs = [*self.launcher[:1], *["cc"] * bool(self.c_source), *["ip"] * self.is_alone]
         return all(map(shutil.which, programs)) and (not self.is_alone or os.geteuid() == 0)
 
-    def start(self, job, prefix=()):
+    @property
+    def slug(self):
+        return re.sub(r"\W+", "-", self.name)
+
+    @property
+    def source(self):
         prelude = PRELUDE + (TORCH + JOINED if self.ranks else "")
-        job.write(self.program, prelude if self.prelude is None else self.prelude)
+        return (prelude if self.prelude is None else self.prelude) + textwrap.dedent(self.program)
+
+    def start(self, job, prefix=()):
+        job.script.write_text(self.source)
         if self.c_source:
             build = ["cc", "-shared", "-fPIC", "-pthread", "-x", "c", "-", "-o", C_LIBRARY]
             subprocess.run(build, input=self.c_source, text=True, cwd=job.folder, check=True)
@@ -60,24 +70,26 @@ class Case:
         time.sleep(self.settle)
         return job
 
-    def judge(self, job, verdict):
+    def judge(self, verdict):
         """`right`; or `missed`, `wrong culprit`, `called healthy`, `undecided`, `false alarm`."""
-        result = self.judge_cause(job, verdict)
+        result = self.judge_cause(verdict)
         return "missed" if result == "right" and self.says not in str(verdict.findings) else result
 
-    def judge_cause(self, job, verdict):
+    def judge_cause(self, verdict):
         if self.code is None:
             wrong = {"hang": "false alarm", "failed": "false alarm", "inconclusive": "undecided"}
             return wrong.get(verdict.status, "right")
-        if self.code == NO_CAUSE and verdict.status != "healthy":
-            return "right"
-        if verdict.status != self.status:
-            return "called healthy" if verdict.status == "healthy" else "missed"
-        lines = job.script.read_text().splitlines()
+        if verdict.status == "healthy" != self.status:
+            return "called healthy"
+        lines = self.source.splitlines()
         marked = {number for number, text in enumerate(lines, 1) if self.culprit in text}
         culprits = [culprit for finding in verdict.findings for culprit in finding["culprits"]]
         blamed = {c["line"] for c in culprits if (c["file"] or "").endswith("train.py")}
         if not blamed <= marked:
             return "wrong culprit"
+        if self.code == NO_CAUSE:
+            return "right"
+        if verdict.status != self.status:
+            return "missed"
         codes = {finding["code"] for finding in verdict.findings}
         return "right" if codes == {self.code} and blamed == marked else "missed"

@@ -12,7 +12,9 @@ _SIMULATOR = [Path(__file__).parent.parent / "simgpu" / "simgpu", Path(PYTHON).p
 GPU = [] if os.environ.get("HANGSCOPE_TEST_REAL_GPUS") else _SIMULATOR
 _START = """\
 rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-torch.cuda.set_device(rank); dist.init_process_group("nccl")
+if size > (gpus := torch.cuda.device_count()):  # NCCL lets ranks share a GPU only across hosts
+    os.environ.update(NCCL_HOSTID=str(rank), NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+torch.cuda.set_device(rank % gpus); dist.init_process_group("nccl")
 ones = lambda *size, **how: torch.ones(*size, **how).cuda()
 x, wait = ones(4), torch.cuda.synchronize
 dist.all_reduce(x); wait()
@@ -24,20 +26,23 @@ class NcclCase(Case):
     """`blames` are the culprits' ranks. With no `# culprit` line, any line will do."""
 
     blames: tuple = ()
+    timeout: int = 10
 
     def start(self, job, prefix=()):
         return super().start(job, [*prefix, *GPU])
 
-    def judge(self, job, verdict):
+    def judge(self, verdict):
         blamed = {c["rank"] for finding in verdict.findings for c in finding["culprits"]}
         if self.code is None:
-            return "false alarm" if verdict.status in ("hang", "failed") else "right"
+            return self.judge_cause(verdict)
+        if verdict.status == "healthy":
+            return "called healthy"
         if not blamed <= set(self.blames):
             return "wrong culprit"
         if any(finding["fault"] in ("gpu", "host", "network") for finding in verdict.findings):
             return "blames hardware"
         if self.code == NO_CAUSE or self.culprit in self.program:
-            result = super().judge(job, verdict)
+            result = super().judge(verdict)
             return "missed" if result == "right" and blamed != set(self.blames) else result
         found = verdict.status, {finding["code"] for finding in verdict.findings}, blamed
         is_right = found == (self.status, {self.code}, set(self.blames))
@@ -154,7 +159,7 @@ CASES = [
         "uneven-work",
         (2,),
         """
-        model = DDP(torch.nn.Linear(4, 1).cuda(), device_ids=[rank]); ready()
+        model = DDP(torch.nn.Linear(4, 1).cuda(), device_ids=[rank % gpus]); ready()
         for step in range(3 if rank == 2 else 4):
             loss = model(x).sum(); loss.backward()
             loss.item()
@@ -167,7 +172,7 @@ CASES = [
         MISMATCH,
         (0,),
         """
-        model = DDP(torch.nn.Linear(4, 1).cuda(), device_ids=[rank]); ready()
+        model = DDP(torch.nn.Linear(4, 1).cuda(), device_ids=[rank % gpus]); ready()
         for step in range(9):
             loss = model(x).sum(); loss.backward()
             if rank == 0 and step == 3:
@@ -301,7 +306,7 @@ CASES = [
         None,
         (),
         """
-        model = DDP(torch.nn.Linear(4, 1).cuda(), device_ids=[rank]); ready()
+        model = DDP(torch.nn.Linear(4, 1).cuda(), device_ids=[rank % gpus]); ready()
         for step in range(10**9):
             loss = model(x).sum(); loss.backward(); torch.cuda._sleep(10**8); loss.item()
         """,

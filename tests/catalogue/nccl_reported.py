@@ -46,7 +46,7 @@ CASES = [
         (0,),
         """
         net = torch.nn.Linear(4, 1); net.register_buffer("mean", torch.ones(6))
-        model = DDP(net.cuda(), device_ids=[rank])
+        model = DDP(net.cuda(), device_ids=[rank % gpus])
         for step in range(3):
             model(x).sum().backward()
         ready()

@@ -54,7 +54,7 @@ def _outcomes(case, job):
     results, reports = {"run": "missed" if case.code else "right", "attach": "missed"}, ""
     for command, bundle in bundles.items():
         if any(bundle.glob("**/manifest.json")):
-            results[command] = case.judge(job, Verdict(hangscope("analyze", bundle, "--json")))
+            results[command] = case.judge(Verdict(hangscope("analyze", bundle, "--json")))
             reports += hangscope("analyze", bundle).stdout if results[command] != "right" else ""
     if "hang[" in job.output.rpartition("is ready")[0]:
         results["run"], reports = "false alarm", job.output

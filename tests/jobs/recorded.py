@@ -12,7 +12,9 @@ import torch.distributed as dist
 backend, rounds = sys.argv[1], int(sys.argv[2])
 rank = int(os.environ["RANK"])
 if backend == "nccl":
-    torch.cuda.set_device(rank)
+    if (gpus := torch.cuda.device_count()) < 2:  # NCCL lets ranks share a GPU only across hosts
+        os.environ.update(NCCL_HOSTID=str(rank), NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    torch.cuda.set_device(rank % gpus)
 dist.init_process_group(backend)
 pair = dist.new_group([0, 1])
 

@@ -71,7 +71,7 @@ def test_attach(new_job, name):
         pytest.skip("needs root, or a program that is not installed")
     job = case.start(new_job())
     verdict = job.diagnose()
-    assert case.judge(job, verdict) in ("right", "undecided" * (name in UNDECIDED)), verdict
+    assert case.judge(verdict) in ("right", "undecided" * (name in UNDECIDED)), verdict
     assert len(verdict.findings) <= 1, verdict
 
 
@@ -83,7 +83,7 @@ def test_under_the_watchdog(new_job, code):
     timeout = 1000 if code in ("lock-deadlock", "pipe-full") else 3
     job = case.start(new_job(), watchdog("--timeout", timeout, "--on-stall", "kill", "--grace", 1))
     assert job.exit_code() == 124
-    assert case.judge(job, job.latest_incident()) == "right", job.output
+    assert case.judge(job.latest_incident()) == "right", job.output
 
 
 def test_independent_causes_are_separate_findings(ranks):

@@ -36,7 +36,7 @@ def test_a_healthy_program_runs_to_its_end(new_job, case):
 def test_a_generated_program_gets_its_known_answer(new_job, seed):
     job = (case := generated.generate(seed)).start(new_job())
     verdict = job.diagnose()
-    assert case.judge(job, verdict) == "right", (case.name, verdict)
+    assert case.judge(verdict) == "right", (case.name, verdict)
 
 
 def test_a_wait_for_the_unseen_is_left_and_recalled(script):

@@ -28,7 +28,7 @@ def test_on_every_python(new_job, monkeypatch, minor, name):
     monkeypatch.setattr(cases, "PYTHON", python)
     job = BY_NAME[name].start(new_job())
     verdict = job.diagnose()
-    assert BY_NAME[name].judge(job, verdict) == "right", verdict
+    assert BY_NAME[name].judge(verdict) == "right", verdict
 
 
 def test_a_deadlock_is_found_among_ten_thousand_tasks(new_job):
@@ -36,7 +36,7 @@ def test_a_deadlock_is_found_among_ten_thousand_tasks(new_job):
     crowd = "crowd = [asyncio.create_task(asyncio.sleep(10**4)) for _ in range(10_000)]; a, b ="
     job = replace(case, program=case.program.replace("a, b =", crowd), settle=1).start(new_job())
     verdict = job.diagnose()
-    assert (case.judge(job, verdict), verdict.gaps) == ("right", ""), verdict
+    assert (case.judge(verdict), verdict.gaps) == ("right", ""), verdict
     (process,) = job.saved_processes()
     counts = [1 + t["task"].get("omitted", 0) for t in process["threads"] if "task" in t]
     assert len(counts) < 200 and sum(counts) == 10_004

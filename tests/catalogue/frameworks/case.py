@@ -28,17 +28,22 @@ class FrameworkCase(Case):
 
     launcher: Callable = torchrun
     blames: tuple = ()
+    timeout: int = 10
+
+    @property
+    def source(self):
+        return READY + textwrap.dedent(self.prelude) + textwrap.dedent(self.program)
 
     def start(self, job, prefix=()):
-        job.write(textwrap.dedent(self.prelude) + textwrap.dedent(self.program), READY)
+        job.script.write_text(self.source)
         job.start([*prefix, *self.launcher(self.ranks)], framework_variables(job))
         return job.wait_ready(self.ranks or 1, START_SECONDS)
 
-    def judge(self, job, verdict):
+    def judge(self, verdict):
         """Also `general advice`, where all is right but the fix."""
-        result = self.judge_cause(job, verdict)
+        result = self.judge_cause(verdict)
         blamed = {c["rank"] for finding in verdict.findings for c in finding["culprits"]} - {None}
-        if verdict.status == self.status and not blamed <= set(self.blames):
+        if self.code and not blamed <= set(self.blames):
             return "wrong culprit"
         if result != "right" or blamed != set(self.blames):
             return "missed" if result == "right" else result
