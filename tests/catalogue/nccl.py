@@ -230,8 +230,9 @@ CASES = [
         (0, 1),
         """
         (dist.send if rank else dist.recv)(x, 1 - rank); wait(); ready()
-        dist.send(x, 1 - rank)  # culprit
-        dist.recv(x, 1 - rank)
+        y = ones(10**7)  # more than NCCL buffers
+        dist.send(y, 1 - rank)  # culprit
+        dist.recv(y, 1 - rank)
         wait()
         """,
         ranks=2,
