@@ -6,8 +6,8 @@ from harness import JOBS, meeting_point
 
 from hangscope.memory.objects import Interpreter
 from hangscope.memory.process import ProcessMemory
-from hangscope.runtimes.torch.read import read_world
-from hangscope.runtimes.torch.read_operations import OperationReader
+from hangscope.plugins.torch.read import read_world
+from hangscope.plugins.torch.read_operations import OperationReader
 
 FIELDS = """record_id pg_id profiling_name collective_seq_id p2p_seq_id is_p2p input_sizes
 input_dtypes output_sizes output_dtypes state retired time_created_ns""".split()  # noqa: SIM905

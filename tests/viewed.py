@@ -8,7 +8,6 @@ from built import at, call, capture, group, rank, thread
 from hangscope.collectors.files.paths import read_paths
 from hangscope.model import bundle
 from hangscope.model.capture import (
-    Accelerator,
     Frame,
     Gap,
     Hold,
@@ -129,7 +128,7 @@ def tpu_wait():
         environment={"TPU_ACCELERATOR_TYPE": "v4-32", "TPU_WORKER_ID": "0"},
         threads=[thread(4711, frames, native=["TpuPlatform_Initialize", "nanosleep"])],
         versions={"jax": "0.10.2"},
-        accelerator=Accelerator(is_tpu_host=True),
+        facts={"accelerator": {"is_tpu_host": True}},
     )
     return capture([process], "import jax\n\nprint(jax.devices())\n")
 

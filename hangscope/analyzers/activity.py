@@ -2,64 +2,62 @@
 
 from __future__ import annotations
 
-from hangscope.analyzers import motion, resting
-from hangscope.analyzers.graph import Absentee
+from hangscope.analyzers import idling, motion
+from hangscope.analyzers.graph import MissingRank
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.thread import ThreadNode
-from hangscope.analyzers.wording import Party, duration, ending, size
+from hangscope.analyzers.wording import Suspect, duration, ending, size
 
 
-def activity_of(party: Party) -> str:
+def activity_of(suspect: Suspect) -> str:
     """What something does that waits for nothing in the job."""
-    if isinstance(party, Absentee):
-        return "exited" if party.has_exited else "not seen"
-    process = party.process
-    if process.crash and process.crash.kind and party.is_main:
+    if isinstance(suspect, MissingRank):
+        return "exited" if suspect.has_exited else "not seen"
+    process = suspect.process
+    if process.crash and process.crash.kind and suspect.is_main:
         return f"raised {process.crash.kind}"
-    if party.record.task and party.record.task.exception:
-        return f"raised {party.record.task.exception}"
-    if not party.is_alive:
+    if suspect.record.task and suspect.record.task.exception:
+        return f"raised {suspect.record.task.exception}"
+    if not suspect.is_alive:
         halted = {"stopped": "stopped", "frozen": "frozen", "traced": "held by a debugger"}
         return halted.get(process.state) or ending(process.exit_status)
-    if party.is_recorded:
-        return _recorded_activity(party)
-    if party.is_paused and not party.motion.is_work:
+    if suspect.is_recorded:
+        return _recorded_activity(suspect)
+    if suspect.is_paused and not suspect.motion.is_work:
         return "paused"
-    if process.is_finalizing_mpi:
-        return "in MPI_Finalize"
+    if words := [said for rule in suspect.job.rules.activities if (said := rule(suspect))]:
+        return min(words)
     if (
-        party.motion is Motion.UNKNOWN
-        or not party.samples
-        or (process.is_python and party.is_main and not party.frames)
+        suspect.motion is Motion.UNKNOWN
+        or not suspect.samples
+        or (process.is_python and suspect.is_main and not suspect.frames)
     ):
         return "not readable"
-    if words := [said for rule in party.job.rules.activities if (said := rule(party))]:
-        return min(words)
-    if party.motion.is_work:
-        if motion.bytes_written(party.samples):
+    if suspect.motion.is_work:
+        if motion.bytes_written(suspect.samples):
             return "writing"
-        if motion.bytes_read(party.samples) or motion.uses_network(party.samples):
+        if motion.bytes_read(suspect.samples) or motion.uses_network(suspect.samples):
             return "reading"
-        if party.is_in_idle_loop:
+        if suspect.is_in_idle_loop:
             return "spinning"
-        return "advancing" if party.motion is Motion.ADVANCING else "computing"
-    if party.samples[-1].state == "D":
+        return "advancing" if suspect.motion is Motion.ADVANCING else "computing"
+    if suspect.samples[-1].state == "D":
         return "blocked in the kernel"
-    if party.syscall == "epoll_wait" and resting.is_in_bare_event_loop(party):
+    if suspect.syscall == "epoll_wait" and idling.is_in_bare_event_loop(suspect):
         return "idle in its event loop"
-    if resting.is_serving(party):
-        return "waiting for calls" if process.ray else "waiting for requests"
-    if resting.is_reading_input(party):
-        return "at a breakpoint" if resting.is_in_debugger(party) else "waiting for input"
-    if peers := [d.target for d in party.record.descriptors if d.kind == "connection"]:
+    if idling.is_serving(suspect):
+        return "waiting for requests"
+    if idling.is_reading_input(suspect):
+        return "at a breakpoint" if idling.is_in_debugger(suspect) else "waiting for input"
+    if peers := [d.target for d in suspect.record.descriptors if d.kind == "connection"]:
         return f"waiting for {peers[0]}"
-    if party.syscall == "sleep":
+    if suspect.syscall == "sleep":
         return "sleeping"
-    if party.record.task and party.record.handoff and not party.stack.library:
+    if suspect.record.task and suspect.record.handoff and not suspect.stack.library:
         return "awaiting a future"
-    if library := party.stack.library:
-        return f"blocked in {library[0].function}" if party.user_frames else "blocked"
-    return "blocked" if party.syscall in (None, "futex") else f"blocked in {party.syscall}"
+    if library := suspect.stack.library:
+        return f"blocked in {library[0].function}" if suspect.user_frames else "blocked"
+    return "blocked" if suspect.syscall in (None, "futex") else f"blocked in {suspect.syscall}"
 
 
 def _recorded_activity(thread: ThreadNode) -> str:

@@ -15,12 +15,12 @@ from hangscope.model.diagnosis import Address
 _MOST_NAMED = 3
 
 
-def address(party: wording.Party) -> Address:
-    if not isinstance(party, ThreadNode):
-        return Address(party.rank)
-    process = party.process
-    name = "" if process.pid or party.rank is not None else process.name
-    return Address(party.rank, process.host, process.pid, party.record.tid, name)
+def address(suspect: wording.Suspect) -> Address:
+    if not isinstance(suspect, ThreadNode):
+        return Address(suspect.rank)
+    process = suspect.process
+    name = "" if process.pid or suspect.rank is not None else process.name
+    return Address(suspect.rank, process.host, process.pid, suspect.record.tid, name)
 
 
 def path(thread: ThreadNode) -> tuple[Hashable, ...]:

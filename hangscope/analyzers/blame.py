@@ -8,11 +8,11 @@ from functools import cache
 from hangscope.analyzers.cause import Cause
 from hangscope.analyzers.graph import Cycle, WaitGraph
 from hangscope.analyzers.job import Job
-from hangscope.analyzers.meanings import review_messages
+from hangscope.analyzers.log_rules import review_messages
 from hangscope.analyzers.node import Node
 from hangscope.analyzers.outlook import weigh
 from hangscope.analyzers.overdue import explain_overdue
-from hangscope.analyzers.runtime import Depth, Inquiry, Rule, Stage, best_answer, by_level
+from hangscope.analyzers.rules import Depth, Inquiry, Rule, Stage, best_answer, by_level
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.model.diagnosis import CONFIDENCES
 

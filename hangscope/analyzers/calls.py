@@ -5,7 +5,7 @@ from __future__ import annotations
 from hangscope.analyzers import motion
 from hangscope.analyzers.call import Call
 from hangscope.analyzers.motion import Motion
-from hangscope.analyzers.runtime import best_answer, by_level
+from hangscope.analyzers.rules import best_answer, by_level
 from hangscope.analyzers.thread import ThreadNode
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from hangscope.analyzers.node import Node
-from hangscope.analyzers.wording import Party, Subject
+from hangscope.analyzers.wording import Subject, Suspect
 from hangscope.model.diagnosis import Confidence, Fault, Location, Status
 
 LET_IT_FINISH = "let it finish; if it may outlast the group's timeout, raise that"
@@ -16,7 +16,7 @@ LET_IT_FINISH = "let it finish; if it may outlast the group's timeout, raise tha
 class Cause:
     code: str
     confidence: Confidence
-    culprits: Sequence[Party]
+    culprits: Sequence[Suspect]
     # Worded late, from the culprits and those who wait, because like causes are merged first.
     summary: Callable[[Subject, Subject], str]
     help: list[str]
@@ -24,7 +24,7 @@ class Cause:
     status: Status = "hang"
     is_deadlock: bool = False  # time will not help, even if a lock's owner had to be inferred
     location: Location | None = None  # of the one culprit, where its latest line says less
-    shown: Party | None = None  # the culprit whose line says the most, where a rule can tell
+    shown: Suspect | None = None  # the culprit whose line says the most, where a rule can tell
     roots: Sequence[Node] = ()  # where the chain ends, if not at the culprits
     fault: Fault | None = None  # where the evidence says more than its code
     bad_hosts: Sequence[str] = ()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hangscope.analyzers import releasers, resting, standing
+from hangscope.analyzers import idling, initial_state, releasers
 from hangscope.analyzers.graph import Meeting, WaitGraph
 from hangscope.analyzers.liveness import Kind
 from hangscope.analyzers.motion import Motion
@@ -12,10 +12,10 @@ from hangscope.frameworks import IDLE_THREADS
 from hangscope.model.capture import SHORT_WAIT
 
 
-def waiting_meeting(party: Node, graph: WaitGraph) -> tuple[Meeting | None, bool]:
+def waiting_meeting(suspect: Node, graph: WaitGraph) -> tuple[Meeting | None, bool]:
     """The nearest operation that this holds up, and whether each link to it is certain."""
     is_certain = True
-    for layer in graph.behind([party]):
+    for layer in graph.behind([suspect]):
         meetings = [node for node in layer if isinstance(node, Meeting)]
         links: list[Node] = [*meetings] or layer
         is_certain &= any(graph.waits[node].is_certain for node in links)
@@ -24,9 +24,9 @@ def waiting_meeting(party: Node, graph: WaitGraph) -> tuple[Meeting | None, bool
     return None, False
 
 
-def waiters_by(kind: Kind, party: Node, graph: WaitGraph) -> list[ThreadNode]:
+def waiters_by(kind: Kind, suspect: Node, graph: WaitGraph) -> list[ThreadNode]:
     """The threads whose wait of this kind leads to `party`, nearest first."""
-    return [other for other in graph.nearby_waiters(party) if graph.waits[other].kind is kind]
+    return [other for other in graph.nearby_waiters(suspect) if graph.waits[other].kind is kind]
 
 
 def own_wait(thread: ThreadNode, graph: WaitGraph) -> Kind | None:
@@ -49,7 +49,7 @@ def is_sealed(thread: ThreadNode) -> bool:
     """
     record, loop = thread.record, thread.loop
     is_private = bool(record.handoff or (record.lock and not record.lock.is_shared))
-    is_idling = loop is not None and resting.only_stays_alive(thread)
+    is_idling = loop is not None and idling.only_stays_alive(thread)
     libraries = (o for o in thread.siblings if not (o.user_frames or o.is_in(*IDLE_THREADS)))
     return (
         thread.job.is_overdue
@@ -57,7 +57,7 @@ def is_sealed(thread: ThreadNode) -> bool:
         and all(map(_is_dormant, libraries))
         and not thread.process.handles_user_signals
         and not any(
-            standing.is_yet_to_wake(o) and not o.loop for o in releasers.own_relatives(thread)
+            initial_state.is_yet_to_wake(o) and not o.loop for o in releasers.own_relatives(thread)
         )
     )
 

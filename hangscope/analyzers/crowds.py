@@ -43,7 +43,7 @@ def _kind(thread: ThreadNode, served: Collection[str]) -> Hashable:
         awaited and (awaited.kind, awaited.key in served),
         (_of_others(record, *record.may_release), _of_others(record, *record.serves)),
         (*record.queued, *record.mentions, *record.pipes.items()),
-        (record.is_reach_known, record.is_request, record.is_daemon, record.awaits_zeromq),
+        (record.is_reach_known, record.is_request, record.is_daemon, record.awaits_channel),
         (tuple(d.kind for d in record.descriptors), record.task and record.task.loop),
     )
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from hangscope.frames import blocking_frames, is_framework
-from hangscope.frameworks import FRAMEWORKS, TIME_MARKERS
+from hangscope.frameworks import FRAMEWORKS, POLLING_FRAMES
 from hangscope.frameworks.framework import Collective, Framework, Mistake
 from hangscope.model.capture import Frame
 from hangscope.patterns import bare_name
@@ -34,11 +34,11 @@ def collective_in(frames: Sequence[Frame]) -> tuple[Collective, str] | None:
     return None
 
 
-def marks_time(frames: Sequence[Frame]) -> bool:
+def is_polling(frames: Sequence[Frame]) -> bool:
     """Whether a stack is in a loop that runs without getting anything done."""
-    return any(_marks_time(frame.file, frame.function) for frame in blocking_frames(frames))
+    return any(_is_in_polling_code(frame.file, frame.function) for frame in blocking_frames(frames))
 
 
 @lru_cache(maxsize=1 << 14)
-def _marks_time(file: str, function: str) -> bool:
-    return any(pattern.matches(Frame(file, 0, function)) for pattern in TIME_MARKERS)
+def _is_in_polling_code(file: str, function: str) -> bool:
+    return any(pattern.matches(Frame(file, 0, function)) for pattern in POLLING_FRAMES)

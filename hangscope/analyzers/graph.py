@@ -42,7 +42,7 @@ class Meeting(Node):
 
 
 @dataclass(frozen=True)
-class Absentee(Node):
+class MissingRank(Node):
     """A rank of which the capture has no process."""
 
     rank: int
@@ -65,8 +65,8 @@ class Outside(Node):
         return known.get(self.activity, State.UNKNOWN)
 
 
-def rank_node(job: Job, rank: int) -> ThreadNode | Absentee:
-    return job.main(job.ranks[rank]) if rank in job.ranks else Absentee(rank, rank in job.exited)
+def rank_node(job: Job, rank: int) -> ThreadNode | MissingRank:
+    return job.main(job.ranks[rank]) if rank in job.ranks else MissingRank(rank, rank in job.exited)
 
 
 class WaitGraph:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from hangscope.analyzers import crowds, motion
-from hangscope.analyzers.runtime import Runtime
+from hangscope.analyzers.rules import Rules
 from hangscope.analyzers.stacks import NativeStack, PythonStack
 from hangscope.analyzers.thread import GONE, ThreadNode
 from hangscope.model.capture import Capture, Frame, Group, LogEvent, Process, Site, Thread
@@ -40,7 +40,7 @@ def _own_tid(thread: Thread) -> list[int]:
 
 
 class Job:
-    def __init__(self, capture: Capture, rules: Runtime, period: float | None = None) -> None:
+    def __init__(self, capture: Capture, rules: Rules, period: float | None = None) -> None:
         """`period` limits judgement to the capture's last seconds."""
         self.capture = capture = _without_outdated(capture)
         self.rules = rules
@@ -186,7 +186,7 @@ class Job:
         return orphans
 
     @cached_property
-    def leads(self) -> list[ThreadNode]:
+    def main_threads(self) -> list[ThreadNode]:
         """The threads whose progress is the job's: each rank's main thread, or the program's."""
         if replicas := self.threads_with("rank"):
             return sorted(replicas, key=lambda thread: thread.rank or 0)
@@ -203,11 +203,13 @@ class Job:
         return [self.main(process) for process in mains or programs or self.capture.processes[:1]]
 
     @cached_property
-    def owed(self) -> list[ThreadNode]:
+    def pending_work(self) -> list[ThreadNode]:
         """Those who lead nothing, and whom somebody awaits: open requests, running tests."""
-        leads = set(self.leads)
-        found = dict.fromkeys(thread for rule in self.rules.owed for thread in rule(self))
-        return [thread for thread in found if thread not in leads and not thread.process.is_guest]
+        main_threads = set(self.main_threads)
+        found = dict.fromkeys(thread for rule in self.rules.pending_work for thread in rule(self))
+        return [
+            thread for thread in found if thread not in main_threads and not thread.process.is_guest
+        ]
 
     @cached_property
     def titled(self) -> list[ThreadNode]:
@@ -266,12 +268,14 @@ class Job:
     @cached_property
     def watched(self) -> float:
         """For how many seconds the samples under judgement show it."""
-        return max((motion.span(lead.samples) for lead in self.leads), default=0.0)
+        return max(
+            (motion.span(main_thread.samples) for main_thread in self.main_threads), default=0.0
+        )
 
     @property
     def is_overdue(self) -> bool:
         """Whether a watchdog's timeout has passed, and the samples cover much of that time."""
-        if not (self.incident and self.incident.is_overdue and self.leads):
+        if not (self.incident and self.incident.is_overdue and self.main_threads):
             return False
         return self.watched >= min(self.incident.timeout / 3, 60)
 

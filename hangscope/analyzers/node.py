@@ -6,7 +6,7 @@ from hangscope.analyzers import liveness
 
 
 class Node:
-    """Anything that waits, or is waited for. A runtime may add kinds of its own."""
+    """Anything that waits, or is waited for. A plug-in may add kinds of its own."""
 
     def own_state(self, wait: Wait | None) -> liveness.State:
         """What its own samples show, before the `wait` in which it was found is followed."""

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from hangscope.analyzers import releasers, resting, standing, wording
+from hangscope.analyzers import idling, initial_state, releasers, wording
 from hangscope.analyzers.activity import activity_of
 from hangscope.analyzers.graph import Outside, WaitGraph
 from hangscope.analyzers.job import Job
@@ -38,7 +38,7 @@ def solve(
         # A collective's timeout only turns the hang into a crash, and a task's needs its loop.
         is_futile = graph.meeting_of(node) or (wait and wait.kind is Kind.LOOP)
         may_wake = is_wide and state is State.STUCK and not is_futile
-        is_waking = may_wake and isinstance(node, ThreadNode) and standing.is_yet_to_wake(node)
+        is_waking = may_wake and isinstance(node, ThreadNode) and initial_state.is_yet_to_wake(node)
         return State.UNKNOWN if is_waking else state
 
     def waits_of(node: Node) -> Iterator[Wait | None]:
@@ -50,8 +50,8 @@ def solve(
     return Liveness(starts, own_state, lambda node: filter(None, waits_of(node)))
 
 
-def living_leads(job: Job) -> list[ThreadNode]:
-    return [lead for lead in job.leads if lead.process.state not in GONE]
+def living_main_threads(job: Job) -> list[ThreadNode]:
+    return [main for main in job.main_threads if main.process.state not in GONE]
 
 
 def weigh(causes: Sequence[Cause], graph: WaitGraph) -> list[Cause]:
@@ -81,7 +81,7 @@ def weigh(causes: Sequence[Cause], graph: WaitGraph) -> list[Cause]:
 
 def _own_waiters(cause: Cause, graph: WaitGraph) -> list[ThreadNode]:
     """Ranks that disagree on a collective do so whatever else goes on."""
-    threads = [party for party in cause.culprits if isinstance(party, ThreadNode)]
+    threads = [suspect for suspect in cause.culprits if isinstance(suspect, ThreadNode)]
     return [thread for thread in threads if not thread.is_recorded and not graph.meeting_of(thread)]
 
 
@@ -98,21 +98,26 @@ def _hope(source: Node) -> str:
     return f"{name} may yet end the wait"
 
 
-def reprieve(job: Job, graph: WaitGraph, causes: Sequence[Cause]) -> str | None:
+def reason_not_to_kill(job: Job, graph: WaitGraph, causes: Sequence[Cause]) -> str | None:
     """Why a job that seems to hang is not to be ended, if there is any reason."""
     hangs = [cause for cause in causes if cause.status == "hang"]
     blamed = {node for cause in hangs for node in (*cause.culprits, *cause.roots)}
-    leads = [*living_leads(job), *(thread for thread in job.owed if not thread.record.is_request)]
-    liveness = solve(graph, [*leads, *blamed], blamed, is_wide=True)
+    main_threads = [
+        *living_main_threads(job),
+        *(thread for thread in job.pending_work if not thread.record.is_request),
+    ]
+    liveness = solve(graph, [*main_threads, *blamed], blamed, is_wide=True)
     doubt = _UNPROVEN if all(cause.confidence == "possible" for cause in hangs) else None
-    if any(liveness.state(lead) is State.STUCK for lead in leads):
+    if any(liveness.state(main) is State.STUCK for main in main_threads):
         return doubt
     # A server or a loop that only keeps its process alive does not make up for a deadlock.
-    is_resting = all(resting.is_serving(lead) or resting.only_stays_alive(lead) for lead in leads)
+    is_resting = all(
+        idling.is_serving(main) or idling.only_stays_alive(main) for main in main_threads
+    )
     if is_resting and any(liveness.state(node) is State.STUCK for node in blamed):
         return doubt
-    sources = filter(None, map(liveness.source, [*blamed, *leads]))
+    sources = filter(None, map(liveness.source, [*blamed, *main_threads]))
     source = next(sources, None)
-    if isinstance(source, ThreadNode) and source in leads:
+    if isinstance(source, ThreadNode) and source in main_threads:
         return f"{wording.subject([source]).is_} {activity_of(source)}, and may go on"
     return _hope(source) if source else doubt

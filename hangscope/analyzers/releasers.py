@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from hangscope import frames as known
-from hangscope.analyzers import resting
+from hangscope.analyzers import idling
 from hangscope.analyzers.graph import Outside
 from hangscope.analyzers.liveness import Basis, Kind
 from hangscope.analyzers.motion import Motion
@@ -76,7 +76,7 @@ def distant_releasers(thread: ThreadNode, wait: Wait | None) -> Iterator[Wait | 
         is_foreign = _is_on_file(thread)
         yield any_of((o for o in working if o.is_main or not is_foreign), Basis.GUESSED)
     if _is_within_process(thread):  # what a loop's timers and protocols will do is not read
-        loops = (o for o in thread.siblings if resting.runs_event_loop(o))
+        loops = (o for o in thread.siblings if idling.runs_event_loop(o))
         yield any_of((o for o in loops if o is not thread.loop_thread), Basis.GUESSED)
         native = (o for o in thread.siblings if not o.frames and o.motion is Motion.BLOCKED)
         yield any_of((o for o in native if o.syscall == "sleep"), Basis.GUESSED)  # it may call back
@@ -91,7 +91,7 @@ def other_readers(writer: ThreadNode, readers: Iterable[Node]) -> list[ThreadNod
     return [
         other
         for other in siblings
-        if other.user_frames and not (resting.is_parked(other) or resting.only_stays_alive(other))
+        if other.user_frames and not (idling.is_parked(other) or idling.only_stays_alive(other))
         if not other.record.is_reach_known or not pipes.isdisjoint(other.record.pipes)
     ]
 
@@ -129,7 +129,7 @@ def named_releasers(thread: ThreadNode) -> list[ThreadNode]:
     else:
         tested = set(loop.tested if loop else ())
         found = [other for other in thread.siblings if tested.intersection(other.record.mentions)]
-    return [other for other in found if not resting.only_stays_alive(other)]
+    return [other for other in found if not idling.only_stays_alive(other)]
 
 
 def _family(thread: ThreadNode) -> list[ThreadNode]:
@@ -148,7 +148,7 @@ def _is_within_process(thread: ThreadNode) -> bool:
 
 def unexcluded(thread: ThreadNode) -> list[ThreadNode]:
     """Those of whom it is not known that they cannot end the wait."""
-    if _is_on_network(thread) or thread.record.file_lock or thread.record.awaits_zeromq:
+    if _is_on_network(thread) or thread.record.file_lock or thread.record.awaits_channel:
         return []
     if _is_on_file(thread):
         return [other for other in thread.relatives if other.process is not thread.process]
@@ -166,11 +166,11 @@ def unexcluded(thread: ThreadNode) -> list[ThreadNode]:
 
 def _may_act(other: ThreadNode) -> bool:
     """A library's own threads tick all the time, and a server has nothing to do with a stranger."""
-    if resting.is_timer(other) or (other.is_in(_POOL_MANAGER) and not other.is_main):
+    if idling.is_timer(other) or (other.is_in(_POOL_MANAGER) and not other.is_main):
         return True
     if other.is_python and not other.user_frames:
         return bool(other.frames or other.is_main) and other.motion.is_work
-    return not (resting.only_stays_alive(other) or resting.is_serving(other))
+    return not (idling.only_stays_alive(other) or idling.is_serving(other))
 
 
 def _is_on_file(thread: ThreadNode) -> bool:
@@ -218,11 +218,11 @@ def _depends_on_the_unseen(thread: ThreadNode, wait: Wait | None) -> bool:
         return bool(loop.tested) or not (loop.is_light and record.handoff)  # not a retried `get`
     if record.syscall and record.syscall.awaits_fifo_partner:
         return True  # any program may open it
-    if record.awaits_zeromq:
+    if record.awaits_channel:
         return not (wait and wait.on)
     if wait or record.handoff or record.lock or thread.is_in(known.PROCESS_MESSAGE):
         return False
-    if resting.is_in_bare_event_loop(thread) or not record.descriptors:
+    if idling.is_in_bare_event_loop(thread) or not record.descriptors:
         is_client = thread.process.is_connected and thread.process.role != "rank"
         return is_client and thread.syscall not in ("sleep", "pause", "open")
     kinds = {descriptor.kind for descriptor in record.descriptors}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.thread import ThreadNode
-from hangscope.forms import recognise
+from hangscope.log_patterns import recognise
 
 
 @dataclass(frozen=True)
@@ -35,16 +35,16 @@ def remarks_of(job: Job) -> Remarks:
 
 def _gather(job: Job) -> Remarks:
     found: Remarks = defaultdict(list)
-    kinds = {form.kind for form in job.rules.error_forms}
+    kinds = {form.kind for form in job.rules.error_patterns}
     for process, event in job.log:
         if event.kind in kinds:
             speaker = job.main(process) if process else None
             found[event.kind].append(Remark(speaker, event.text, event.fields, event.place))
     for process in job.capture.processes:
         texts = [process.crash.message if process.crash else process.exception_message]
-        texts += process.accelerator.backend_errors if process.accelerator else []
+        texts += (text for rule in job.rules.held_errors for text in rule(process))
         for text in filter(None, texts):
-            for kind, fields in recognise(text, job.rules.error_forms):
+            for kind, fields in recognise(text, job.rules.error_patterns):
                 found[kind].append(Remark(job.main(process), text, fields))
     return found
 

@@ -49,9 +49,9 @@ class ThreadNode(Node):
         self.issued_from: list[Frame] = []
 
     def own_state(self, wait: Wait | None) -> State:
-        from hangscope.analyzers import standing  # which builds on all of this class
+        from hangscope.analyzers import initial_state  # which builds on all of this class
 
-        return standing.state_of(self, wait)
+        return initial_state.state_of(self, wait)
 
     @property
     def spins_in_wait(self) -> bool:
@@ -258,7 +258,7 @@ class ThreadNode(Node):
             return motion.without_running(self.samples)
         if self._awaits_newborn:
             return Motion.ADVANCING
-        if self._marks_time:
+        if self._is_in_polling_code:
             return Motion.POLLING
         return motion.classify(
             self.samples,
@@ -274,10 +274,10 @@ class ThreadNode(Node):
         return Motion.BLOCKED if self.has_stack or self.process.groups else Motion.UNKNOWN
 
     @property
-    def _marks_time(self) -> bool:
+    def _is_in_polling_code(self) -> bool:
         """Whether it ran only in a framework's polling loop or progress bar."""
         seen = {sample.stack for sample in self.samples if sample.stack is not None}
-        if not seen or not all(frameworks.marks_time(self.record.stacks[i]) for i in seen):
+        if not seen or not all(frameworks.is_polling(self.record.stacks[i]) for i in seen):
             return False
         is_watched = motion.span(self.samples) > 0
         return is_watched and not (self.issued_collectives or motion.moves_data(self.samples))
@@ -361,7 +361,7 @@ class ThreadNode(Node):
         return loop.does_nothing and is_stuck
 
     @property
-    def may_be_going_round(self) -> bool:
+    def may_be_livelocked(self) -> bool:
         """Whether it spins in a loop that retries, or only moves things about, with no result."""
         loop = self.loop if self.motion.is_work else None
         if loop is None or loop.is_bounded or self._has_output:

@@ -8,7 +8,7 @@ from hangscope.analyzers.graph import WaitGraph
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.node import Node, Wait
-from hangscope.analyzers.runtime import best_answer, by_level
+from hangscope.analyzers.rules import best_answer, by_level
 from hangscope.analyzers.thread import ThreadNode
 
 
@@ -25,12 +25,12 @@ def build_graph(job: Job) -> WaitGraph:
             return None
         return best_answer(levels, lambda wait: (wait.basis.value, wait.reason), node)
 
-    return WaitGraph([*job.leads, *job.owed, *_deadlocked(job, wait_of)], wait_of)
+    return WaitGraph([*job.main_threads, *job.pending_work, *_deadlocked(job, wait_of)], wait_of)
 
 
 def _deadlocked(job: Job, wait_of: Callable[[Node], Wait | None]) -> Iterator[Node]:
     """A sure deadlock matters even where no leading thread is seen to wait for it."""
-    waiting = (*job.threads_with("lock"), *job.threads_with("ray_wait"))
+    waiting = (*job.threads_with("lock"), *job.threads_with("facts"))
     graph = WaitGraph((thread for thread in waiting if not thread.process.is_guest), wait_of)
     for cycle in graph.cycles():
         yield from cycle if all(graph.waits[node].is_exact for node in cycle) else ()

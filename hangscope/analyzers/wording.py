@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from functools import reduce
 from operator import or_
 
-from hangscope.analyzers.graph import Absentee
+from hangscope.analyzers.graph import MissingRank
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.frames import has_own_code
 from hangscope.model.ranks import RankSet
 
 _LONGEST_TITLE = 48
-Party = ThreadNode | Absentee
+Suspect = ThreadNode | MissingRank
 
 # Linux's numbers: the capture may be read on a system that has others.
 _SIGNALS = {1: "HUP", 2: "INT", 4: "ILL", 6: "ABRT", 7: "BUS", 9: "KILL", 11: "SEGV", 15: "TERM"}
@@ -44,17 +44,21 @@ class Subject:
         return f"{self} {self.verb('waits', 'wait')}"
 
 
-def ranks_of(parties: Sequence[Party]) -> RankSet:
-    crowds = (party.others for party in parties if isinstance(party, Absentee) and party.others)
-    return reduce(or_, crowds, RankSet([p.rank for p in parties if p.rank is not None]))
+def ranks_of(suspects: Sequence[Suspect]) -> RankSet:
+    crowds = (
+        suspect.others
+        for suspect in suspects
+        if isinstance(suspect, MissingRank) and suspect.others
+    )
+    return reduce(or_, crowds, RankSet([p.rank for p in suspects if p.rank is not None]))
 
 
 def ranks_subject(ranks: RankSet) -> Subject:
     return Subject(ranks.phrase(), len(ranks) > 1)
 
 
-def is_whole_rank(party: Party) -> bool:
-    return isinstance(party, Absentee) or party.is_whole_rank
+def is_whole_rank(suspect: Suspect) -> bool:
+    return isinstance(suspect, MissingRank) or suspect.is_whole_rank
 
 
 def _short_name(thread: ThreadNode) -> str:
@@ -67,7 +71,7 @@ def title_of(thread: ThreadNode) -> str:
     process = thread.process
     if thread.record.title or not thread.is_main:
         return thread.record.title
-    return "the driver" if process.ray and process.ray.is_driver else process.title
+    return next(filter(None, (rule(thread) for rule in thread.job.rules.titles)), process.title)
 
 
 def _titled(parts: Sequence[ThreadNode]) -> Subject | None:
@@ -93,13 +97,13 @@ def _tasks(parts: Sequence[ThreadNode], owner: str) -> Subject:
     return Subject(f"{count:,} tasks{f' in {names[0]}' if len(names) == 1 else ''}{owner}", True)
 
 
-def subject(parties: Sequence[Party], *, with_owner: bool = True) -> Subject:
+def subject(suspects: Sequence[Suspect], *, with_owner: bool = True) -> Subject:
     """`ranks 0-3`, `worker 4711 of rank 2`, `thread loader of rank 0`, `pid 12`."""
-    ranks = ranks_of(parties)
-    parts = [p for p in parties if isinstance(p, ThreadNode) and not p.is_whole_rank]
-    if parts and len(ranks) == 1 and len(parts) < len(parties) and _in_one_process(parties):
-        return Subject(f"{len(parties)} threads of {ranks.phrase()}", True)
-    if len(parts) < len(parties) or not parts:
+    ranks = ranks_of(suspects)
+    parts = [p for p in suspects if isinstance(p, ThreadNode) and not p.is_whole_rank]
+    if parts and len(ranks) == 1 and len(parts) < len(suspects) and _in_one_process(suspects):
+        return Subject(f"{len(suspects)} threads of {ranks.phrase()}", True)
+    if len(parts) < len(suspects) or not parts:
         return ranks_subject(ranks)
     first = parts[0]
     is_worker = first.process.role == "worker" and not first.process.is_guest
@@ -132,9 +136,10 @@ def subject(parties: Sequence[Party], *, with_owner: bool = True) -> Subject:
     return Subject(f"{kind if first.process.is_python else 'child'} {first.process.pid}{owner}")
 
 
-def _in_one_process(parties: Sequence[Party]) -> bool:
+def _in_one_process(suspects: Sequence[Suspect]) -> bool:
     return (
-        len({id(party.process) if isinstance(party, ThreadNode) else 0 for party in parties}) == 1
+        len({id(suspect.process) if isinstance(suspect, ThreadNode) else 0 for suspect in suspects})
+        == 1
     )
 
 

@@ -12,7 +12,7 @@ from importlib.util import decode_source
 from hangscope.collectors.loops import LOOPS, SCOPES, Loops
 from hangscope.collectors.redact.code import mask_file
 from hangscope.model.capture import Block, Site
-from hangscope.runtimes.threads.lock_sites import LockSites, lock_sites
+from hangscope.plugins.threads.lock_sites import LockSites, lock_sites
 
 _LONGEST_LINE = 300
 _RANK = re.compile(r"(?i)rank|(process|proc|host)_?(index|id)|is_(main|master|primary|lead|chief)")

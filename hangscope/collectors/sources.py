@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from hangscope.collectors.outline import Outline
 from hangscope.collectors.redact import Redactor
 from hangscope.model.capture import Frame, Gap, Site
-from hangscope.runtimes.threads.lock_sites import LockSites
+from hangscope.plugins.threads.lock_sites import LockSites
 from hangscope.system import procfs
 from hangscope.system.deadline import call_within
 

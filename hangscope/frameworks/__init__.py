@@ -36,7 +36,7 @@ REQUEST_WAITS = [
 ]
 WORKER_WAITS = [wait for framework in FRAMEWORKS for wait in framework.worker_waits]
 POOL_WAITS = [wait.pattern for wait in WORKER_WAITS if wait.is_pool]
-TIME_MARKERS = [*IDLE_THREADS, *(p for framework in FRAMEWORKS for p in framework.polls)]
+POLLING_FRAMES = [*IDLE_THREADS, *(p for framework in FRAMEWORKS for p in framework.polls)]
 LAUNCHER_FRAMES = [pattern for framework in FRAMEWORKS for pattern in framework.launcher_frames]
 CHECKOUTS = [folder for framework in FRAMEWORKS for folder in framework.checkouts]
 PACKAGES = [package for framework in FRAMEWORKS for package in framework.packages]

@@ -11,7 +11,7 @@ _DEEPEST = 400
 _GENERATIONS, _TO_FLAG = 9, 22  # in words: the collector's three lists; from them to `collecting`
 
 
-class Glances:
+class StackSampler:
     """At one thread. Methods raise Unreadable."""
 
     def __init__(self, python: Interpreter, state: int) -> None:

@@ -17,13 +17,13 @@ from typing import Any
 import msgspec
 
 from hangscope.errors import HangscopeError
-from hangscope.model.capture import Capture, Gap, Host
+from hangscope.model.capture import Capture, Gap, Host, Process
 from hangscope.model.codec import DAMAGE, Stored, decode, encode
 from hangscope.model.migrations import migrate
 from hangscope.model.sharing import ProcessDecoder
 from hangscope.version import __version__
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST, HOST = "manifest.json", "host.json"
 _PROCESS_FILE = re.compile(r"([0-9]{1,10})\.json")
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | getattr(os, "O_BINARY", 0)
@@ -144,8 +144,17 @@ def is_record(name: str) -> bool:
 
 def read(files: Files) -> Capture:
     """From a bundle's files, by their names within it. A damaged one becomes a gap."""
-    capture, as_process, as_host = Capture(), ProcessDecoder(), partial(decode, kind=Host)
+    capture, decode_process, as_host = Capture(), ProcessDecoder(), partial(decode, kind=Host)
     manifest = _read(files, MANIFEST, partial(decode, kind=Manifest), capture)
+    version = manifest.hangscope_bundle if manifest else 1
+
+    def as_process(data: bytes) -> Process:
+        if version < FORMAT:
+            decode(data, Process)  # so that only what has the right shape is migrated
+            migrate(stored := decode(data, dict), version)
+            data = encode(stored)
+        return decode_process(data)
+
     folders: dict[str, set[int]] = {}
     for name in filter(is_record, files):
         folder, _, file = name.partition("/")
@@ -161,7 +170,6 @@ def read(files: Files) -> Capture:
         capture.processes += processes
     if not folders:
         capture.gaps.append(Gap("the bundle holds no process", _COPY_AGAIN))
-    migrate(capture, manifest.hangscope_bundle if manifest else 1)
     return capture
 
 

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from hangscope.model.facts import HasFacts
 from hangscope.model.ranks import MAX_RANK, RankSet
 from hangscope.model.timing import History, Profile
 
@@ -181,14 +182,6 @@ class EndedWorker(Record):
     exit_status: int | None = None
 
 
-class XlaWait(Record):
-    """A wait in JAX's native code: at the coordination service, or anywhere else in XLA."""
-
-    kind: Literal["barrier", "key", "runtime"]
-    name: str = ""
-    members: RankSet = RankSet()  # of a barrier that is not for all processes
-
-
 class Task(Record):
     """What an asyncio task has that a thread has not."""
 
@@ -201,57 +194,7 @@ class Task(Record):
     omitted: int = 0  # how many more stand at the same lines, and have no record
 
 
-class RayWait(Record):
-    """A wait for the results of Ray's tasks, or for a placement group."""
-
-    calls: list[str]  # their task ids, in each of which lies its actor's
-    since: float  # the time of the first sample that found it in this wait
-    needs_all: bool = True
-
-
-class RayDemand(Record):
-    """What a Ray cluster last wrote of the work that it has not placed."""
-
-    requests: list[dict[str, float]] = []  # of tasks and actors
-    groups: list[dict[str, float]] = []  # of placement groups, summed over their bundles
-    total: dict[str, float] = {}
-    used: dict[str, float] = {}
-    is_growing: bool = False  # nodes are being started
-
-
-class RayProcess(Record):
-    session: str
-    job: str = ""
-    is_driver: bool = False
-    actor: str = ""
-    demand: RayDemand | None = None
-
-
-class MpiCall(Record):
-    method: str  # mpi4py's
-    is_world: bool = True  # its communicator
-    peer: int | None = None  # or its root
-    tag: int = 0
-
-
-class Ring(Record):
-    """One of vLLM's queues in shared memory, to which a thread's code refers."""
-
-    name: str
-    reader: int | None = None  # None for the writer
-    is_awaited: bool = False
-    lagging: list[int] = []  # the readers that have yet to read what the writer must overwrite
-
-
-class Engine(Record):
-    """The scheduler of an inference server."""
-
-    waiting: int  # requests
-    steps: int
-    idle_since: float | None = None  # the time of the first sample since which it has run none
-
-
-class Thread(Record):
+class Thread(Record, HasFacts):
     """Or an asyncio task, whose `tid` is negative and whose `syscall` is the one it stands for."""
 
     tid: int
@@ -274,24 +217,19 @@ class Thread(Record):
     is_reach_known: bool = False  # those three are complete
     peer: Peer | None = None
     file_lock: FileLock | None = None
-    xla_wait: XlaWait | None = None
     task: Task | None = None
     awaits: list[int] = []  # the tasks or threads for whose results a task, or its loop, waits
     awaits_any: bool = False
     holds_loop_since: float | None = None  # the first sample of those in one task or callback
-    awaits_zeromq: bool = False
+    awaits_channel: bool = False  # a library's own, whose other end its descriptors do not show
     title: str = ""  # of what it runs: a test, a cell, an actor's method
     is_request: bool = False  # it is to answer one
     clients: list[Descriptor] = []  # the connections that it has accepted, or been handed
-    ray_call: str = ""  # the id of the task that it runs
-    ray_wait: RayWait | None = None
-    mpi_call: MpiCall | None = None
-    rings: list[Ring] = []
-    engine: Engine | None = None
     is_daemon: bool = False
     rank: Rank | None = None  # where ranks are threads, as torch_xla's replicas can be
     owner_rank: Rank | None = None  # the rank, itself a thread, for which this one works
     native_of: str = ""  # whose `native` is, where that was read of another that stands alike
+    facts: dict[str, Any] = {}
 
     @property
     def frames(self) -> list[Frame]:
@@ -427,18 +365,6 @@ class Gap(Record):
         return f"{self.problem}; {self.remedy}"
 
 
-class Accelerator(Record):
-    """What a process's framework has made of its devices."""
-
-    backends: list[str] = []  # those that JAX has started
-    backend_errors: list[str] = []  # why it could not start others
-    wanted_gpus: list[int] = []  # the indices, among the visible GPUs, that JAX was told to use
-    is_tpu_host: bool = False
-    tpu_holder: FileLock | None = None  # another process's hold on the TPU, or a leftover lock file
-    replicas: int = 0  # how many threads torch_xla has started, one for each device
-    has_group_per_thread: bool = False  # torch.distributed is patched for such threads
-
-
 class GpuError(Record):
     kind: Literal["xid", "ecc", "lost"]
     code: int = 0  # the Xid, or how many errors could not be corrected
@@ -460,7 +386,7 @@ class Gpu(Record):
     throttles: list[int] = []  # NVML's mask of the reasons for which its clock is lowered
 
 
-class Process(Record):
+class Process(Record, HasFacts):
     host: str  # empty, and `pid` 0, where files do not say
     pid: int
     parent: int = 0
@@ -496,21 +422,18 @@ class Process(Record):
     handles_termination: bool = False  # it catches SIGTERM
     handles_user_signals: bool = False  # it catches one of those by which programs are told things
     has_timers: bool = False  # POSIX ones; whether they are set cannot be read
-    zeromq_peers: list[int] = []
-    ray: RayProcess | None = None
-    is_finalizing_mpi: bool = False  # its Python has ended
     pipes: dict[str, str] = {}  # which ends it has of each: r, w or rw
     has_attended_terminal: bool = False
     has_started_threads: bool = False
     has_unflushed_output: bool = False  # in the buffer of `sys.stdout`
     ended_workers: list[EndedWorker] = []
     versions: dict[str, str] = {}  # of the frameworks that it has loaded, by package
-    accelerator: Accelerator | None = None
     history: History | None = None  # only of a rank that had not long been still
     profile: Profile | None = None
     origins: list[Origin] = []  # the files that tell of it, where it was not seen live
     log: list[LogEvent] = []
     gaps: list[Gap] = []
+    facts: dict[str, Any] = {}
 
     @property
     def main_thread(self) -> Thread | None:

@@ -33,6 +33,15 @@ def decoder(kind: type) -> msgspec.json.Decoder[Any]:
     return msgspec.json.Decoder(kind, dec_hook=_from_json)
 
 
+def to_builtins(value: object) -> Any:
+    return msgspec.to_builtins(value, enc_hook=_to_json)
+
+
+def convert(builtins: Any, kind: type[Stored]) -> Stored:
+    """Raises ValueError."""
+    return msgspec.convert(builtins, kind, dec_hook=_from_json)
+
+
 def decode(data: bytes | msgspec.Raw, kind: type[Stored]) -> Stored:
     """Raises one of `DAMAGE`."""
     record: Stored = decoder(kind).decode(data)  # type: ignore[arg-type]

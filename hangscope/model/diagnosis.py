@@ -86,7 +86,7 @@ class StackGroup(Struct):
     activity: str
     frames: list[Location]  # the user's own, outermost first
     shared: int = 0  # how many of those frames all leads have in common
-    is_lead: bool = True  # they speak for their ranks, or the program; others have no `ranks`
+    is_main: bool = True  # they speak for their ranks, or the program; others have no `ranks`
     is_target: bool = False  # the process to which the user attached is among them
 
 
@@ -136,7 +136,7 @@ class Diagnosis(Struct, kw_only=True):
     timeline: list[Moment] = []
     help: list[str] = []  # where there is no finding: what would settle it
     gaps: list[str] = []
-    reprieve: str | None = None  # why a job that seems to hang may yet go on
+    reason_not_to_kill: str | None = None  # why a job that seems to hang may yet go on
     job: JobFacts = field(default_factory=JobFacts)
     incident: IncidentFacts | None = None
     pace: Pace | None = None

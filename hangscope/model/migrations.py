@@ -1,20 +1,39 @@
-"""Bringing a capture of an earlier bundle format up to date."""
+"""Bringing a process's record of an earlier bundle format up to date, as plain JSON."""
 
 from __future__ import annotations
 
-from hangscope.model.capture import Capture
+from typing import Any
+
+from hangscope.model.capture import Process, Thread
+
+Stored = dict[str, Any]
 
 
-def migrate(capture: Capture, version: int) -> None:
+def migrate(process: Stored, version: int) -> None:
     """Harmless on a later format, since a bundle that lacks its manifest is taken for the first."""
     if version < 2:
-        _from_format_1(capture)
+        _from_format_1(process)
+    if version < 3:
+        _from_format_2(process)
 
 
-def _from_format_1(capture: Capture) -> None:
+def _from_format_1(process: Stored) -> None:
     """It listed the future that a thread runs among those that it serves, as `runs KEY`."""
-    threads = (t for process in capture.processes for t in process.threads if t.serves)
-    for thread in threads:
-        runs = [entry for entry in thread.serves if entry.startswith("runs ")]
-        thread.serves = [entry for entry in thread.serves if entry not in runs]
-        thread.runs = [*thread.runs, *(entry.removeprefix("runs ") for entry in runs)]
+    for thread in process.get("threads", ()):
+        if runs := [entry for entry in thread.get("serves", ()) if entry.startswith("runs ")]:
+            thread["serves"] = [entry for entry in thread["serves"] if entry not in runs]
+            thread["runs"] = [entry.removeprefix("runs ") for entry in runs]
+
+
+def _from_format_2(process: Stored) -> None:
+    """It had a field for each fact of a plug-in, and knew a queued group by its backend's name."""
+    _gather_facts(process, Process.__struct_fields__)
+    for thread in process.get("threads", ()):
+        if "awaits_zeromq" in thread:
+            thread["awaits_channel"] = thread.pop("awaits_zeromq")
+        _gather_facts(thread, Thread.__struct_fields__)
+
+
+def _gather_facts(record: Stored, fields: tuple[str, ...]) -> None:
+    for name in [name for name in record if name not in fields]:
+        record.setdefault("facts", {})[name] = record.pop(name)

@@ -77,7 +77,7 @@ class Stack(Struct):
 
 
 class Stacks(Struct):
-    leads: list[Stack]  # each rank's main thread, or the program's
+    main_threads: list[Stack]  # each rank's main thread, or the program's
     others: list[Stack]
     idle: list[Stack]
 

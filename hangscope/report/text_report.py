@@ -41,10 +41,10 @@ def render(
         yield from labelled(diagnosis.status, style, diagnosis.summary, width, "bold")
     if stacks or not diagnosis.findings:
         groups = diagnosis.stack_groups
-        notable = [g for g in groups if g.is_lead or g.is_target or diagnosis.status != "healthy"]
+        notable = [g for g in groups if g.is_main or g.is_target or diagnosis.status != "healthy"]
         rows = list(stack_tree(groups, width) if stacks else chain(group_links(notable), width))
         yield from [Text(), *rows, Text()] if rows else []
-    elif targets := [g for g in diagnosis.stack_groups if g.is_target and not g.is_lead]:
+    elif targets := [g for g in diagnosis.stack_groups if g.is_target and not g.is_main]:
         yield from [Text(), *chain(group_links(targets), width), Text()]
     if diagnosis.timeline and (stacks or not diagnosis.findings):
         yield from [Text()] * (not diagnosis.stack_groups)
@@ -172,11 +172,11 @@ def stack_tree(groups: Sequence[StackGroup], width: int) -> Iterator[Text]:
     if trunk := max((group.frames[: group.shared] for group in groups), key=len, default=[]):
         yield line(("  all", "bold"))
         yield from frames(trunk, "  │  ")
-    leads = [group for group in groups if group.is_lead]
-    for group in leads:
-        is_last = group is leads[-1]
+    main_threads = [group for group in groups if group.is_main]
+    for group in main_threads:
+        is_last = group is main_threads[-1]
         yield heading(group, "  └─ " if is_last else "  ├─ ")
         yield from frames(group.frames[group.shared :], "       " if is_last else "  │    ")
-    for group in groups[len(leads) :]:
+    for group in groups[len(main_threads) :]:
         yield heading(group, "  ")
         yield from frames(group.frames, "       ")

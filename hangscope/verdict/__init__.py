@@ -1,4 +1,4 @@
-"""From a Capture to a Diagnosis: the engine, run on all runtimes' rules, and the words for it."""
+"""From a Capture to a Diagnosis: the engine, run on all plug-ins' rules, and the words for it."""
 
 from hangscope.verdict.examination import diagnose
 from hangscope.verdict.guests import without_bystanders

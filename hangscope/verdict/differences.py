@@ -45,7 +45,9 @@ def mention(finding: Finding, job: Job) -> None:
 
 def _differences(job: Job) -> Iterator[_Difference]:
     # A process that could not be read has no settings, which is not to have them unset.
-    ranks = [lead.process for lead in job.leads if lead.process.host and not lead.process.origins]
+    ranks = [
+        main.process for main in job.main_threads if main.process.host and not main.process.origins
+    ]
     for package in sorted({name for process in ranks for name in process.versions}):
         values = [(p, p.versions[package]) for p in ranks if package in p.versions]
         yield from _compare(package, values)

@@ -7,11 +7,11 @@ from hangscope.analyzers.blame import find_causes
 from hangscope.analyzers.graph import WaitGraph
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.motion import Motion
-from hangscope.analyzers.outlook import reprieve
+from hangscope.analyzers.outlook import reason_not_to_kill
 from hangscope.analyzers.waits import build_graph
 from hangscope.model.capture import Capture
 from hangscope.model.diagnosis import CONFIDENCES, Diagnosis, Finding
-from hangscope.runtimes.registry import RULES
+from hangscope.plugins.registry import RULES
 from hangscope.verdict import post_mortem, whereabouts
 from hangscope.verdict.facts import incident_facts, job_facts
 from hangscope.verdict.findings import build_findings
@@ -63,7 +63,7 @@ def _for_hangs(capture: Capture) -> tuple[Diagnosis, Job, WaitGraph]:
 
 
 def _has_moved(job: Job) -> bool:
-    return any(lead.motion is not Motion.BLOCKED for lead in (*job.leads, *job.owed))
+    return any(main.motion is not Motion.BLOCKED for main in (*job.main_threads, *job.pending_work))
 
 
 def judge(job: Job, graph: WaitGraph | None = None) -> Diagnosis:
@@ -76,7 +76,7 @@ def judge(job: Job, graph: WaitGraph | None = None) -> Diagnosis:
     if job.is_post_mortem:
         for finding in findings[:1]:
             post_mortem.annotate(finding, job)
-    elif crashed := [lead for lead in job.leads if lead.process.crash]:
+    elif crashed := [main for main in job.main_threads if main.process.crash]:
         status = "failed"
         summary = summary if findings else f"{wording.subject(crashed)} failed to communicate"
     elif status == "hang" and not _is_long_enough(job, findings[0]):
@@ -91,7 +91,9 @@ def judge(job: Job, graph: WaitGraph | None = None) -> Diagnosis:
         timeline=timeline(job) if job.is_post_mortem else [],
         help=[] if findings else plain.help,
         gaps=describe_gaps(job, findings),
-        reprieve=reprieve(job, graph, causes) if status == "hang" and job.incident else None,
+        reason_not_to_kill=reason_not_to_kill(job, graph, causes)
+        if status == "hang" and job.incident
+        else None,
     )
 
 

@@ -6,22 +6,26 @@ from collections import defaultdict
 
 from hangscope.analyzers.job import Job
 from hangscope.model.diagnosis import IncidentFacts, JobFacts
+from hangscope.plugins.ray.facts import RAY_PROCESS
 
 
 def job_facts(job: Job) -> JobFacts:
-    capture, leads = job.capture, [lead.process for lead in job.leads]
+    capture, main_threads = job.capture, [main.process for main in job.main_threads]
     versions: dict[str, dict[str, None]] = defaultdict(dict)
-    for own in {id(process.versions): process.versions for process in leads}.values():
+    for own in {id(process.versions): process.versions for process in main_threads}.values():
         for name, version in own.items():
             versions[name][version] = None
     # A spawned rank's own command says nothing.
-    family = [*leads[:1], *(a for process in leads[:1] for a in job.ancestors(process))]
+    family = [
+        *main_threads[:1],
+        *(a for process in main_threads[:1] for a in job.ancestors(process)),
+    ]
     commands = (
         p.command for p in family if p.command and "--multiprocessing-fork" not in p.command
     )
-    variables = leads[0].environment if leads else {}
+    variables = main_threads[0].environment if main_threads else {}
     array = [variables.get(f"SLURM_ARRAY_{part}_ID", "") for part in ("JOB", "TASK")]
-    ray = next((p.ray.job for p in leads[:1] if p.ray and p.ray.job), None)
+    ray = next((r.job for p in main_threads[:1] if (r := p.fact(RAY_PROCESS)) and r.job), None)
     return JobFacts(
         captured_at=min(filter(None, (host.captured_at for host in capture.hosts)), default=None),
         command=next(commands, []),

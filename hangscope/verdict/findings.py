@@ -8,9 +8,9 @@ from collections.abc import Hashable, Sequence
 from hangscope.analyzers import alignment, wording
 from hangscope.analyzers.activity import activity_of, observation
 from hangscope.analyzers.cause import Cause
-from hangscope.analyzers.graph import Absentee, WaitGraph
+from hangscope.analyzers.graph import MissingRank, WaitGraph
 from hangscope.analyzers.thread import ThreadNode
-from hangscope.analyzers.wording import Party
+from hangscope.analyzers.wording import Suspect
 from hangscope.model.diagnosis import Culprit, Finding, Link, Location
 from hangscope.verdict.faults import bad_hosts_of, fault_of
 
@@ -35,23 +35,23 @@ def _signature(cause: Cause, graph: WaitGraph, is_crowded: bool) -> Hashable:
         is_crowded or cause.status == "slow" or cause.code in ("process-stopped", "busy-loop")
     )
     return frozenset(
-        (None if anywhere else alignment.path(party), _doing(party, graph, briefly=True))
-        for party in cause.culprits
-        if isinstance(party, ThreadNode)
+        (None if anywhere else alignment.path(suspect), _doing(suspect, graph, briefly=True))
+        for suspect in cause.culprits
+        if isinstance(suspect, ThreadNode)
     )
 
 
-def _doing(party: Party, graph: WaitGraph, *, briefly: bool = False) -> str:
-    if isinstance(party, Absentee):
-        return activity_of(party)
-    return alignment.doing(party, graph, briefly=briefly)
+def _doing(suspect: Suspect, graph: WaitGraph, *, briefly: bool = False) -> str:
+    if isinstance(suspect, MissingRank):
+        return activity_of(suspect)
+    return alignment.doing(suspect, graph, briefly=briefly)
 
 
 def _finding(causes: Sequence[Cause], graph: WaitGraph) -> Finding:
     first = causes[0]
     culprits = sorted(
-        dict.fromkeys(party for cause in causes for party in cause.culprits),
-        key=lambda party: party.rank or 0,
+        dict.fromkeys(suspect for cause in causes for suspect in cause.culprits),
+        key=lambda suspect: suspect.rank or 0,
     )
     roots = [node for cause in causes for node in (*cause.roots, *cause.culprits)]
     layers = [
@@ -66,7 +66,7 @@ def _finding(causes: Sequence[Cause], graph: WaitGraph) -> Finding:
         wording.subject(culprits) if culprits else everyone,
         wording.ranks_subject(waiting) if waiting else wording.subject(victims or culprits),
     )
-    threads = [party for party in culprits if isinstance(party, ThreadNode)]
+    threads = [suspect for suspect in culprits if isinstance(suspect, ThreadNode)]
     stand_ins = {thread: _stand_in(thread, graph) for thread in threads}
     # Of several culprits, the one at the rarest line says the most.
     candidates = [thread for thread in stand_ins.values() if thread.location] or victims[:1]
@@ -98,7 +98,7 @@ def _finding(causes: Sequence[Cause], graph: WaitGraph) -> Finding:
         fault=fault_of(causes),
         bad_hosts=bad_hosts_of(causes),
         summary=summary,
-        culprits=[_culprit(party, places) for party in culprits],
+        culprits=[_culprit(suspect, places) for suspect in culprits],
         waiting_ranks=waiting,
         chain=_chain([*reversed(layers), culprits] if culprits else layers[::-1], culprits, graph),
         location=location,
@@ -137,7 +137,7 @@ def _stand_in(thread: ThreadNode, graph: WaitGraph) -> ThreadNode:
 
 
 def _observation(
-    shown: ThreadNode | None, culprits: Sequence[Party], stand_ins: dict[ThreadNode, ThreadNode]
+    shown: ThreadNode | None, culprits: Sequence[Suspect], stand_ins: dict[ThreadNode, ThreadNode]
 ) -> str:
     if shown is None:
         return ""
@@ -159,19 +159,19 @@ def _merged_help(causes: Sequence[Cause]) -> list[str]:
     return lines[:shown] + ["likewise for the others, which --json lists"] * (len(lines) > shown)
 
 
-def _culprit(party: Party, places: dict[ThreadNode, Location | None]) -> Culprit:
-    if isinstance(party, Absentee):
-        return Culprit(party.rank)
-    process = party.process
-    thread = party.record.name if party.frames else None
-    return Culprit(party.rank, process.host or None, process.pid or None, thread, places[party])
+def _culprit(suspect: Suspect, places: dict[ThreadNode, Location | None]) -> Culprit:
+    if isinstance(suspect, MissingRank):
+        return Culprit(suspect.rank)
+    process = suspect.process
+    thread = suspect.record.name if suspect.frames else None
+    return Culprit(suspect.rank, process.host or None, process.pid or None, thread, places[suspect])
 
 
 def _chain(
-    layers: Sequence[Sequence[Party]], culprits: Sequence[Party], graph: WaitGraph
+    layers: Sequence[Sequence[Suspect]], culprits: Sequence[Suspect], graph: WaitGraph
 ) -> list[Link]:
     if len(layers) > _MOST_LAYERS:  # a pipeline: its ends say the most
-        middle = [party for layer in layers[1:-2] for party in layer]
+        middle = [suspect for layer in layers[1:-2] for suspect in layer]
         layers = [layers[0], middle, *layers[-2:]]
     return [
         link
@@ -186,26 +186,26 @@ def _where(thread: ThreadNode) -> Hashable:
     return (frames[-1].file.rpartition("/")[2], frames[-1].line) if frames else None
 
 
-def _rows(layer: Sequence[Party], depth: int, is_culprit: bool, graph: WaitGraph) -> list[Link]:
+def _rows(layer: Sequence[Suspect], depth: int, is_culprit: bool, graph: WaitGraph) -> list[Link]:
     for briefly in (False, True):
-        rows: dict[tuple[str, Hashable, bool], list[Party]] = defaultdict(list)
-        for party in layer:
-            where = _where(party) if isinstance(party, ThreadNode) else None
-            what = _doing(party, graph, briefly=briefly)
-            rows[what, where, wording.is_whole_rank(party)].append(party)
+        rows: dict[tuple[str, Hashable, bool], list[Suspect]] = defaultdict(list)
+        for suspect in layer:
+            where = _where(suspect) if isinstance(suspect, ThreadNode) else None
+            what = _doing(suspect, graph, briefly=briefly)
+            rows[what, where, wording.is_whole_rank(suspect)].append(suspect)
         if len(rows) <= _MOST_ROWS:
             break
     ordered = sorted(rows.items(), key=lambda row: (-len(row[1]), row[1][0].rank or 0))
     shown = ordered if len(ordered) <= _MOST_ROWS else ordered[: _MOST_ROWS - 1]
 
-    def link(parties: Sequence[Party], what: str, location: Location | None) -> Link:
-        who, ranks = str(wording.subject(parties, with_owner=False)), wording.ranks_of(parties)
-        return Link(depth, who, what, location, is_culprit, ranks, alignment.address(parties[0]))
+    def link(suspects: Sequence[Suspect], what: str, location: Location | None) -> Link:
+        who, ranks = str(wording.subject(suspects, with_owner=False)), wording.ranks_of(suspects)
+        return Link(depth, who, what, location, is_culprit, ranks, alignment.address(suspects[0]))
 
     links = [
-        link(parties, what, parties[0].location if isinstance(parties[0], ThreadNode) else None)
-        for (what, _, _), parties in shown
+        link(suspects, what, suspects[0].location if isinstance(suspects[0], ThreadNode) else None)
+        for (what, _, _), suspects in shown
     ]
-    if rest := [party for _, parties in ordered[len(shown) :] for party in parties]:
+    if rest := [suspect for _, suspects in ordered[len(shown) :] for suspect in suspects]:
         links.append(link(rest, f"at {len(ordered) - len(shown)} other places", None))
     return links

@@ -14,7 +14,7 @@ from hangscope.analyzers.outlook import solve
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.analyzers.waits import build_graph
 from hangscope.model.capture import Capture, Host, Process, Syscall, Thread
-from hangscope.runtimes.registry import RULES
+from hangscope.plugins.registry import RULES
 
 Lines = dict[str, set[tuple[str, int]]]  # files and lines, by host
 

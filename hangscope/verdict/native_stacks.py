@@ -10,7 +10,7 @@ from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.model.capture import Capture, Process, Thread
 from hangscope.model.diagnosis import Diagnosis
-from hangscope.runtimes.registry import RULES
+from hangscope.plugins.registry import RULES
 from hangscope.verdict.examination import STILL_SECONDS, diagnose
 from hangscope.verdict.sampling import is_on_record
 
@@ -22,19 +22,21 @@ def worth_pausing(capture: Capture, diagnosis: Diagnosis | None = None) -> Wante
     job, diagnosis = Job(capture, RULES, STILL_SECONDS), diagnosis or diagnose(capture)
     # A rank that stands still may be in a wait that only its native stack shows.
     has_still_rank = len(job.world) > 1 and any(
-        lead.motion in (Motion.BLOCKED, Motion.SPINNING) for lead in job.leads
+        main_thread.motion in (Motion.BLOCKED, Motion.SPINNING) for main_thread in job.main_threads
     )
     is_explained = is_on_record(diagnosis, job) or (diagnosis.pace and diagnosis.pace.culprits)
     if is_explained or (not has_still_rank and diagnosis.status == "healthy"):
         return {}
     blamed = {(c.host, c.pid) for finding in diagnosis.findings for c in finding.culprits}
-    leads = {id(lead.process) for lead in job.leads}
+    main_threads = {id(main_thread.process) for main_thread in job.main_threads}
     wanted: Wanted = defaultdict(dict)
     covered: set[Hashable] = set()
     stuck = (process for process in capture.processes if _is_stuck(job.main(process)))
     for process in sorted(stuck, key=lambda p: (p.role != "rank", bool(p.gaps or p.tracer))):
         is_blamed = (process.host, process.pid) in blamed
-        if not (is_blamed or id(process) in leads or any(map(_is_unexplained, process.threads))):
+        if not (
+            is_blamed or id(process) in main_threads or any(map(_is_unexplained, process.threads))
+        ):
             continue
         own = [(t, kind) for t, kind in _kinds(process) if kind is None or kind not in covered]
         if own:

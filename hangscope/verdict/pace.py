@@ -15,9 +15,9 @@ from hangscope.model.capture import Frame
 from hangscope.model.diagnosis import Address, Culprit, Diagnosis, Finding, Link, Location, Pace
 from hangscope.model.ranks import RankSet
 from hangscope.model.timing import Line
-from hangscope.runtimes.pace.sheet import Sheet
-from hangscope.runtimes.pace.stragglers import Lateness, imbalance
-from hangscope.runtimes.pace.study import Study, study, suspect
+from hangscope.plugins.pace.analysis import StragglerAnalysis, study, suspect
+from hangscope.plugins.pace.step_waits import StepWaits
+from hangscope.plugins.pace.stragglers import Lateness, imbalance
 from hangscope.verdict import whereabouts
 
 _COLUMNS = 120
@@ -47,7 +47,7 @@ def add_pace(diagnosis: Diagnosis, job: Job) -> None:
         _judge_pace(diagnosis, found, job)
 
 
-def _judge_pace(diagnosis: Diagnosis, found: Study, job: Job) -> None:
+def _judge_pace(diagnosis: Diagnosis, found: StragglerAnalysis, job: Job) -> None:
     lateness = None if found.is_unproven else found.lateness
     is_running = found.is_current(0) or _was_dumped_by_turns(job) if job.is_post_mortem else True
     doubt = ""
@@ -105,7 +105,7 @@ def _was_dumped_by_turns(job: Job) -> bool:
     return any(g.count is not None and g.count < finished[g.key] for g in groups)
 
 
-def _pace(found: Study, lateness: Lateness | None, finding: Finding | None) -> Pace:
+def _pace(found: StragglerAnalysis, lateness: Lateness | None, finding: Finding | None) -> Pace:
     sheet, count = found.sheet, len(found.sheet.steps)
     steps = lateness.steps if lateness else range(count // 2 if count > 12 else 0, count)
     seconds = sum(sheet.steps[steps.start : steps.stop]) or 1.0
@@ -129,7 +129,7 @@ def _pace(found: Study, lateness: Lateness | None, finding: Finding | None) -> P
     )
 
 
-def _shown_steps(sheet: Sheet, steps: range) -> range:
+def _shown_steps(sheet: StepWaits, steps: range) -> range:
     """With some before them, short of a job's start or another long pause."""
     first, longest = steps.start, 3 * max(sheet.steps[steps.start :])
     while first > max(steps.start - len(steps), 0) and sheet.steps[first - 1] < longest:
@@ -137,7 +137,7 @@ def _shown_steps(sheet: Sheet, steps: range) -> range:
     return range(first, len(sheet.steps))
 
 
-def _shares(sheet: Sheet, steps: range) -> dict[int, bytes]:
+def _shares(sheet: StepWaits, steps: range) -> dict[int, bytes]:
     """Each column shows the step that is under way at its middle."""
     ends = list(accumulate(sheet.steps[steps.start :]))
     middles = ((column + 0.5) * ends[-1] / _COLUMNS for column in range(_COLUMNS))
@@ -171,7 +171,7 @@ def _culprits(job: Job, ranks: RankSet, location: Location | None) -> list[Culpr
     return [Culprit(p.rank, p.host or None, p.pid or None, None, location) for p in processes]
 
 
-def _of_lateness(found: Study, lateness: Lateness, job: Job) -> Finding:
+def _of_lateness(found: StragglerAnalysis, lateness: Lateness, job: Job) -> Finding:
     sheet, place, ranks = found.sheet, found.place, lateness.ranks
     throttle = found.throttles.get(lateness.worst)
     is_on_gpu = throttle is not None or (
@@ -266,7 +266,9 @@ def _stage(job: Job, ranks: RankSet) -> str:
     return "the last pipeline stage" if job.world.stop - 1 in ranks else "one pipeline stage"
 
 
-def _evidence(found: Study, lateness: Lateness, named: RankSet, job: Job) -> Iterator[str]:
+def _evidence(
+    found: StragglerAnalysis, lateness: Lateness, named: RankSet, job: Job
+) -> Iterator[str]:
     sheet, steps = found.sheet, lateness.steps
     seconds = wording.duration(sum(sheet.steps[steps.start : steps.stop]))
     if sheet.source == "glances":
@@ -295,7 +297,7 @@ def _evidence(found: Study, lateness: Lateness, named: RankSet, job: Job) -> Ite
             yield f"its workers were mostly at {file.rpartition('/')[2]}:{line}"
 
 
-def _advice(found: Study, job: Job, stage: str, *, is_on_gpu: bool) -> str:
+def _advice(found: StragglerAnalysis, job: Job, stage: str, *, is_on_gpu: bool) -> str:
     if stage and not (found.place and found.place.occupation in _ADVICE):
         return "move layers from that stage to the others"
     if found.sheet.has_transfers and found.place and found.place.occupation not in _ADVICE:
@@ -309,7 +311,7 @@ def _advice(found: Study, job: Job, stage: str, *, is_on_gpu: bool) -> str:
     return "attach with a longer --duration, to see the line at which it spends that time"
 
 
-def _of_throttles(found: Study, job: Job) -> Finding | None:
+def _of_throttles(found: StragglerAnalysis, job: Job) -> Finding | None:
     """The times of issue cannot show a slow GPU: all CPUs wait for it alike."""
     ratios = {rank: t.ratio for rank, t in found.throttles.items() if t.ratio}
     if not ratios or found.sheet.source != "issues":
@@ -329,7 +331,7 @@ def _of_throttles(found: Study, job: Job) -> Finding | None:
     return finding
 
 
-def _blame_gpus(finding: Finding, found: Study, job: Job) -> None:
+def _blame_gpus(finding: Finding, found: StragglerAnalysis, job: Job) -> None:
     own = {rank: throttle for rank, throttle in found.throttles.items() if rank in finding.ranks}
     finding.fault, finding.bad_hosts = "gpu", sorted({job.ranks[rank].host for rank in own})
     finding.evidence.insert(0, str(next(iter(own.values()))))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from hangscope.analyzers import clocks, wording
 from hangscope.analyzers.job import Job
-from hangscope.analyzers.meanings import quote
+from hangscope.analyzers.log_rules import quote
 from hangscope.model.diagnosis import Finding
 from hangscope.model.ranks import RankSet
 from hangscope.shell import advised
@@ -48,7 +48,7 @@ def _is_size_known(job: Job) -> bool:
 
 def summary(job: Job) -> str:
     """Of files in which no cause was found."""
-    if any(lead.has_stack for lead in job.leads):
+    if any(main.has_stack for main in job.main_threads):
         return "these stacks show no rank that the others wait for"
     if job.has_dumps:
         return "these dumps show no operation that is held up"
@@ -68,7 +68,7 @@ def gaps(job: Job, findings: Sequence[Finding]) -> Iterator[str]:
         yield f"{job.unseen.phrase()}: in none of these files; pass the logs and dumps of all hosts"
     elif job.ranks and is_open and not _is_size_known(job):
         yield "the files do not say how many ranks there were; pass those of any other host too"
-    if not job.ranks and len(job.leads) > 1:
+    if not job.ranks and len(job.main_threads) > 1:
         yield "the stacks do not say which rank each is; put `rank N` before each, or in its name"
     if incidents := job.events("incident"):
         command = advised("hangscope", "analyze", incidents[-1].fields["path"])

@@ -8,17 +8,17 @@ from hangscope.analyzers import motion
 from hangscope.analyzers.call import DEVICE
 from hangscope.analyzers.calls import held_call
 from hangscope.analyzers.graph import WaitGraph
+from hangscope.analyzers.initial_state import is_served
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.liveness import Basis, State
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.node import Node, Wait
-from hangscope.analyzers.outlook import living_leads, solve
-from hangscope.analyzers.standing import is_served
+from hangscope.analyzers.outlook import living_main_threads, solve
 from hangscope.analyzers.thread import GONE, ThreadNode
 from hangscope.analyzers.waits import build_graph
 from hangscope.model.capture import Capture
 from hangscope.model.diagnosis import Diagnosis
-from hangscope.runtimes.registry import RULES
+from hangscope.plugins.registry import RULES
 from hangscope.verdict.examination import STILL_SECONDS, diagnose, judge
 
 _SETTLING_SECONDS = 3.5
@@ -32,25 +32,27 @@ def needs_more_samples(
 ) -> bool:
     """A proof needs no more time. Mere stillness does, since it may be one slow step."""
     job = Job(capture, RULES)
-    leads = [lead for lead in job.leads if lead.is_alive and lead.frames]
-    if any(motion.span(lead.samples) < STILL_SECONDS for lead in leads):
+    main_threads = [main for main in job.main_threads if main.is_alive and main.frames]
+    if any(motion.span(main.samples) < STILL_SECONDS for main in main_threads):
         return watched < _SETTLING_SECONDS
     diagnosis = diagnosis or diagnose(capture)
     cause = diagnosis.root_cause
     if diagnosis.status == "hang" and cause and cause.confidence == "possible":
-        on_gpu = any(call.operation == DEVICE for lead in leads if (call := held_call(lead)))
+        on_gpu = any(call.operation == DEVICE for main in main_threads if (call := held_call(main)))
         return watched < (_GPU_DOUBT_SECONDS if on_gpu else _DOUBT_SECONDS)
     if diagnosis.needs_more_steps:
         return watched < _STEPS_SECONDS
     is_unsettled = diagnosis.pace is not None and not diagnosis.pace.is_settled
-    if is_unsettled or (diagnosis.status == "inconclusive" and leads):
+    if is_unsettled or (diagnosis.status == "inconclusive" and main_threads):
         return watched < _DOUBT_SECONDS
-    if diagnosis.status != "hang" and any(map(_has_just_halted, leads)):
+    if diagnosis.status != "hang" and any(map(_has_just_halted, main_threads)):
         return watched < _SETTLING_SECONDS
     if not diagnosis.is_deadlock and any(map(_was_paused_lately, map(job.main, capture.processes))):
         return watched < _DOUBT_SECONDS
     # Ranks that spin at one line each may be waiting for the GPU; only native stacks will say.
-    all_spin = len(leads) > 1 and all(lead.motion is Motion.SPINNING for lead in leads)
+    all_spin = len(main_threads) > 1 and all(
+        main.motion is Motion.SPINNING for main in main_threads
+    )
     return all_spin and watched < _DOUBT_SECONDS
 
 
@@ -68,12 +70,12 @@ def is_on_record(diagnosis: Diagnosis, job: Job) -> bool:
     return is_read and is_mismatch and diagnosis.findings[0].confidence == "confirmed"
 
 
-def _has_just_halted(lead: ThreadNode) -> bool:
+def _has_just_halted(main: ThreadNode) -> bool:
     """It ran early in the capture, and has not since, but for too short a time to judge."""
-    samples = lead.samples
+    samples = main.samples
     still = [sample for sample in samples if not motion.has_run([sample, samples[-1]])]
     has_halted = 2 <= len(still) < len(samples) and motion.span(still) < STILL_SECONDS
-    return has_halted and (lead.process.role == "rank" or lead.syscall != "sleep")
+    return has_halted and (main.process.role == "rank" or main.syscall != "sleep")
 
 
 def _was_paused_lately(thread: ThreadNode) -> bool:
@@ -93,9 +95,9 @@ def lacks_starting_ranks(capture: Capture) -> bool:
 def has_advanced(capture: Capture) -> bool:
     """Whether the job, or anything that it waits for, showed a new stack or moved data."""
     graph = build_graph(job := Job(capture, RULES))
-    liveness = solve(graph, starts := [*living_leads(job), *job.owed])
-    leads = (lead for lead in starts if liveness.state(lead) is State.ADVANCING)
-    sources = map(liveness.source, leads)
+    liveness = solve(graph, starts := [*living_main_threads(job), *job.pending_work])
+    main_threads = (main for main in starts if liveness.state(main) is State.ADVANCING)
+    sources = map(liveness.source, main_threads)
     return any(map(_shows_progress, [*sources, *_awaited_ends(job, graph)]))
 
 
@@ -104,11 +106,11 @@ def _awaited_ends(job: Job, graph: WaitGraph) -> list[Node]:
         wait = graph.wait_of(node)
         return wait if wait and wait.basis is not Basis.GUESSED else None
 
-    return WaitGraph([*job.leads, *job.owed], known_wait).ends()
+    return WaitGraph([*job.main_threads, *job.pending_work], known_wait).ends()
 
 
 def _shows_progress(node: Node | None) -> bool:
-    if not isinstance(node, ThreadNode) or node.is_in_idle_loop or node.may_be_going_round:
+    if not isinstance(node, ThreadNode) or node.is_in_idle_loop or node.may_be_livelocked:
         return False
     return node.motion is Motion.ADVANCING or is_served(node)
 
@@ -122,4 +124,4 @@ def is_coming_to_a_halt(capture: Capture) -> bool:
 
 
 def has_ended(capture: Capture) -> bool:
-    return all(lead.process.state in GONE for lead in Job(capture, RULES).leads)
+    return all(main.process.state in GONE for main in Job(capture, RULES).main_threads)

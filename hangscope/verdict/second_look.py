@@ -7,7 +7,7 @@ from hangscope.analyzers.job import Job
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.thread import GONE, ThreadNode
 from hangscope.model.capture import Capture
-from hangscope.runtimes.registry import RULES
+from hangscope.plugins.registry import RULES
 from hangscope.verdict.examination import examine
 
 
@@ -26,7 +26,7 @@ def has_moved_on(before: Capture, after: Capture) -> bool:
         for thread in job.threads(process)
         if thread.record.name == culprit.thread
     ]
-    for then in dict.fromkeys([*job.leads, *culprits]):
+    for then in dict.fromkeys([*job.main_threads, *culprits]):
         was_working = then.motion is Motion.ADVANCING and not then.is_in_idle_loop
         if was_working or then.process.state in GONE:
             continue
@@ -53,9 +53,9 @@ def _has_left_its_wait(then: ThreadNode, now: ThreadNode) -> bool:
 
 def has_lost_processes(before: Capture, after: Capture) -> bool:
     """Whether a rank, or the program, has ended in between."""
-    readable = {lead.process.pid for lead in Job(after, RULES).leads if lead.frames}
+    readable = {main.process.pid for main in Job(after, RULES).main_threads if main.frames}
     return any(
-        lead.frames and lead.process.pid not in readable for lead in Job(before, RULES).leads
+        main.frames and main.process.pid not in readable for main in Job(before, RULES).main_threads
     )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 
-from hangscope.analyzers import alignment, resting, wording
+from hangscope.analyzers import alignment, idling, wording
 from hangscope.analyzers.graph import WaitGraph
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.stacks import place
@@ -16,8 +16,8 @@ from hangscope.model.ranks import RankSet
 
 def stack_groups(job: Job, graph: WaitGraph) -> list[StackGroup]:
     """The leads, and then the other threads; in each the odd ones first."""
-    leads = _alike(job.leads, graph)
-    readable = [group[0] for group in leads if group[0].user_frames]
+    main_threads = _alike(job.main_threads, graph)
+    readable = [group[0] for group in main_threads if group[0].user_frames]
     shared = (
         alignment.common_depth([[*map(place, t.running_frames)] for t in readable])
         if len(readable) > 1
@@ -26,19 +26,19 @@ def stack_groups(job: Job, graph: WaitGraph) -> list[StackGroup]:
     others = _alike(_others(job, graph), graph)
     others.sort(key=lambda group: (not any(map(_is_target, group)), not group[0].record.lock))
     return [
-        *(_group(threads, graph, shared, is_lead=True) for threads in leads),
-        *(_group(threads, graph, 0, is_lead=False) for threads in others),
+        *(_group(threads, graph, shared, is_main=True) for threads in main_threads),
+        *(_group(threads, graph, 0, is_main=False) for threads in others),
     ]
 
 
 def _others(job: Job, graph: WaitGraph) -> Iterable[ThreadNode]:
-    leads = set(job.leads)
+    main_threads = set(job.main_threads)
     for process in job.capture.processes:
         is_worker = process.role == "worker"
         for thread in job.python_threads(process) if is_worker or len(process.threads) > 1 else ():
-            if thread in leads:
+            if thread in main_threads:
                 continue
-            is_shown = thread in graph or (thread.stack.own and not resting.is_idle(thread))
+            is_shown = thread in graph or (thread.stack.own and not idling.is_idle(thread))
             if is_shown or (is_worker and _is_target(thread)):
                 yield thread
 
@@ -57,16 +57,16 @@ def _alike(threads: Iterable[ThreadNode], graph: WaitGraph) -> list[list[ThreadN
 
 
 def _group(
-    threads: list[ThreadNode], graph: WaitGraph, shared: int, *, is_lead: bool
+    threads: list[ThreadNode], graph: WaitGraph, shared: int, *, is_main: bool
 ) -> StackGroup:
     first = threads[0]
-    frames = first.running_frames or ([] if is_lead else first.frames[-1:])
+    frames = first.running_frames or ([] if is_main else first.frames[-1:])
     return StackGroup(
         who=str(wording.subject(threads)),
-        ranks=wording.ranks_of(threads) if is_lead else RankSet(),
+        ranks=wording.ranks_of(threads) if is_main else RankSet(),
         activity=alignment.doing(first, graph, briefly=True),
         frames=[first.locate(frame) for frame in frames],
         shared=min(shared, len(frames)),
-        is_lead=is_lead,
+        is_main=is_main,
         is_target=any(map(_is_target, threads)),
     )

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from hangscope.analyzers import resting, standing, wording
+from hangscope.analyzers import idling, initial_state, wording
 from hangscope.analyzers.activity import activity_of
 from hangscope.analyzers.graph import Meeting, Outside, WaitGraph
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.liveness import Kind, Liveness, State
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.node import Node
-from hangscope.analyzers.outlook import living_leads, solve
+from hangscope.analyzers.outlook import living_main_threads, solve
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.model.diagnosis import Diagnosis
+from hangscope.plugins.mpi.facts import MPI_CALL
 from hangscope.verdict import post_mortem
 
 
@@ -21,15 +22,23 @@ def without_cause(job: Job, graph: WaitGraph) -> Diagnosis:
     """It is healthy only if each of its leading threads is seen to advance, or to be idle."""
     if job.is_post_mortem:
         return Diagnosis(status="inconclusive", summary=post_mortem.summary(job))
-    if not (leads := living_leads(job)):
-        reason = "the job ended during the capture" if job.leads else "the capture holds no process"
+    if not (main_threads := living_main_threads(job)):
+        reason = (
+            "the job ended during the capture"
+            if job.main_threads
+            else "the capture holds no process"
+        )
         return Diagnosis(status="inconclusive", summary=reason)
-    liveness = solve(graph, [*leads, *job.owed])
-    doubtful = _doubtful(job.owed, liveness) or _doubtful(leads, liveness)
-    if not doubtful and any(liveness.state(thread) is State.ADVANCING for thread in job.owed):
-        leads = [thread for thread in job.owed if liveness.state(thread) is State.ADVANCING]
+    liveness = solve(graph, [*main_threads, *job.pending_work])
+    doubtful = _doubtful(job.pending_work, liveness) or _doubtful(main_threads, liveness)
+    if not doubtful and any(
+        liveness.state(thread) is State.ADVANCING for thread in job.pending_work
+    ):
+        main_threads = [
+            thread for thread in job.pending_work if liveness.state(thread) is State.ADVANCING
+        ]
     if not doubtful:
-        return Diagnosis(status="healthy", summary=_health(leads, liveness))
+        return Diagnosis(status="healthy", summary=_health(main_threads, liveness))
     return Diagnosis(
         status="inconclusive",
         summary=_doubt(doubtful, job, graph),
@@ -47,11 +56,11 @@ def _doubtful(threads: Sequence[ThreadNode], liveness: Liveness[Node]) -> list[T
     ]
 
 
-def _health(leads: Sequence[ThreadNode], liveness: Liveness[Node]) -> str:
-    who = wording.subject(leads)
-    if any(lead.motion is Motion.ADVANCING and lead.issued_collectives for lead in leads):
+def _health(main_threads: Sequence[ThreadNode], liveness: Liveness[Node]) -> str:
+    who = wording.subject(main_threads)
+    if any(main.motion is Motion.ADVANCING and main.issued_collectives for main in main_threads):
         return f"{who.is_} advancing and completing collectives"
-    sources = list(dict.fromkeys(filter(None, map(liveness.source, leads))))
+    sources = list(dict.fromkeys(filter(None, map(liveness.source, main_threads))))
     threads = [source for source in sources if isinstance(source, ThreadNode)]
     if any(isinstance(source, Meeting) for source in sources):
         return f"{who.is_} exchanging data"
@@ -63,36 +72,36 @@ def _health(leads: Sequence[ThreadNode], liveness: Liveness[Node]) -> str:
         return f"{wording.subject(working).is_} {doing}, and nothing is stuck behind it"
     if outside := [source for source in sources if isinstance(source, Outside)]:
         return f"{who.waits} for {outside[0].name}, which is at work"
-    if servers := list(filter(resting.is_serving, threads)):
+    if servers := list(filter(idling.is_serving, threads)):
         return f"{wording.subject(servers[:1]).is_} a server, waiting for requests"
-    if any(map(resting.is_reading_input, threads)):
+    if any(map(idling.is_reading_input, threads)):
         return f"{who.is_} waiting for input at its terminal"
-    if any(map(standing.is_served, threads)):
+    if any(map(initial_state.is_served, threads)):
         return f"{who.is_} being served: {who.verb('its', 'their')} waits keep ending"
-    if all(map(resting.only_stays_alive, threads)):
+    if all(map(idling.only_stays_alive, threads)):
         return f"{who.is_} kept alive for other threads, which are at work or serving"
-    if set(threads) <= set(leads):
+    if set(threads) <= set(main_threads):
         return f"{who.is_} in a sleep of {who.verb('its', 'their')} own"
     return f"{who.waits} for {wording.subject(threads)}, in a sleep or between rounds of work"
 
 
 def _doubt(doubtful: Sequence[ThreadNode], job: Job, graph: WaitGraph) -> str:
     who, first = wording.subject(doubtful), doubtful[0]
-    if first.tasks and len(doubtful) == 1 and not resting.is_serving(first):
+    if first.tasks and len(doubtful) == 1 and not idling.is_serving(first):
         ends = [end for end in graph.ends_behind(first) if isinstance(end, ThreadNode)]
         who = wording.subject(ends or doubtful)
-    if unread := [lead for lead in doubtful if not lead.frames or lead.motion is Motion.UNKNOWN]:
+    if unread := [main for main in doubtful if not main.frames or main.motion is Motion.UNKNOWN]:
         return f"{wording.subject(unread)} could not be read"
     if job.unseen and graph.meetings:
         return f"{who.waits} for {job.unseen.phrase()}, which could not be seen"
-    if resting.owes_an_answer(first):
+    if idling.owes_an_answer(first):
         age = wording.duration(first.process.owes_for or 0)
         return f"{who.is_} a server with a request that has gone unanswered for {age}"
     if first.record.is_request:
         return f"{who.has} a request to answer, and {who.verb('is', 'are')} not advancing"
     if first.spins_in_wait and any(group.is_recorded for group in first.process.groups):
         return f"{who.waits} for the GPU, with no unfinished collective on record"
-    if first.may_be_going_round:
+    if first.may_be_livelocked:
         return f"{who.is_} busy in a loop that shows no sign of getting anywhere"
     if first.motion is Motion.SPINNING and not first.spins_in_wait:
         return f"{who.is_} computing at one line; samples cannot tell whether that will end"
@@ -100,17 +109,17 @@ def _doubt(doubtful: Sequence[ThreadNode], job: Job, graph: WaitGraph) -> str:
 
 
 def _what_would_settle(
-    lead: ThreadNode, graph: WaitGraph, liveness: Liveness[Node]
+    main: ThreadNode, graph: WaitGraph, liveness: Liveness[Node]
 ) -> Iterator[str]:
-    if not lead.frames or lead.motion is Motion.UNKNOWN or lead.job.unseen:
+    if not main.frames or main.motion is Motion.UNKNOWN or main.job.unseen:
         return  # a gap says what to do
-    ends = [end for end in graph.ends_behind(lead) if isinstance(end, ThreadNode)]
+    ends = [end for end in graph.ends_behind(main) if isinstance(end, ThreadNode)]
     for end in sorted(ends, key=lambda end: liveness.state(end) is not State.STUCK)[:1]:
         yield from _about_the_end(end, graph)
     yield (
         "if it should have gone on by now, this is a hang; `hangscope attach --duration 60` "
         "watches for longer"
-        if lead.job.incident is None
+        if main.job.incident is None
         else "if this wait is meant to be long, put it in `with hangscope.allow(seconds):`"
     )
 
@@ -118,17 +127,17 @@ def _what_would_settle(
 def _about_the_end(end: ThreadNode, graph: WaitGraph) -> Iterator[str]:
     who, loop = wording.subject([end]), end.loop
     readers = [w for w in graph.waiters.get(end, ()) if graph.waits[w].kind is Kind.MESSAGE]
-    if readers and resting.is_serving(end) and any(map(_reads_output, readers)):
+    if readers and idling.is_serving(end) and any(map(_reads_output, readers)):
         yield (
             f"{who} is {activity_of(end)}, so it will write no more; what it printed may lie in "
             "its buffer, unless it runs with `python -u` or flushes"
         )
-    elif end.spins_in_wait and not end.record.mpi_call:
+    elif end.spins_in_wait and not end.record.fact(MPI_CALL):
         yield (
             "a long kernel looks like this, and so does a collective in a CUDA graph or in a "
             "framework's own NCCL calls; CUDA_LAUNCH_BLOCKING=1 shows which"
         )
-    elif resting.owes_an_answer(end):
+    elif idling.owes_an_answer(end):
         yield "see what that request's handler waits for; `--stacks` shows the workers too"
     elif loop and end.enclosing_loop and not loop.is_bounded:
         where = f"{end.enclosing_loop[0].file.rpartition('/')[2]}:{loop.start}"

@@ -11,8 +11,8 @@ from hangscope.collectors.faulthandler_text import parse_stacks
 from hangscope.collectors.spy_format import SpyFrame, SpyThread
 from hangscope.model.capture import Group, Operation, Process
 from hangscope.model.ranks import RankSet
-from hangscope.runtimes.torch import flight_recorder
-from hangscope.runtimes.torch.read import TorchWorld
+from hangscope.plugins.torch import flight_recorder
+from hangscope.plugins.torch.read import TorchWorld
 from hangscope.system import procfs
 from hangscope.watchdog.agent import agent
 from hangscope.watchdog.channel import Channel, Peer, wait_for

@@ -16,7 +16,7 @@ import msgspec
 
 from hangscope.isolation import python_command
 from hangscope.model.capture import Crash
-from hangscope.runtimes.torch.flight_recorder import Dump
+from hangscope.plugins.torch.flight_recorder import Dump
 from hangscope.system import procfs
 from hangscope.system.helpers import Helpers
 from hangscope.watchdog.agent import agent

@@ -12,7 +12,7 @@ from hangscope.collectors.live.member import Member
 from hangscope.collectors.live.session import LiveCapture
 from hangscope.model.capture import Capture, Crash, Gap, Incident, Trigger
 from hangscope.model.ranks import RankSet
-from hangscope.runtimes.launchers.variables import RANK_VARIABLES
+from hangscope.plugins.launchers.variables import RANK_VARIABLES
 from hangscope.system.helpers import Helpers
 from hangscope.verdict import has_advanced, share_native_stacks, without_bystanders, worth_pausing
 from hangscope.verdict.examination import STILL_SECONDS

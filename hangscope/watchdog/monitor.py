@@ -18,17 +18,17 @@ from hangscope.system import procfs
 from hangscope.system.helpers import Helpers
 from hangscope.verdict import diagnose, has_advanced
 from hangscope.verdict.examination import STILL_SECONDS
-from hangscope.watchdog import rulings
-from hangscope.watchdog.board import Summons
+from hangscope.watchdog import decisions
 from hangscope.watchdog.channel import Channel, Peer, wait_for
+from hangscope.watchdog.decisions import Decision
 from hangscope.watchdog.departures import Departures
 from hangscope.watchdog.evidence import Evidence, Finder
 from hangscope.watchdog.incidents import Publisher, headline_of, incident_of, say
+from hangscope.watchdog.mailbox import CaptureRequest
 from hangscope.watchdog.peers import LONGEST_HURRIED_SECONDS, Peers
 from hangscope.watchdog.probes import ProbeSchedule
 from hangscope.watchdog.progress import Progress
 from hangscope.watchdog.restarts import Restart
-from hangscope.watchdog.rulings import Ruling
 from hangscope.watchdog.same_job import find_share
 from hangscope.watchdog.settings import Settings
 
@@ -241,21 +241,21 @@ class Monitor:
             self._evidence.ask_agents()
             capture = self._evidence.capture(incident)
         # This host's part may stay as it was reported, while the whole turns into a hang.
-        is_wanted = rulings.is_news(capture, diagnose(capture), self._reported) or (
+        is_wanted = decisions.is_news(capture, diagnose(capture), self._reported) or (
             self._reported not in (None, "failed") and self._peers.has_others
         )
         is_time = is_deadlock or time.monotonic() >= self._look_at
         if not ((is_wanted or incident.is_past_limit) and is_time) or self._progress.has_resumed():
             return
-        ruling = self._peers.hold(capture, self._judge_look, is_look=True)
-        self._obey(ruling)
-        if ruling and ruling.must_report and not self._progress.has_resumed():
+        decision = self._peers.hold(capture, self._judge_look, is_look=True)
+        self._obey(decision)
+        if decision and decision.must_report and not self._progress.has_resumed():
             self._report(incident)
 
-    def _judge_look(self, whole: Capture) -> Ruling:
-        ruling = rulings.judge_look(whole, self._reported, self._may_look_again)
-        ruling.must_end = ruling.must_end and self._may_end()
-        return ruling
+    def _judge_look(self, whole: Capture) -> Decision:
+        decision = decisions.judge_look(whole, self._reported, self._may_look_again)
+        decision.must_end = decision.must_end and self._may_end()
+        return decision
 
     def _may_look_again(self) -> bool:
         """Until the samples no longer reach back to the first pause, and a while more."""
@@ -281,7 +281,7 @@ class Monitor:
 
     def _take_last_look(self, fatal: Capture) -> None:
         self._evidence.sample_for("stall")
-        own, judge = self._capture("stall"), partial(rulings.judge_last_look, fatal)
+        own, judge = self._capture("stall"), partial(decisions.judge_last_look, fatal)
         if self._progress.has_resumed():
             return
         is_alone = fatal.ranks == own.ranks and len(fatal.hosts) == 1
@@ -290,41 +290,41 @@ class Monitor:
     def _publish(self, capture: Capture, headline: str = "") -> None:
         self._obey(self._peers.hold(capture, partial(self._announce, headline)))
 
-    def _announce(self, headline: str, whole: Capture) -> Ruling:
+    def _announce(self, headline: str, whole: Capture) -> Decision:
         incident = incident_of(whole)
         diagnosis, saved = self._publisher.publish(whole, headline or headline_of(incident))
         kills = self._settings.on_stall != "report"
-        if rulings.is_past_limit(whole):
+        if decisions.is_past_limit(whole):
             say(f"the limit of --kill-after, {duration(incident.limit or 0)}, has passed")
             self._fatal = whole
-        elif kills and rulings.is_fatal(whole, diagnosis):
+        elif kills and decisions.is_fatal(whole, diagnosis):
             self._fatal = whole
-        elif kills and rulings.is_hang_due_to_end(whole, diagnosis):
-            say(f"the job is left running: {diagnosis.reprieve}")
+        elif kills and decisions.is_hang_due_to_end(whole, diagnosis):
+            say(f"the job is left running: {diagnosis.reason_not_to_kill}")
         if self._fatal is None:
             self._publisher.notify()
-        return Ruling(
+        return Decision(
             status=diagnosis.status if incident.trigger in ("stall", "crash") else None,
             summary=diagnosis.summary,
             bundle=str(saved or ""),
         )
 
-    def _obey(self, ruling: Ruling | None) -> None:
-        if ruling is None:
+    def _obey(self, decision: Decision | None) -> None:
+        if decision is None:
             return
-        if ruling.host and ruling.summary:
-            say(f"{ruling.summary}; {ruling.host} has the report, saved in {ruling.bundle}")
-        if ruling.host and ruling.bundle:
-            self._publisher.count_as_own(ruling.bundle)
-        if ruling.has_moved_on:
+        if decision.host and decision.summary:
+            say(f"{decision.summary}; {decision.host} has the report, saved in {decision.bundle}")
+        if decision.host and decision.bundle:
+            self._publisher.count_as_own(decision.bundle)
+        if decision.has_moved_on:
             self._restart_clock(time.monotonic())
             self._evidence.discard()
-        if ruling.status:
-            self._reported, self._is_reporter = ruling.status, not ruling.host
-        if ruling.rest:
-            self._look_at = time.monotonic() + ruling.rest
-        if ruling.must_end:
-            self._end(may_restart=not ruling.is_final)
+        if decision.status:
+            self._reported, self._is_reporter = decision.status, not decision.host
+        if decision.rest:
+            self._look_at = time.monotonic() + decision.rest
+        if decision.must_end:
+            self._end(may_restart=not decision.is_final)
 
     def _end(self, *, may_restart: bool) -> None:
         restart = Restart(self._evidence.members, self._progress.at, self.channel)
@@ -346,7 +346,7 @@ class Monitor:
         self._progress.begin_attempt()
         self._evidence.discard()
 
-    def _answer(self, number: int, call: Summons) -> None:
+    def _answer(self, number: int, call: CaptureRequest) -> None:
         """Capture for another host's supervisor."""
         if number not in self._peers.unanswered:
             return  # a capture of our own has served
@@ -360,7 +360,7 @@ class Monitor:
             self._evidence.discard()
             self._end_if_still_hung()
 
-    def _capture_for(self, call: Summons) -> Capture:
+    def _capture_for(self, call: CaptureRequest) -> Capture:
         if call.trigger == "crash" and (taken := self._departures.take_capture()):
             return taken
         if call.trigger == "signal":
@@ -417,7 +417,7 @@ class Monitor:
             # After a reported hang, the ranks that time out are its victims.
             if self._is_ending or self._reported in ("hang", "failed") or not is_suspect:
                 return
-            if before and rulings.gave_up_waiting(peer, before):
+            if before and decisions.gave_up_waiting(peer, before):
                 waited = duration(self._progress.silence)
                 self._publish(before, f"rank {peer.rank} ended after {waited} in a hang")
                 self._reported = "hang"

@@ -20,11 +20,11 @@ from hangscope.capturing.saving import remedy_for
 from hangscope.collectors.hosts import parts
 from hangscope.collectors.hosts.search import process_table
 from hangscope.model.capture import Capture, Gap, Incident
-from hangscope.watchdog.board import Board, Part, Summons
-from hangscope.watchdog.rulings import Ruling
+from hangscope.watchdog.decisions import Decision
+from hangscope.watchdog.mailbox import CaptureRequest, Mailbox, Part
 from hangscope.watchdog.same_job import Share
 
-Judge = Callable[[Capture], Ruling]
+Judge = Callable[[Capture], Decision]
 
 _LISTEN_SECONDS = 1.0
 _POLL_SECONDS = 0.2
@@ -42,16 +42,16 @@ class Peers:
         out: str,
         find_share: Callable[[], Share],
         rank_pids: Callable[[], set[int]],
-        on_call: Callable[[int, Summons], None],
+        on_call: Callable[[int, CaptureRequest], None],
     ) -> None:
         """`on_call` is called on another thread, and must lead to `answer`."""
-        self._out, self._board, self._id = out, Board(Path(out)), os.urandom(6).hex()
+        self._out, self._mailbox, self._id = out, Mailbox(Path(out)), os.urandom(6).hex()
         self._find_share, self._rank_pids, self._on_call = find_share, rank_pids, on_call
         self._share = Share()
         self._lock = threading.Lock()
         self._known: set[int] | None = None  # calls that need no further thought
         self._unreadable: dict[int, float] = {}
-        self.unanswered: dict[int, Summons] = {}
+        self.unanswered: dict[int, CaptureRequest] = {}
         self._hurried_until = 0.0
         self.is_busy = False
         self._was_alone = False  # at a look that has just been taken
@@ -93,10 +93,10 @@ class Peers:
     def _hear(self) -> int | None:
         """Take note of new calls. The next call's number, unless one is still being written."""
         with self._lock:
-            numbers, now = self._board.numbers(), time.monotonic()
+            numbers, now = self._mailbox.numbers(), time.monotonic()
             self._known = numbers if self._known is None else self._known & numbers
             for number in sorted(numbers - self._known):
-                names = self._board.names(number)
+                names = self._mailbox.names(number)
                 if "call" not in names:
                     if now < self._unreadable.setdefault(number, now) + _HEARING_SECONDS:
                         return None
@@ -107,15 +107,15 @@ class Peers:
             return max(numbers, default=0) + 1
 
     def _consider(self, number: int) -> None:
-        call: Summons | None = self._board.read(number, "call", Summons)
+        call: CaptureRequest | None = self._mailbox.read(number, "call", CaptureRequest)
         if call is None or call.share.allocation != os.environ.get("SLURM_JOB_ID", ""):
             return
         if self._update_share().is_kin(call.share):
-            self._board.write(number, f"{self._id}.coming")
+            self._mailbox.write(number, f"{self._id}.coming")
             self.unanswered[number] = call
             self._on_call(number, call)
 
-    def hold(self, own: Capture, judge: Judge, *, is_look: bool = False) -> Ruling | None:
+    def hold(self, own: Capture, judge: Judge, *, is_look: bool = False) -> Decision | None:
         """Have the whole job judged, here or by whoever called first. None: leave it to them."""
         incident, share = own.hosts[0].incident, self._update_share()
         assert incident
@@ -124,13 +124,13 @@ class Peers:
         if not share.has_others or (was_alone and not is_look):
             return replace(judge(own), rest=0.0)
         try:
-            while (number := self._open(Summons(share, incident.trigger, is_look))) is None:
+            while (number := self._open(CaptureRequest(share, incident.trigger, is_look))) is None:
                 if is_look:
                     return None
                 number, call = min(self.unanswered.items())
-                ruling = self.answer(number, own, judge)
+                decision = self.answer(number, own, judge)
                 if not call.is_look:
-                    return ruling
+                    return decision
         except OSError as error:
             failure = Gap(f"{self._out} cannot be written in ({error.strerror})", remedy_for(error))
             own.hosts[0].incident = replace(incident, job=share.job, call_failure=failure)
@@ -140,21 +140,21 @@ class Peers:
             others = self._gather(number, share, is_urgent=incident.trigger in ("crash", "signal"))
             self._was_alone = is_look and not others
             whole = _whole([Part(own, process_table()), *others.values()])
-            ruling = replace(judge(whole), heard=list(others))
+            decision = replace(judge(whole), heard=list(others))
             with contextlib.suppress(OSError):
-                self._board.close(number, replace(ruling, host=own.hosts[0].name))
+                self._mailbox.close(number, replace(decision, host=own.hosts[0].name))
         finally:
             self.is_busy = False
-        return ruling
+        return decision
 
-    def _open(self, call: Summons) -> int | None:
+    def _open(self, call: CaptureRequest) -> int | None:
         """The number of our call, or None where another is to be answered first."""
         while True:
             number = self._hear()
             if self.unanswered:
                 return None
             with self._lock:
-                if number and self._known is not None and self._board.open(number, call):
+                if number and self._known is not None and self._mailbox.open(number, call):
                     self._known.add(number)
                     return number
             time.sleep(_POLL_SECONDS)
@@ -168,11 +168,11 @@ class Peers:
             time.sleep(_POLL_SECONDS)
             now, is_hurried = time.monotonic(), is_urgent or self.is_hurried
             with contextlib.suppress(OSError):
-                names = [name.partition(".") for name in self._board.names(number)]
+                names = [name.partition(".") for name in self._mailbox.names(number)]
                 if new := {who for who, _, kind in names if kind == "coming"} - coming:
                     coming, came_at = coming | new, now
                 for who in {who for who, _, kind in names if kind == "part"} - heard.keys():
-                    if part := self._board.read(number, f"{who}.part", Part):
+                    if part := self._mailbox.read(number, f"{who}.part", Part):
                         heard[who] = part
                         ranks |= part.capture.ranks
             if now > began + (_HURRIED_PART_SECONDS if is_hurried else _PART_SECONDS):
@@ -181,29 +181,29 @@ class Peers:
                 break
         return heard
 
-    def answer(self, number: int, own: Capture, judge: Judge) -> Ruling | None:
+    def answer(self, number: int, own: Capture, judge: Judge) -> Decision | None:
         """A part that was wanted for a report, and is not in it, is judged here."""
-        call, ruling = self.unanswered.pop(number), None
+        call, decision = self.unanswered.pop(number), None
         assert own.hosts[0].incident
         own.hosts[0].incident = replace(own.hosts[0].incident, job=call.share.job)
         self.is_busy = True
         try:
             with contextlib.suppress(OSError):
-                if "ruling" not in self._board.names(number):
-                    self._board.write(number, f"{self._id}.part", Part(own, process_table()))
-                ruling = self._await_ruling(number)
-            if call.is_look or (ruling and self._id in ruling.heard):
-                return ruling
+                if "ruling" not in self._mailbox.names(number):
+                    self._mailbox.write(number, f"{self._id}.part", Part(own, process_table()))
+                decision = self._await_ruling(number)
+            if call.is_look or (decision and self._id in decision.heard):
+                return decision
             return judge(own)
         finally:
             self.is_busy = False
 
-    def _await_ruling(self, number: int) -> Ruling | None:
+    def _await_ruling(self, number: int) -> Decision | None:
         deadline = time.monotonic() + _PART_SECONDS + _RULING_SECONDS
-        while (now := time.monotonic()) < deadline and (names := self._board.names(number)):
+        while (now := time.monotonic()) < deadline and (names := self._mailbox.names(number)):
             if "ruling" in names:
-                ruling: Ruling | None = self._board.read(number, "ruling", Ruling)
-                return ruling
+                decision: Decision | None = self._mailbox.read(number, "ruling", Decision)
+                return decision
             if self.is_hurried:
                 deadline = min(deadline, now + _HURRIED_PART_SECONDS + _HURRIED_RULING_SECONDS)
             time.sleep(max(_POLL_SECONDS, len(names) / 2000))  # all hosts list all hosts' files

@@ -33,7 +33,7 @@ def folded(width):
     return each_line(lambda s: "\n".join(s[i : i + width] for i in range(0, len(s), width)))
 
 
-FORMS = {
+PATTERNS = {
     "clean": str.encode,
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
     "CR": lambda text: text.replace("\n", "\r").encode(),
@@ -73,14 +73,14 @@ def culprit(path):
 
 
 @pytest.mark.parametrize("log", LOGS)
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", PATTERNS)
 def test_a_log_as(tmp_path, form, log):
     text, expected = LOGS[log]
-    (path := tmp_path / "output").write_bytes(FORMS[form](text))
+    (path := tmp_path / "output").write_bytes(PATTERNS[form](text))
     assert culprit(path) == [expected]
     if form == "CRLF" or not form.startswith(PASTED):
         filler = "step 1 | loss 2.31 | lr 0.0003 | 41.2 tokens/s | grad norm 0.98\n" * 2500
-        path.write_bytes(FORMS[form](filler + text + filler))
+        path.write_bytes(PATTERNS[form](filler + text + filler))
         assert culprit(path) == [expected]
 
 

@@ -7,10 +7,11 @@ from built import at, call, capture, on_gpu, one_odd_rank, rank, thread
 from harness import Verdict, hangscope
 
 from hangscope.collectors.live.device_checks import check_binding
-from hangscope.model.capture import Accelerator, Frame, Gpu, GpuError, Host, Process, XlaWait
+from hangscope.model.capture import Frame, Gpu, GpuError, Host, Process
 from hangscope.model.ranks import RankSet
-from hangscope.runtimes.gpu.nvml import xids
-from hangscope.runtimes.tpu.facts import tpu_slice
+from hangscope.plugins.gpu.nvml import xids
+from hangscope.plugins.jax.facts import ACCELERATOR, XLA_WAIT, Accelerator, XlaWait
+from hangscope.plugins.tpu.facts import tpu_slice
 from hangscope.verdict import diagnose
 
 JAX = "/venv/lib/python3.11/site-packages/jax"
@@ -26,7 +27,7 @@ def verdict(built):
 
 def of_jax(process, backends=(), **variables):
     process.groups, process.versions, process.environment = [], {"jax": "0.10.2"}, variables
-    process.accelerator = Accelerator(backends=list(backends))
+    process.note(ACCELERATOR, Accelerator(backends=list(backends)))
     return process
 
 
@@ -184,7 +185,7 @@ def test_doctor_warns_only_where_tasks_share_a_node(variables, result):
 def test_jax_processes_on_gpus_at_different_lines_are_no_mismatch():
     processes = [of_jax(rank(number, 3, at(7 + (number == 1))), ["cuda"]) for number in range(3)]
     for process in processes:
-        process.threads[0].xla_wait = XlaWait("runtime")
+        process.threads[0].note(XLA_WAIT, XlaWait("runtime"))
     assert verdict(capture(processes)) == STALLED
 
 

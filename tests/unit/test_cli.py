@@ -9,8 +9,8 @@ from harness import hangscope
 
 import hangscope as package
 from hangscope.model.diagnosis import Status
+from hangscope.plugins.registry import RULES
 from hangscope.report import explain
-from hangscope.runtimes.registry import RULES
 
 BUNDLE = Path(__file__).parent.parent / "bundles" / "format-1"
 
@@ -41,7 +41,7 @@ def test_bad_input_gets_a_cause_and_no_traceback(arguments, message):
 def test_every_code_that_a_rule_gives_has_a_page():
     rules = "".join(p.read_text() for p in Path(package.__file__).parent.glob("**/*.py"))
     codes = set(re.findall(r'Cause\(\s*"([a-z-]+)"', rules))
-    assert codes | {meaning.code for meaning in RULES.meanings} == set(explain.pages())
+    assert codes | {meaning.code for meaning in RULES.log_rules} == set(explain.pages())
     for code, page in explain.pages().items():
         assert page.startswith(f"# {code}\n")
         assert {"## Causes", "## Fixes", "## Confirm it"} <= set(page.splitlines())

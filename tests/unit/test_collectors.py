@@ -8,7 +8,7 @@ from hangscope.collectors.outline import Outline
 from hangscope.collectors.redact import Redactor
 from hangscope.frames import user_frames
 from hangscope.model.capture import Frame
-from hangscope.runtimes.torch.read import loaded_offset
+from hangscope.plugins.torch.read import loaded_offset
 from hangscope.system.deadline import map_within
 
 

@@ -49,7 +49,7 @@ def test_the_collector_needs_nothing_but_its_parcel(tmp_path):
     )
     assert packing.pack(platform, tmp_path, native=False) == parcel
     zipfile.ZipFile(parcel).extractall(tmp_path / "host")
-    modules = "capturing.collector", "collectors.live.unwinder", "runtimes.gpu.nvml", "verdict"
+    modules = "capturing.collector", "collectors.live.unwinder", "plugins.gpu.nvml", "verdict"
     program = "; ".join(f"import hangscope.{module}" for module in modules)
     program = f"import sys; sys.path.append({os.fspath(tmp_path / 'host')!r}); {program}"
     subprocess.run([sys.executable, "-ISc", program], check=True)

@@ -11,9 +11,9 @@ from hangscope.analyzers.cause import Cause
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.liveness import State
 from hangscope.analyzers.node import Node, Wait
-from hangscope.analyzers.runtime import Clue, Depth, Rule, Runtime, combine
+from hangscope.analyzers.rules import Clue, Depth, Rule, Rules, combine
 from hangscope.model import bundle
-from hangscope.runtimes.registry import RULES
+from hangscope.plugins.registry import RULES
 from hangscope.verdict.examination import judge
 
 BUNDLES = sorted((Path(__file__).parent.parent / "bundles").glob("*/manifest.json"))
@@ -48,7 +48,7 @@ def test_a_runtime_can_add_a_kind_of_node(state, status):
         waiters = graph.waiters[node] if node.state is State.STUCK else []
         return Cause("lock-held", "likely", waiters, lambda *_: "none", []) if waiters else None
 
-    own = Runtime(
+    own = Rules(
         waits=[Rule(Clue.LIBRARY, lambda thread: Wait([licence], "a licence"))],
         causes=[Rule(Depth.OWN_WAIT, explain, Licence)],
     )

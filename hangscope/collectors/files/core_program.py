@@ -15,11 +15,11 @@ from hangscope.memory.core import CoreMemory
 from hangscope.memory.objects import Interpreter
 from hangscope.memory.reader import UNEXPECTED
 from hangscope.model.capture import Gap, Host, Process
-from hangscope.runtimes.threads.read import Stacks, note_waits, read_stacks, started_threads
-from hangscope.runtimes.threads.read_locks import LockReader
-from hangscope.runtimes.torch.facts import C10D
-from hangscope.runtimes.torch.read import read_world
-from hangscope.runtimes.torch.watch import GroupWatch
+from hangscope.plugins.threads.read import Stacks, note_waits, read_stacks, started_threads
+from hangscope.plugins.threads.read_locks import LockReader
+from hangscope.plugins.torch.facts import C10D
+from hangscope.plugins.torch.read import read_world
+from hangscope.plugins.torch.watch import GroupWatch
 
 
 def read_program(core: Path, process: Process) -> Host:

@@ -16,7 +16,7 @@ from hangscope.collectors.files.recorded import recorded_process, role_of, still
 from hangscope.collectors.files.source import Source
 from hangscope.collectors.redact import Redactor
 from hangscope.model.capture import Capture, Crash, Frame, NativeFrame
-from hangscope.runtimes.launchers.variables import given_rank
+from hangscope.plugins.launchers.variables import given_rank
 
 if TYPE_CHECKING:
     from pystack.types import PyThread

@@ -17,8 +17,8 @@ from hangscope.frames import user_frames
 from hangscope.model.capture import Frame, Group
 from hangscope.model.ranks import RankSet
 from hangscope.model.timing import History
-from hangscope.runtimes.torch.flight_recorder import Dump, Entry, by_group, close_passed, operation
-from hangscope.runtimes.torch.history import history_length, history_of
+from hangscope.plugins.torch.flight_recorder import Dump, Entry, by_group, close_passed, operation
+from hangscope.plugins.torch.history import history_length, history_of
 
 LARGEST = 1 << 30
 _DEEPEST_STACK = 200

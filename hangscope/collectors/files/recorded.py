@@ -8,7 +8,7 @@ from hangscope import frameworks
 from hangscope.frames import own_start
 from hangscope.model.capture import Frame, Origin, Process, Role, Sample, Thread
 from hangscope.patterns import FramePattern
-from hangscope.runtimes.torch.facts import LOADER_WORKER
+from hangscope.plugins.torch.facts import LOADER_WORKER
 
 _LAUNCHERS = [
     FramePattern("torch/distributed/launcher/api.py"),

@@ -33,7 +33,7 @@ from hangscope.model.codec import DAMAGE
 from hangscope.model.sharing import ProcessDecoder
 
 if TYPE_CHECKING:
-    from hangscope.collectors.hosts.courier import Courier
+    from hangscope.collectors.hosts.uploader import Uploader
 
 _PULSE_SECONDS = 2.0
 _REVIEW_SECONDS = 0.05
@@ -48,7 +48,7 @@ class Fleet:
         self._transport, self._progress = transport, progress
         self._told_at = self._joined_at = time.monotonic()
         self._native, self._decoder = native, ProcessDecoder()
-        self._courier: Courier | None = None
+        self._courier: Uploader | None = None
 
     def close(self) -> None:
         self._transport.close()
@@ -184,9 +184,11 @@ class Fleet:
             remote.failure = Failure("refused", answer.problem, answer.remedy)
 
     def _send_collector(self, remote: Remote) -> None:
-        from hangscope.collectors.hosts.courier import Courier
+        from hangscope.collectors.hosts.uploader import Uploader
 
-        self._courier = self._courier or Courier(self._transport, self.remotes, native=self._native)
+        self._courier = self._courier or Uploader(
+            self._transport, self.remotes, native=self._native
+        )
         self._courier.serve(remote)
 
     def found(self) -> dict[str, Found]:

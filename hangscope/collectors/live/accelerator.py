@@ -10,10 +10,11 @@ from hangscope.collectors.live.member import Member
 from hangscope.collectors.redact import Redactor
 from hangscope.memory.objects import Interpreter
 from hangscope.memory.reader import Unreadable
-from hangscope.model.capture import Accelerator, Thread
-from hangscope.runtimes.torch_xla.read import number_replicas
-from hangscope.runtimes.tpu.facts import starts_tpu
-from hangscope.runtimes.tpu.read import find_tpu_holder
+from hangscope.model.capture import Thread
+from hangscope.plugins.jax.facts import Accelerator
+from hangscope.plugins.torch_xla.read import number_replicas
+from hangscope.plugins.tpu.facts import starts_tpu
+from hangscope.plugins.tpu.read import find_tpu_holder
 from hangscope.system.deadline import call_within
 
 _DEADLINE = 1.5
@@ -46,7 +47,7 @@ def read_accelerator(
 
 
 def _says_tpu_is_held(error: str) -> bool:
-    from hangscope.forms import recognise
-    from hangscope.runtimes.tpu.logs import FORMS  # which brings in the whole engine
+    from hangscope.log_patterns import recognise
+    from hangscope.plugins.tpu.logs import PATTERNS  # which brings in the whole engine
 
-    return any(kind in ("tpu held", "tpu lock") for kind, _ in recognise(error, FORMS))
+    return any(kind in ("tpu held", "tpu lock") for kind, _ in recognise(error, PATTERNS))

@@ -16,7 +16,7 @@ from hangscope.memory.frames import has_stack_deeper_than
 from hangscope.memory.objects import Interpreter
 from hangscope.memory.reader import Unreadable
 from hangscope.model.capture import Gap
-from hangscope.runtimes.threads.read import started_threads
+from hangscope.plugins.threads.read import started_threads
 from hangscope.system.helpers import Helpers, end
 
 # Beyond this py-spy 0.4 takes the frames for garbage, and says that it finds no interpreter.

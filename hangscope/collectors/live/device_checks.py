@@ -10,10 +10,10 @@ from dataclasses import replace
 
 from hangscope.collectors.live.checks import Check
 from hangscope.model.capture import GpuError
-from hangscope.runtimes.gpu.facts import FATAL_XIDS, UNBIND, gpu_binding
-from hangscope.runtimes.gpu.read import read_gpus
-from hangscope.runtimes.tpu.facts import TPU_LOCK_FILE, tpu_slice
-from hangscope.runtimes.tpu.read import find_tpu_holder
+from hangscope.plugins.gpu.facts import FATAL_XIDS, UNBIND, gpu_binding
+from hangscope.plugins.gpu.read import read_gpus
+from hangscope.plugins.tpu.facts import TPU_LOCK_FILE, tpu_slice
+from hangscope.plugins.tpu.read import find_tpu_holder
 from hangscope.system.deadline import call_within
 from hangscope.system.helpers import Helpers
 

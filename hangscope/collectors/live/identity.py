@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from hangscope import frames as known
 from hangscope.collectors.live.member import Member
 from hangscope.model.ranks import RankSet
-from hangscope.runtimes.launchers.variables import given_rank, number
-from hangscope.runtimes.torch.facts import C10D, LOADER_WORKER, SPAWNER
-from hangscope.runtimes.torch_xla.facts import XLA_REPLICAS
-from hangscope.runtimes.tpu.facts import tpu_slice
+from hangscope.plugins.launchers.variables import given_rank, number
+from hangscope.plugins.torch.facts import C10D, LOADER_WORKER, SPAWNER
+from hangscope.plugins.torch_xla.facts import XLA_REPLICAS
+from hangscope.plugins.tpu.facts import tpu_slice
 
 _LOCAL_VARIABLES = [
     ("LOCAL_RANK", "LOCAL_WORLD_SIZE"),

@@ -10,10 +10,11 @@ from hangscope import frameworks
 from hangscope.memory.objects import Interpreter
 from hangscope.memory.process import ProcessMemory
 from hangscope.memory.reader import Unreadable
-from hangscope.model.capture import Frame, RayProcess, Role
-from hangscope.runtimes.jax.read import JaxState, read_jax
-from hangscope.runtimes.ray.read import read_ray
-from hangscope.runtimes.torch.read import TorchWorld, read_world
+from hangscope.model.capture import Frame, Role
+from hangscope.plugins.jax.read import JaxState, read_jax
+from hangscope.plugins.ray.facts import RayProcess
+from hangscope.plugins.ray.read import read_ray
+from hangscope.plugins.torch.read import TorchWorld, read_world
 from hangscope.system import procfs
 
 _PYTHON = re.compile(r"(lib)?python[\d.]*[a-z]?(\.so.*)?")

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from hangscope.collectors.live import deep_stacks, pyspy
 from hangscope.collectors.live.accelerator import read_accelerator
+from hangscope.collectors.live.agent_client import AGENT_FILE, AgentClient
 from hangscope.collectors.live.depths import Depths
 from hangscope.collectors.live.descriptors import describe, has_attended_terminal, pipe_ends
 from hangscope.collectors.live.last_dump import LastDump
@@ -26,7 +27,6 @@ from hangscope.collectors.live.timing import TimeWatch
 from hangscope.collectors.live.variables import StackReader
 from hangscope.collectors.live.versions import read_versions
 from hangscope.collectors.live.waiting import read_waits
-from hangscope.collectors.live.witness import AGENT_FILE, Witness
 from hangscope.collectors.redact import Redactor
 from hangscope.collectors.sources import Sources
 from hangscope.collectors.spy_format import SpyThread
@@ -34,27 +34,20 @@ from hangscope.frames import blocking_frames, user_frames
 from hangscope.memory.objects import Interpreter, is_free_threaded
 from hangscope.memory.process import ProcessMemory
 from hangscope.memory.reader import Unreadable
-from hangscope.model.capture import (
-    Accelerator,
-    Descriptor,
-    Gap,
-    Group,
-    ProcessState,
-    Thread,
-    by_pipe,
-)
-from hangscope.runtimes.asyncio.watch import TaskWatch
-from hangscope.runtimes.files.read import blocking_lock
-from hangscope.runtimes.gpu.read import GpuWatch
-from hangscope.runtimes.jax.read import read_jax
-from hangscope.runtimes.look import Look
-from hangscope.runtimes.mpi.read import is_finalizing
-from hangscope.runtimes.notebooks.read import read_cells
-from hangscope.runtimes.ray.read import read_ray
-from hangscope.runtimes.threads.read import read_stacks
-from hangscope.runtimes.torch.facts import C10D
-from hangscope.runtimes.torch.read import read_world
-from hangscope.runtimes.torch.watch import GroupWatch
+from hangscope.model.capture import Descriptor, Gap, Group, ProcessState, Thread, by_pipe
+from hangscope.plugins.asyncio.watch import TaskWatch
+from hangscope.plugins.files.read import blocking_lock
+from hangscope.plugins.gpu.read import GpuWatch
+from hangscope.plugins.jax.facts import XLA_WAIT, Accelerator
+from hangscope.plugins.jax.read import read_jax
+from hangscope.plugins.mpi.read import is_finalizing
+from hangscope.plugins.notebooks.read import read_cells
+from hangscope.plugins.ray.read import read_ray
+from hangscope.plugins.sample import ProcessSample
+from hangscope.plugins.threads.read import read_stacks
+from hangscope.plugins.torch.facts import C10D
+from hangscope.plugins.torch.read import read_world
+from hangscope.plugins.torch.watch import GroupWatch
 from hangscope.system import procfs
 from hangscope.system.helpers import Helpers
 
@@ -68,7 +61,7 @@ class Shared:
 
     helpers: Helpers
     keep_locals: bool
-    witness: Witness | None = None
+    witness: AgentClient | None = None
     profiler: Profiler | None = None  # where the job's pace is wanted
     is_shared_lock_wanted: bool = False
     is_signal_awaited: bool = False  # one of multiprocessing's, in the user's own call
@@ -222,13 +215,14 @@ class Observer:
     ) -> None:
         member, shared, pid = self.member, self._shared, self.member.pid
         for tid, thread in self.threads.items():
-            thread.lock = thread.handoff = thread.file_lock = thread.xla_wait = thread.peer = None
+            thread.lock = thread.handoff = thread.file_lock = thread.peer = None
             thread.holds, thread.serves, thread.descriptors = [], [], []
             thread.may_release, thread.mentions, thread.is_reach_known = [], [], False
             thread.runs, thread.queued, thread.pipes = [], [], {}
-            thread.awaits, thread.clients, thread.rings, thread.mpi_call = [], [], [], None
-            thread.title = thread.ray_call = ""
-            thread.is_request = thread.awaits_zeromq = False
+            thread.awaits, thread.clients = [], []
+            thread.facts = {k: v for k, v in thread.facts.items() if k in ("ray_wait", "engine")}
+            thread.title = ""
+            thread.is_request = thread.awaits_channel = False
             if thread.stacks or tid == pid or is_zeromq_thread(thread):
                 numbers = awaited_descriptors(pid, tid, thread.syscall, memory)
                 thread.descriptors = list(map(self._describe, numbers))
@@ -243,7 +237,7 @@ class Observer:
         self.owes_for = self._oldest_request()
         if memory and member.interpreter and self._by_ident:
             since = member.stat.started_at
-            look = Look(
+            look = ProcessSample(
                 member.interpreter,
                 pid,
                 at,
@@ -274,7 +268,7 @@ class Observer:
             for thread in filter(_awaits_other_process, self._by_ident.values()):
                 shared.awaited_pipes |= {d.target: pid for d in thread.descriptors}
                 shared.is_signal_awaited |= bool(thread.lock and thread.lock.is_signal)
-            for wait in filter(None, (thread.xla_wait for thread in self._by_ident.values())):
+            for wait in filter(None, (thread.fact(XLA_WAIT) for thread in self._by_ident.values())):
                 wait.name = shared.redactor.text(wait.name)
             shared.is_shared_lock_wanted |= any(
                 t.lock and t.lock.is_shared for t in self._by_ident.values()

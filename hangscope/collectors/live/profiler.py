@@ -14,11 +14,11 @@ from hangscope.memory.frames import thread_states
 from hangscope.memory.objects import Interpreter
 from hangscope.memory.process import ProcessMemory
 from hangscope.memory.reader import UNEXPECTED, Memory
-from hangscope.memory.running import Glances
+from hangscope.memory.running import StackSampler
 from hangscope.model.capture import Frame
 from hangscope.model.timing import Line, Occupation, Profile, Spot
 from hangscope.patterns import FramePattern, bare_name
-from hangscope.runtimes.torch.facts import C10D, OPERATIONS
+from hangscope.plugins.torch.facts import C10D, OPERATIONS
 from hangscope.system import procfs
 
 _INTERVAL = 0.015
@@ -31,7 +31,7 @@ class RankProfiler:
         """`poll` says whether the rank is held in a collective, as its stack may not."""
         self._pid, self._tid, self._ident, self._poll = pid, tid, ident, poll
         self._memory = ProcessMemory(pid)
-        self._glances: Glances | None = None
+        self._glances: StackSampler | None = None
         self._spots: dict[Spot, int] = {}
         self._known: dict[Hashable, int] = {}
         self._ticks = bytearray()
@@ -44,7 +44,9 @@ class RankProfiler:
         with contextlib.suppress(OSError, *UNEXPECTED), self._memory as memory:
             if self._glances is None:
                 python = Interpreter(memory)
-                self._glances = Glances(python, thread_states(python, [self._ident])[self._ident])
+                self._glances = StackSampler(
+                    python, thread_states(python, [self._ident])[self._ident]
+                )
             is_held, stack = self._poll(memory), self._glances.stack()
             state = is_held, self._glances.is_collecting_garbage
             if (key := (*state, *map(id, stack))) not in self._known:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from hangscope.collectors.live.member import Member
 from hangscope.collectors.live.table import Table
-from hangscope.runtimes.ray.read import core_log
+from hangscope.plugins.ray.read import core_log
 
 _DAEMON = re.compile(
     r"/ray/(core/src|dashboard|autoscaler|_private/(log_monitor|runtime_env|ray_process_reaper))"

@@ -12,7 +12,11 @@ from hangscope.collectors.live.observer import Observer
 from hangscope.collectors.masking import masked_group
 from hangscope.collectors.redact import Redactor
 from hangscope.model.capture import Gap, Process, Thread
-from hangscope.runtimes.torch.read_operations import recorder_gaps
+from hangscope.plugins.jax.facts import ACCELERATOR
+from hangscope.plugins.mpi.facts import IS_FINALIZING
+from hangscope.plugins.ray.facts import RAY_PROCESS
+from hangscope.plugins.sockets.facts import ZEROMQ_PEERS
+from hangscope.plugins.torch.read_operations import recorder_gaps
 
 _USER_SIGNALS = {signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD, signal.SIGIO}
 
@@ -24,7 +28,7 @@ def process_record(
     groups = [masked_group(group, redactor) for group in observer.groups]
     is_read = member.role == "rank" and observer.state == "alive" and not member.is_denied
     history, profile = observer.times.records(redactor)
-    return Process(
+    record = Process(
         history=history,
         profile=profile,
         host=host,
@@ -38,9 +42,6 @@ def process_record(
         handles_termination=signal.SIGTERM in observer.caught_signals,
         handles_user_signals=not _USER_SIGNALS.isdisjoint(observer.caught_signals),
         has_timers=observer.has_timers,
-        zeromq_peers=observer.zeromq_peers,
-        ray=member.ray and replace(member.ray, session=member.ray.session.rpartition("/")[2]),
-        is_finalizing_mpi=observer.is_finalizing_mpi,
         command=redactor.command(member.command),
         environment=redactor.environment(member.environment),
         is_python=member.is_python,
@@ -71,9 +72,14 @@ def process_record(
         listening=[redactor.address(address) for address in sockets.listening],
         unanswered=sockets.unanswered,
         versions={name: version for name, version in observer.versions.items() if version},
-        accelerator=observer.accelerator,
         gaps=[*gaps, *observer.gaps, *(recorder_gaps(groups) if is_read else ())],
     )
+    ray = member.ray and replace(member.ray, session=member.ray.session.rpartition("/")[2])
+    record.note(RAY_PROCESS, ray)
+    record.note(ZEROMQ_PEERS, observer.zeromq_peers or None)
+    record.note(IS_FINALIZING, observer.is_finalizing_mpi or None)
+    record.note(ACCELERATOR, observer.accelerator)
+    return record
 
 
 def _thread_record(thread: Thread, redactor: Redactor) -> Thread:

@@ -9,6 +9,7 @@ from collections import defaultdict
 from msgspec.structs import replace
 
 from hangscope.collectors.live import access, deep_stacks, identity, native, pyspy, tcp, unix
+from hangscope.collectors.live.agent_client import AgentClient
 from hangscope.collectors.live.discovery import find_guests
 from hangscope.collectors.live.host import describe_host
 from hangscope.collectors.live.member import Member
@@ -16,10 +17,9 @@ from hangscope.collectors.live.neighbours import Neighbours
 from hangscope.collectors.live.observer import Observer, Shared
 from hangscope.collectors.live.profiler import Profiler
 from hangscope.collectors.live.records import process_record
-from hangscope.collectors.live.witness import Witness
 from hangscope.frames import has_own_code, user_frames
 from hangscope.model.capture import Capture, Crash, Gap, Site, Thread
-from hangscope.runtimes.threads.read import MOST_THREADS
+from hangscope.plugins.threads.read import MOST_THREADS
 from hangscope.system import procfs
 from hangscope.system.deadline import call_within, map_within
 from hangscope.system.helpers import Helpers
@@ -53,7 +53,7 @@ class LiveCapture:
         given_pid: int,
         *,
         keep_locals: bool = False,
-        witness: Witness | None = None,
+        witness: AgentClient | None = None,
     ) -> None:
         """`given_pid` is the one to name where a remedy is to attach again."""
         self._given_pid = given_pid
@@ -107,7 +107,7 @@ class LiveCapture:
         awaited: set[int] = set()
         for observer in self._observers.values():
             for thread in filter(lambda t: has_own_code(t.frames), observer.threads_and_tasks):
-                awaited.update(observer.zeromq_peers if thread.awaits_zeromq else ())
+                awaited.update(observer.zeromq_peers if thread.awaits_channel else ())
                 if thread.peer and [d.ends is not None for d in thread.descriptors] == [True]:
                     awaited.add(thread.peer.pid)
         awaited -= self._tried_as_guests | self._observers.keys()

@@ -12,10 +12,10 @@ from hangscope.frames import user_frames
 from hangscope.memory.reader import Memory
 from hangscope.model.capture import Frame, Thread
 from hangscope.model.timing import History, Line, Profile
-from hangscope.runtimes.torch.facts import C10D
-from hangscope.runtimes.torch.read import TorchWorld
-from hangscope.runtimes.torch.read_history import HistoryReader
-from hangscope.runtimes.torch.read_recorder import Recorder
+from hangscope.plugins.torch.facts import C10D
+from hangscope.plugins.torch.read import TorchWorld
+from hangscope.plugins.torch.read_history import HistoryReader
+from hangscope.plugins.torch.read_recorder import Recorder
 
 
 class TimeWatch:

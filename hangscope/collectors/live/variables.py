@@ -15,8 +15,8 @@ from hangscope.memory.objects import Interpreter
 from hangscope.memory.reader import Unreadable
 from hangscope.model.capture import Block, Frame, Group, Site
 from hangscope.model.ranks import RankSet
-from hangscope.runtimes.torch.facts import C10D, SPAWNER
-from hangscope.runtimes.torch_xla.facts import XLA_LOADER, XLA_NEXT_BATCH, XLA_REPLICAS, XLA_SPAWNED
+from hangscope.plugins.torch.facts import C10D, SPAWNER
+from hangscope.plugins.torch_xla.facts import XLA_LOADER, XLA_NEXT_BATCH, XLA_REPLICAS, XLA_SPAWNED
 
 _LIBRARY_INTEGERS = [
     (C10D, {"src", "dst", "group_src", "group_dst", "tag", "rank", "world_size"}),

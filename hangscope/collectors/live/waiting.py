@@ -13,20 +13,21 @@ from hangscope.collectors.sources import Sources
 from hangscope.memory.process import ProcessMemory
 from hangscope.memory.reader import UNEXPECTED
 from hangscope.model.capture import Thread
-from hangscope.runtimes.asyncio.watch import TaskWatch
-from hangscope.runtimes.files.read import polled_lock
-from hangscope.runtimes.jax.read_waits import coordination_wait, note_runtime_waits
-from hangscope.runtimes.look import Look
-from hangscope.runtimes.mpi.read import note_mpi_calls
-from hangscope.runtimes.notebooks.read import note_cells
-from hangscope.runtimes.pytest.read import note_tests
-from hangscope.runtimes.ray.read import note_calls
-from hangscope.runtimes.servers.read import note_engines, note_rings
-from hangscope.runtimes.sockets.read import note_connections
-from hangscope.runtimes.threads.read import note_waits
-from hangscope.runtimes.threads.read_handoffs import ended_workers
-from hangscope.runtimes.threads.read_locks import LockReader
-from hangscope.runtimes.threads.read_reach import note_reach
+from hangscope.plugins.asyncio.watch import TaskWatch
+from hangscope.plugins.files.read import polled_lock
+from hangscope.plugins.jax.facts import XLA_WAIT
+from hangscope.plugins.jax.read_waits import coordination_wait, note_runtime_waits
+from hangscope.plugins.mpi.read import note_mpi_calls
+from hangscope.plugins.notebooks.read import note_cells
+from hangscope.plugins.pytest.read import note_tests
+from hangscope.plugins.ray.read import note_calls
+from hangscope.plugins.sample import ProcessSample
+from hangscope.plugins.servers.read import note_engines, note_rings
+from hangscope.plugins.sockets.read import note_connections
+from hangscope.plugins.threads.read import note_waits
+from hangscope.plugins.threads.read_handoffs import ended_workers
+from hangscope.plugins.threads.read_locks import LockReader
+from hangscope.plugins.threads.read_reach import note_reach
 
 _READERS = [
     note_connections,
@@ -41,7 +42,7 @@ _READERS = [
 
 def read_waits(
     member: Member,
-    look: Look,
+    look: ProcessSample,
     tasks: TaskWatch,
     sources: Sources,
     pipe_ends: Mapping[int, tuple[str, str]],
@@ -67,7 +68,7 @@ def read_waits(
         syscall = thread.syscall.name if thread.syscall else None
         with contextlib.suppress(*UNEXPECTED):
             if syscall == "futex" and member.jax and not (thread.lock or thread.handoff):
-                thread.xla_wait = coordination_wait(python, live[-1])
+                thread.note(XLA_WAIT, coordination_wait(python, live[-1]))
             elif syscall == "sleep":
                 thread.file_lock = polled_lock(member.pid, python, live, sites_of)
             is_waiting = thread.handoff or thread.lock or _polled_names([thread], sources)

@@ -36,8 +36,8 @@ class Rank(JobView):
             blamed = (link.address for link in cause.chain if link.is_culprit)
             address = next(blamed, None) or cause.shown
         if address is None or (address.rank is None and inspection.details.place(address) is None):
-            leads = inspection.stacks.leads
-            address = leads[0].address if leads else pages[0] if pages else None
+            main_threads = inspection.stacks.main_threads
+            address = main_threads[0].address if main_threads else pages[0] if pages else None
         address = address and inspection.details.thread_of(address)
         self.address = self.wanted = address
         self.title = f"Rank {address.rank}" if address and address.rank is not None else ""

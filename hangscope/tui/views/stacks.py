@@ -42,19 +42,20 @@ class Stacks(JobView):
             why = "These files say what the ranks reported, but not where in the code they were."
             return make.nothing_to_show("No stacks", why, _HOW_TO_GET, width)
         stacks = self.inspection.stacks
-        leads, others = self.inspection.overview.trees, self.inspection.overview.other_trees
+        main_threads, others = self.inspection.overview.trees, self.inspection.overview.other_trees
         if shown.frames or shown.native:
-            leads = merge(stacks.leads, folded=not shown.frames, native=shown.native)
+            main_threads = merge(stacks.main_threads, folded=not shown.frames, native=shown.native)
             others = merge(stacks.others, folded=not shown.frames, native=shown.native)
         self._leaves = [
-            [leaf for leaf in leaves(trees) if leaf.stacks[0].steps] for trees in (leads, others)
+            [leaf for leaf in leaves(trees) if leaf.stacks[0].steps]
+            for trees in (main_threads, others)
         ]
         rows = make.heading("Main threads", width, "outermost frame first; the odd ones on top")
-        if shown.native and not any(stack.native for stack in stacks.leads):
+        if shown.native and not any(stack.native for stack in stacks.main_threads):
             rows += make.note(
                 "No native stack was read: only a process that is stuck is paused for it.", width
             )
-        rows += self._trees(leads, "")
+        rows += self._trees(main_threads, "")
         if others:
             rows += [*make.heading("Other threads and workers", width), *self._trees(others, "")]
         if count := sum(stack.count for stack in stacks.idle):

@@ -97,7 +97,7 @@ class Verdict(JobView):
 
     def _whereabouts(self, width: int) -> list[Row]:
         """Where everybody is, for a job in which nothing was found."""
-        stacks = sorted(self.inspection.stacks.leads, key=lambda stack: -stack.count)
+        stacks = sorted(self.inspection.stacks.main_threads, key=lambda stack: -stack.count)
         links = []
         for stack in stacks[:_MOST_GROUPS]:
             steps = [step for step in stack.steps if not step.library] or stack.steps

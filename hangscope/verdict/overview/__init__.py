@@ -29,10 +29,12 @@ class Inspection:
         self.stacks = distinct_stacks(self.job, graph, states)
         self.overview = Overview(
             rank_map(self.job, states, self.movement.ranks if self.movement else RankSet()),
-            merge(self.stacks.leads),
+            merge(self.stacks.main_threads),
             merge(self.stacks.others),
             group_tables(self.job, graph, states),
-            has_stacks=any(s.steps or s.native for s in self.stacks.leads + self.stacks.others),
+            has_stacks=any(
+                s.steps or s.native for s in self.stacks.main_threads + self.stacks.others
+            ),
         )
         self.table_places = {table.key: index for index, table in enumerate(self.overview.tables)}
         self.details = Details(self.job, graph, states)

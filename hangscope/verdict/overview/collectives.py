@@ -12,20 +12,20 @@ from hangscope import frames as known
 from hangscope.analyzers import alignment, wording
 from hangscope.analyzers.activity import activity_of
 from hangscope.analyzers.call import DEVICE, Call
-from hangscope.analyzers.graph import Absentee, WaitGraph
+from hangscope.analyzers.graph import MissingRank, WaitGraph
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.model.capture import Group
 from hangscope.model.diagnosis import Location
 from hangscope.model.overview import STATES, Entry, GroupTable, Progress, State
 from hangscope.model.ranks import RankSet
-from hangscope.runtimes.collectives.sequences import inputs, signature
+from hangscope.plugins.collectives.sequences import inputs, signature
 from hangscope.verdict.overview.states import States
 
 
 @dataclass(slots=True)
 class _Member:
-    party: wording.Party
+    suspect: wording.Suspect
     group: Group | None  # as it sees it
     call: Call | None  # in which it is held on this group
 
@@ -47,7 +47,7 @@ def group_tables(job: Job, graph: WaitGraph, states: States) -> list[GroupTable]
     groups: dict[Hashable, Group] = {}
     views: dict[Hashable, dict[int, Group]] = defaultdict(dict)
     held: dict[Hashable, dict[int, tuple[ThreadNode, Call]]] = defaultdict(dict)
-    for rank, thread in states.leads.items():
+    for rank, thread in states.main_threads.items():
         for group in thread.process.groups:
             views[group.key][rank] = group
     for meeting in graph.meetings:
@@ -63,11 +63,14 @@ def group_tables(job: Job, graph: WaitGraph, states: States) -> list[GroupTable]
         own, calls = views[key], held[key]
         alike: dict[tuple[State, str, Hashable], list[_Member]] = defaultdict(list)
         for rank in group.ranks:
-            lead = states.leads.get(rank)
-            party, held_call = calls.get(rank) or (lead or Absentee(rank, rank in job.exited), None)
-            member = _Member(party, own.get(rank), held_call)
+            main = states.main_threads.get(rank)
+            suspect, held_call = calls.get(rank) or (
+                main or MissingRank(rank, rank in job.exited),
+                None,
+            )
+            member = _Member(suspect, own.get(rank), held_call)
             state = states.ranks.get(rank, "unseen")
-            activity = states.parts[lead][1] if lead else activity_of(party)
+            activity = states.parts[main][1] if main else activity_of(suspect)
             alike[state, activity, _history(member)].append(member)
         rows = [(_progress(members, how), members[0]) for how, members in alike.items()]
         rows.sort(key=lambda row: (STATES.index(row[0].state), len(row[0].ranks)))
@@ -87,7 +90,7 @@ def _history(member: _Member) -> Hashable:
 
 def _progress(members: Sequence[_Member], key: tuple[State, str, Hashable]) -> Progress:
     first = members[0]
-    thread = first.party if isinstance(first.party, ThreadNode) else None
+    thread = first.suspect if isinstance(first.suspect, ThreadNode) else None
     entries: dict[int, Entry] = {}
     locations: dict[int, Location] = {}
     for op in first.group.collectives if first.group else ():
@@ -101,8 +104,8 @@ def _progress(members: Sequence[_Member], key: tuple[State, str, Hashable]) -> P
         entries[call.number] = Entry("pending", name, logged.inputs if logged else "")
         if thread and thread.location:
             locations.setdefault(call.number, thread.location)
-    ranks = wording.ranks_of([member.party for member in members])
-    address = alignment.address(first.party)
+    ranks = wording.ranks_of([member.suspect for member in members])
+    address = alignment.address(first.suspect)
     return Progress(ranks, ranks.phrase(), *key[:2], address, first.count, entries, locations)
 
 

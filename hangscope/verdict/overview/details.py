@@ -8,14 +8,15 @@ from collections.abc import Iterator, Sequence
 
 from hangscope.analyzers import alignment, motion, wording
 from hangscope.analyzers.activity import activity_of
-from hangscope.analyzers.graph import Absentee, Meeting, WaitGraph
+from hangscope.analyzers.graph import Meeting, MissingRank, WaitGraph
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.node import Node
 from hangscope.analyzers.thread import GONE, ThreadNode
 from hangscope.model.capture import Gpu, Process
 from hangscope.model.diagnosis import Address
 from hangscope.model.overview import Detail, ProcessDetail, Relation, ThreadDetail
-from hangscope.runtimes.threads.lock_waits import lock_name, taken_at
+from hangscope.plugins.jax.facts import ACCELERATOR, XLA_WAIT
+from hangscope.plugins.threads.lock_waits import lock_name, taken_at
 from hangscope.verdict.overview.stacks import steps_of
 from hangscope.verdict.overview.states import States
 
@@ -55,26 +56,30 @@ class Details:
 
     def thread_of(self, address: Address) -> Address:
         """Of a rank that is one of a process's threads, that thread."""
-        lead = None if address.rank is None or address.tid else self._states.leads.get(address.rank)
-        return alignment.address(lead) if lead and not lead.is_main else address
+        main = (
+            None
+            if address.rank is None or address.tid
+            else self._states.main_threads.get(address.rank)
+        )
+        return alignment.address(main) if main and not main.is_main else address
 
     def of(self, address: Address) -> Detail:
         if address.rank is None:
             root = self._rankless[_page_key(address)]
             processes = [root, *(p for p in self._job.descendants(root) if p.rank is None)]
-            lead = self._job.main(root)
-            who = str(wording.subject([lead]))
-            state = self._states.of(lead)
+            main = self._job.main(root)
+            who = str(wording.subject([main]))
+            state = self._states.of(main)
         else:
             who, state = f"rank {address.rank}", self._states.ranks.get(address.rank, "unseen")
             own = self._by_rank.get(address.rank, ())
-            if address.rank not in self._states.leads:
-                absent = activity_of(Absentee(address.rank, address.rank in self._job.exited))
+            if address.rank not in self._states.main_threads:
+                absent = activity_of(MissingRank(address.rank, address.rank in self._job.exited))
                 return Detail(who, "", state, absent, [self._process(p) for p in own])
-            lead = self._states.leads[address.rank]
-            processes = [lead.process, *(p for p in own if p is not lead.process)]
-        activity = alignment.doing(lead, self._graph)
-        return Detail(who, lead.process.host, state, activity, [*map(self._process, processes)])
+            main = self._states.main_threads[address.rank]
+            processes = [main.process, *(p for p in own if p is not main.process)]
+        activity = alignment.doing(main, self._graph)
+        return Detail(who, main.process.host, state, activity, [*map(self._process, processes)])
 
     def _address(self, process: Process) -> Address:
         return alignment.address(self._job.main(process))
@@ -122,9 +127,9 @@ class Details:
 
     @staticmethod
     def _relation(label: str, nodes: Sequence[Node]) -> Relation | None:
-        if not (parties := [node for node in nodes if isinstance(node, wording.Party)]):
+        if not (suspects := [node for node in nodes if isinstance(node, wording.Suspect)]):
             return None
-        return Relation(label, str(wording.subject(parties)), alignment.address(parties[0]))
+        return Relation(label, str(wording.subject(suspects)), alignment.address(suspects[0]))
 
 
 def _page_key(address: Address) -> int | tuple[str, int, str]:
@@ -136,7 +141,7 @@ def _facts(process: Process, gpus: Sequence[Gpu]) -> Iterator[Relation]:
         yield Relation("command", shlex.join(process.command))
     if process.versions:
         yield Relation("versions", ", ".join(map(" ".join, process.versions.items())))
-    if accelerator := process.accelerator:
+    if accelerator := process.fact(ACCELERATOR):
         yield from (
             Relation("backend", b) for b in accelerator.backends + accelerator.backend_errors
         )
@@ -174,7 +179,7 @@ def _resources(thread: ThreadNode) -> Iterator[Relation]:
             doubt = ", it seems" if hold.is_inferred else ""
             name = lock_name(lock) if lock else "a lock"
             yield Relation("holds", f"{name}, taken at {taken_at(thread, hold)}{doubt}")
-    if wait := record.xla_wait:
+    if wait := record.fact(XLA_WAIT):
         yield Relation("in XLA", f"{wait.kind} {wait.name}".rstrip())
     if record.samples and record.samples[-1].holds_gil:
         yield Relation("holds", "the GIL")

@@ -18,29 +18,29 @@ def movement(before: Job, after: Job) -> Movement:
         for address, thread in later.items()
         if (how := _how(earlier.get(address), thread))
     }
-    leads = [lead for lead in after.leads if alignment.address(lead) in moved]
+    main_threads = [main for main in after.main_threads if alignment.address(main) in moved]
     gone = [
-        lead
-        for lead in before.leads
-        if lead.process.state not in GONE and alignment.address(lead) not in later
+        main
+        for main in before.main_threads
+        if main.process.state not in GONE and alignment.address(main) not in later
     ]
-    parts = [f"{wording.subject(leads)} moved"] if leads else []
+    parts = [f"{wording.subject(main_threads)} moved"] if main_threads else []
     parts += [f"{wording.subject(gone).is_} gone"] if gone else []
     if not parts and moved:
         parts = [f"only {wording.subject([later[address] for address in moved])} moved"]
-    ranks = wording.ranks_of([*leads, *gone]) if leads or gone else RankSet()
+    ranks = wording.ranks_of([*main_threads, *gone]) if main_threads or gone else RankSet()
     return Movement(", and ".join(parts) or "nothing moved", ranks, moved)
 
 
 def _threads(job: Job) -> dict[Address, ThreadNode]:
     """Those that run the user's code: a library's timers move in any job, hung or not."""
-    leads = set(job.leads)
+    main_threads = set(job.main_threads)
     return {
         alignment.address(thread): thread
         for process in job.capture.processes
         if process.state not in GONE
         for thread in job.threads(process)
-        if thread in leads or (thread.user_frames and process.role != "launcher")
+        if thread in main_threads or (thread.user_frames and process.role != "launcher")
     }
 
 

@@ -20,7 +20,7 @@ def rank_map(job: Job, states: States, moved: RankSet) -> RankMap:
     homes = {rank: host.name for host in job.capture.hosts for rank in host.exited_ranks}
     if missing := missing_hosts(job):  # which of them has which rank is not known
         homes |= dict.fromkeys(job.unseen, hostnames.fold(host.name for host in missing))
-    homes |= {rank: lead.process.host for rank, lead in states.leads.items()}
+    homes |= {rank: main.process.host for rank, main in states.main_threads.items()}
     by_host: dict[str, list[int]] = defaultdict(list)
     for rank in sorted(marks):
         by_host[homes.get(rank, "")].append(rank)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hangscope.analyzers import alignment, resting
+from hangscope.analyzers import alignment, idling
 from hangscope.analyzers.graph import WaitGraph
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.motion import Motion
@@ -19,12 +19,14 @@ class States:
         culprits = [culprit for finding in diagnosis.findings for culprit in finding.culprits]
         self._culprits = {(c.rank, c.host or "", c.pid or 0, c.thread) for c in culprits}
         # The thread that speaks for each rank.
-        self.leads = {lead.rank: lead for lead in job.leads if lead.rank is not None}
+        self.main_threads = {main.rank: main for main in job.main_threads if main.rank is not None}
         # Of every lead: its state, and briefly what it does.
-        self.parts = {a: (self.of(a), alignment.doing(a, graph, briefly=True)) for a in job.leads}
+        self.parts = {
+            a: (self.of(a), alignment.doing(a, graph, briefly=True)) for a in job.main_threads
+        }
         self.ranks: dict[int, State] = dict.fromkeys(job.world, "unseen")
         self.ranks |= dict.fromkeys(job.exited, "ended")
-        self.ranks |= {rank: self.parts[lead][0] for rank, lead in self.leads.items()}
+        self.ranks |= {rank: self.parts[main][0] for rank, main in self.main_threads.items()}
         self.ranks |= {c.rank: "culprit" for c in culprits if c.rank is not None}
 
     def of(self, thread: ThreadNode) -> State:
@@ -43,4 +45,4 @@ class States:
         return "running" if is_fine or thread.motion.is_work else "waiting"
 
     def is_idle(self, thread: ThreadNode) -> bool:
-        return thread not in self._graph and resting.is_idle(thread)
+        return thread not in self._graph and idling.is_idle(thread)

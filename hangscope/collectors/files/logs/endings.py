@@ -12,7 +12,7 @@ from hangscope.collectors.files.logs.notes import Note
 from hangscope.collectors.files.logs.roster import Roster
 from hangscope.model.capture import ABORTED, Crash, Frame, Process
 from hangscope.model.ranks import RankSet
-from hangscope.runtimes.torch.facts import C10D
+from hangscope.plugins.torch.facts import C10D
 
 KILL = -9
 _STATUSES = {

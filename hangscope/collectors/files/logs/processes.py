@@ -14,7 +14,7 @@ from hangscope.collectors.files.recorded import recorded_process, role_of, still
 from hangscope.frames import user_frames
 from hangscope.model.capture import ABORTED, Capture, Group, Host, LogEvent, Process, Site
 from hangscope.model.ranks import MAX_RANK, RankSet
-from hangscope.runtimes.torch.facts import C10D
+from hangscope.plugins.torch.facts import C10D
 
 _SILENT = ("spoke", "size", "start", "label", "communicator", "address")
 _ABOUT_OTHERS = (

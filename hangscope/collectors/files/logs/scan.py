@@ -15,13 +15,13 @@ from hangscope.collectors.files.logs.excerpts import Sieve
 from hangscope.collectors.files.logs.lines import lines_of
 from hangscope.collectors.files.logs.notes import BACKGROUND, NOBODY, Line, Note
 from hangscope.collectors.files.source import Source
-from hangscope.forms import Form
-from hangscope.runtimes.launchers.logs import LAUNCHER_TAG
-from hangscope.runtimes.nccl import ras_report
-from hangscope.runtimes.registry import RULES
-from hangscope.runtimes.torch.logs import GROUP_TAG, HOOKED_TAG
+from hangscope.log_patterns import LogPattern
+from hangscope.plugins.launchers.logs import LAUNCHER_TAG
+from hangscope.plugins.nccl import ras_report
+from hangscope.plugins.registry import RULES
+from hangscope.plugins.torch.logs import GROUP_TAG, HOOKED_TAG
 
-FORMS = [*RULES.log_forms, *RULES.error_forms]
+PATTERNS = [*RULES.log_patterns, *RULES.error_patterns]
 PART = 16 << 20
 _RAS_JSON = b'"communicators_count"'
 # Only text this short can have been pasted, so only there may a needle be wrapped or escaped.
@@ -42,7 +42,7 @@ class Scanned(NamedTuple):
 
 
 def needles() -> dict[str, int]:
-    longest_last = sorted(FORMS, key=lambda form: form.is_block and form.lines)
+    longest_last = sorted(PATTERNS, key=lambda form: form.is_block and form.lines)
     reach = {form.needle: 3 * form.lines if form.is_block else 0 for form in longest_last}
     stacks = tracebacks.NEEDLES | thread_dumps.NEEDLES
     return dict.fromkeys(course.NEEDLES, 0) | reach | stacks | ras_report.NEEDLES
@@ -50,13 +50,13 @@ def needles() -> dict[str, int]:
 
 @cache
 def _sieve() -> Sieve:
-    repetitive = {form.needle for form in FORMS if form.kind in _REPETITIVE}
+    repetitive = {form.needle for form in PATTERNS if form.kind in _REPETITIVE}
     return Sieve(needles(), {*repetitive, *course.NEEDLES})
 
 
 @cache
 def _any_needle() -> re.Pattern[str]:
-    return re.compile("|".join(re.escape(form.squeezed) for form in FORMS))
+    return re.compile("|".join(re.escape(form.squeezed) for form in PATTERNS))
 
 
 def scan(source: Source, offset: int = 0) -> Scanned:
@@ -128,10 +128,10 @@ def _ras_json(data: bytes) -> list[Note]:
 
 
 @lru_cache(maxsize=1 << 14)
-def _forms_for(text: str) -> list[Form]:
+def _forms_for(text: str) -> list[LogPattern]:
     squeezed = text.replace(" ", "")
     return (
-        [form for form in FORMS if form.squeezed in squeezed]
+        [form for form in PATTERNS if form.squeezed in squeezed]
         if _any_needle().search(squeezed)
         else []
     )
@@ -148,7 +148,7 @@ def _messages(lines: Sequence[Line]) -> Iterator[Note]:
         yield from notes.values()
 
 
-def _match(form: Form, lines: Sequence[Line], index: int) -> Note | None:
+def _match(form: LogPattern, lines: Sequence[Line], index: int) -> Note | None:
     line = lines[index]
     text, rest = line.text, _continuations(lines, index)
     for _ in range(form.lines):

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from hangscope.collectors.files.logs.notes import Note
-from hangscope.runtimes.torch.facts import C10D
+from hangscope.plugins.torch.facts import C10D
 
 KINDS = ("garbled", "disagreed", "peer failed")
 _TEARDOWN = re.compile(

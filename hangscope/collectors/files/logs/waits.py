@@ -9,7 +9,7 @@ from hangscope.collectors.files.logs.notes import Note
 from hangscope.collectors.files.logs.roster import is_in_subgroup
 from hangscope.model.capture import Group, Operation
 from hangscope.model.ranks import RankSet
-from hangscope.runtimes.torch.flight_recorder import operation_named
+from hangscope.plugins.torch.flight_recorder import operation_named
 
 _TRANSFERS = {
     "send": "send",

@@ -1,0 +1,139 @@
+"""What a thread's own samples say of it, before any of its waits is followed."""
+
+from __future__ import annotations
+
+from hangscope.analyzers import frameworks, idling, motion
+from hangscope.analyzers.job import Job
+from hangscope.analyzers.liveness import Kind, State
+from hangscope.analyzers.motion import Motion
+from hangscope.analyzers.node import Wait
+from hangscope.analyzers.thread import ThreadNode
+from hangscope.model.ranks import RankSet
+from hangscope.patterns import FramePattern
+
+LONGEST_NAP = 1800.0  # a longer sleep is how programs say "for ever"
+_WORTH_AWAITING = 300.0  # before a job is ended
+# A timeout in these is the caller's own. Other libraries wait in short turns, again and again.
+_PLAIN_WAITS = [
+    FramePattern(file)
+    for file in ("threading.py", "queue.py", "subprocess.py", "concurrent/", "multiprocessing/")
+]
+
+
+def state_of(thread: ThreadNode, wait: Wait | None) -> State:
+    job = thread.job
+    if not thread.is_alive:
+        return State.STUCK
+    if thread.motion is Motion.UNKNOWN or (
+        thread.is_main and not thread.frames and thread.is_python
+    ):
+        is_in_step = thread.is_main and thread.rank is not None and thread.rank in _in_step(job)
+        is_busy = thread.process.role == "worker" and thread.motion.is_work
+        return State.ADVANCING if is_in_step or is_busy else State.UNKNOWN
+    # Past a watchdog's timeout, using a core or a GPU at one line no longer passes for progress.
+    computing = State.UNKNOWN if job.is_overdue else State.ADVANCING
+    if thread.awaits_working_device:
+        return computing
+    if keeps_others_alive(thread) or (thread.motion.is_work and thread.rests):
+        return State.IDLE
+    if wait and thread.motion.is_work:  # it spins in that wait
+        return State.STUCK
+    if thread.motion.is_work:
+        if thread.is_in_idle_loop:
+            return State.STUCK
+        if thread.may_be_livelocked or (thread.motion is Motion.SPINNING and thread.spins_in_wait):
+            return State.UNKNOWN
+        return State.ADVANCING if thread.motion is Motion.ADVANCING else computing
+    if not wait and thread.spins_in_wait:
+        return State.UNKNOWN
+    if idling.is_serving(thread):
+        return State.UNKNOWN if idling.owes_an_answer(thread) else State.IDLE
+    if thread.process.has_attended_terminal and idling.is_reading_input(thread):
+        return State.IDLE
+    if is_served(thread) and not (wait and wait.kind is Kind.PLACEMENT):
+        return State.ADVANCING
+    return _of_waiter(thread, wait) if wait else _of_sleeper(thread)
+
+
+def is_on_its_way(thread: ThreadNode) -> bool:
+    """Whether it goes on by itself: it is at work, or in a short sleep."""
+    return state_of(thread, None) is State.ADVANCING and not is_served(thread)
+
+
+def _in_step(job: Job) -> RankSet:
+    """The ranks of each group in which some rank has been completing collectives."""
+
+    def work_out() -> RankSet:
+        groups = {g.key: g.ranks for main in job.main_threads for g in main.advancing_groups}
+        return RankSet(rank for ranks in groups.values() for rank in ranks)
+
+    return job.remembered("in step", work_out)
+
+
+def is_served(thread: ThreadNode) -> bool:
+    """It keeps waking from a wait that has no timeout, so it keeps getting what it waits for."""
+    if thread.motion is not Motion.POLLING or thread.syscall is None or thread.wakes_in is not None:
+        return False
+    is_fruitless = thread.loop is not None and (thread.loop.only_waits or thread.loop.retries)
+    is_fruitless |= frameworks.is_polling(thread.frames)
+    is_woken = thread.process.handles_alarm or thread.syscall in ("pause", "sigsuspend")
+    return motion.keeps_waking(thread.samples) and not (is_fruitless or is_woken)
+
+
+def _of_waiter(thread: ThreadNode, wait: Wait) -> State:
+    library = thread.stack.library
+    is_plain = not library or any(pattern.matches(library[0]) for pattern in _PLAIN_WAITS)
+    gives_up = wait.is_timed and thread.ends_soon and thread.motion is Motion.BLOCKED
+    return State.UNKNOWN if is_plain and (gives_up or is_between_rounds(thread)) else State.STUCK
+
+
+def is_between_rounds(thread: ThreadNode) -> bool:
+    """Whether its wait is only the pause of a loop that works, as in `while not stop.wait(60)`."""
+    loop = thread.loop
+    return thread.wakes_in is not None and bool(loop and loop.periodic and not loop.only_waits)
+
+
+def is_yet_to_wake(thread: ThreadNode) -> bool:
+    """Whether its wait has a timeout that has not been seen to pass, after which it may go on."""
+    left, loop = thread.wakes_in, thread.loop
+    if left is None or left > _WORTH_AWAITING or thread.motion is not Motion.BLOCKED:
+        return False
+    has_nothing_to_do = idling.only_stays_alive(thread) or bool(
+        loop and loop.only_waits and loop.tested
+    )
+    return thread.is_alive and not has_nothing_to_do
+
+
+def _of_sleeper(thread: ThreadNode) -> State:
+    """Of a thread that waits for nobody, as far as is known."""
+    loop, left = thread.loop, thread.wakes_in
+    if left is None:
+        return State.UNKNOWN if thread.syscall is None and thread.has_run else State.STUCK
+    if idling.only_stays_alive(thread):
+        return State.STUCK
+    is_sleep = idling.is_sleeping(thread) or idling.is_timer(thread)
+    if loop and not loop.is_bounded:
+        if loop.only_waits and not loop.endless:
+            return State.STUCK  # it polls, for others to act
+        is_round = is_sleep and (loop.periodic or thread.has_counted) and not loop.retries
+        return State.IDLE if is_round and left <= LONGEST_NAP else State.UNKNOWN
+    if thread.is_due:
+        return State.ADVANCING if is_sleep else State.UNKNOWN
+    if idling.is_timer(thread):
+        return State.UNKNOWN
+    is_nap = is_sleep and left <= LONGEST_NAP and not thread.job.is_overdue
+    return State.IDLE if is_nap else State.STUCK
+
+
+def keeps_others_alive(thread: ThreadNode) -> bool:
+    """It is a main thread with nothing left to do, beside threads or children that have."""
+    is_parked = thread.is_main and not thread.record.title and idling.only_stays_alive(thread)
+    return is_parked and any(map(_is_occupied, thread.relatives))
+
+
+def _is_occupied(other: ThreadNode) -> bool:
+    if other.is_python and not (other.user_frames or idling.is_serving(other)):
+        return False
+    if other.motion.is_work:
+        return not (other.is_in_idle_loop or other.may_be_livelocked)
+    return (idling.is_serving(other) and not idling.owes_an_answer(other)) or is_served(other)

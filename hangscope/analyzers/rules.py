@@ -1,0 +1,138 @@
+"""What a plug-in tells the engine: rules that recognise waits, and rules that explain them.
+
+Rules are in no order. Each says how directly it sees what it reports, and the most direct answer
+stands; between two that are as direct, the surer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from enum import IntEnum, auto
+from itertools import groupby
+from re import Pattern
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+
+if TYPE_CHECKING:
+    from hangscope.analyzers.call import Call
+    from hangscope.analyzers.cause import Cause
+    from hangscope.analyzers.graph import WaitGraph
+    from hangscope.analyzers.job import Job
+    from hangscope.analyzers.log_rules import LogRule
+    from hangscope.analyzers.motion import Motion
+    from hangscope.analyzers.node import Node, Wait
+    from hangscope.analyzers.thread import ThreadNode
+    from hangscope.log_patterns import LogPattern
+    from hangscope.model.capture import Process, Thread
+
+Answer = TypeVar("Answer")
+
+
+class Clue(IntEnum):
+    """What shows a thread's wait. A library's call says more than the primitive under it."""
+
+    GIL = auto()  # whatever else it waits for, it needs that to go on
+    LOCK = auto()
+    LIBRARY = auto()
+    WORKERS = auto()  # a join or a pool
+    PRIMITIVE = auto()  # a future, a pipe, a native call
+    REACH = auto()  # only who could end it
+    GUESS = auto()
+
+
+class Depth(IntEnum):
+    """How near to the root a cause lies. What holds a thread is deeper than what it holds."""
+
+    FAILURE = auto()  # it has raised, or crashed
+    HALT = auto()  # it cannot run
+    ORIGIN = auto()  # how it came to wait, where the wait itself would mislead
+    GIL = auto()
+    OWN_WAIT = auto()
+    EXIT = auto()  # it keeps a finished program alive
+    FUTILITY = auto()  # nothing is left that could end its wait or loop
+    HOLDING = auto()  # it keeps something from others
+    ABSENCE = auto()  # no more is known than that others wait for it
+
+
+class Stage(IntEnum):
+    """The passes over all of a job's causes together."""
+
+    COMPARISON = auto()  # with the ranks that have no part in them
+    ADVICE = auto()
+    REMAINDER = auto()  # the ends that no rule explains
+    LIVENESS = auto()  # the engine's own: a cause is a hang only if its culprits are stuck
+    MESSAGES = auto()  # the engine's too: those that speak for themselves
+    LOG = auto()
+    # These give the last word: whatever else was found is only a result.
+    DEVICE_FAULT = auto()
+    DEVICE_ACTIVITY = auto()
+    LAST_RESORT = auto()  # what any log or stack shows, where no cause was found
+
+
+class Inquiry(NamedTuple):
+    job: Job
+    graph: WaitGraph
+    causes: list[Cause]
+    unexplained: list[Node]
+
+
+@dataclass(frozen=True)
+class Rule(Generic[Answer]):
+    level: int  # a Clue, Depth or Stage
+    apply: Callable[..., Answer | None]
+    about: Any = object  # the kinds of node to which it applies
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    """One library's rules. Each takes a thread, unless its comment says otherwise."""
+
+    waits: Sequence[Rule[Wait]] = ()
+    joint_waits: Sequence[Callable[[Job], Mapping[Node, Wait]]] = ()  # that need a view of all
+    calls: Sequence[Rule[Call]] = ()  # the operation between ranks that it is in
+    may_hide_a_call: Sequence[Callable[[ThreadNode], bool]] = ()  # only a native stack could say
+    activities: Sequence[Callable[[ThreadNode], str | None]] = ()  # words for what it does
+    titles: Sequence[Callable[[ThreadNode], str | None]] = ()  # what to call a main thread
+    motions: Sequence[Callable[[ThreadNode], Motion | None]] = ()  # where its samples mislead
+    serves: Sequence[Callable[[ThreadNode], bool]] = ()  # it rests between requests
+    pending_work: Sequence[
+        Callable[[Job], Iterable[ThreadNode]]
+    ] = ()  # who must get on, besides the leads
+    spins_in_wait: Sequence[Callable[[ThreadNode], bool]] = ()
+    awaits_working_device: Sequence[Callable[[ThreadNode], bool]] = ()
+    needs_no_native_stack: Sequence[Callable[[ThreadNode], bool]] = ()
+    stand_ins: Sequence[Callable[[Process, Thread], Thread | None]] = ()  # for an idle main thread
+
+    foregone: Sequence[Rule[Iterable[Cause]]] = ()  # (job, graph): causes that moot others
+    causes: Sequence[Rule[Cause]] = ()  # (an end or a cycle, graph)
+    reviews: Sequence[Rule[list[Cause]]] = ()  # (inquiry): the causes as they should now stand
+
+    held_errors: Sequence[Callable[[Process], Iterable[str]]] = ()  # that a library has kept
+    peer_errors: Sequence[Pattern[str]] = ()  # what a rank raises when another fails it
+    log_patterns: Sequence[LogPattern] = ()
+    log_rules: Sequence[LogRule] = ()
+    error_patterns: Sequence[
+        LogPattern
+    ] = ()  # in a log, or in an exception that a live process holds
+
+
+def combine(runtimes: Sequence[Rules]) -> Rules:
+    parts = {
+        field.name: [part for runtime in runtimes for part in getattr(runtime, field.name)]
+        for field in fields(Rules)
+    }
+    return Rules(**parts)
+
+
+def by_level(rules: Iterable[Rule[Answer]]) -> list[list[Rule[Answer]]]:
+    ordered = sorted(rules, key=lambda rule: rule.level)
+    return [list(level) for _, level in groupby(ordered, lambda rule: rule.level)]
+
+
+def best_answer(
+    levels: Iterable[Sequence[Rule[Answer]]], doubt: Callable[[Answer], Any], *arguments: object
+) -> Answer | None:
+    for level in levels:
+        if answers := [found for rule in level if (found := rule.apply(*arguments)) is not None]:
+            return answers[0] if len(answers) == 1 else min(answers, key=doubt)
+    return None

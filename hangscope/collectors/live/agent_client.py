@@ -1,0 +1,24 @@
+"""What a capture may ask of someone inside the job, where there is one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Protocol
+
+from hangscope.collectors.spy_format import SpyThread
+from hangscope.model.capture import Operation
+from hangscope.plugins.torch.read import TorchWorld
+from hangscope.system.procfs import ThreadLook
+
+AGENT_FILE = "/_hangscope_agent.py"
+
+
+class AgentClient(Protocol):
+    def world(self, pid: int) -> TorchWorld | None:
+        """For a process whose memory cannot be read."""
+
+    def operations(self, pid: int) -> dict[str, list[Operation]]:
+        """Its latest collectives, by group name."""
+
+    def stacks(self, pid: int, threads: Mapping[int, ThreadLook]) -> list[SpyThread] | None:
+        """For a process that py-spy cannot read."""

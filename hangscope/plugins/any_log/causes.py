@@ -1,0 +1,210 @@
+"""What is left to say of files in which no rule has found a culprit."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from hangscope.analyzers import clocks, frameworks, wording
+from hangscope.analyzers.cause import Cause
+from hangscope.analyzers.job import Job
+from hangscope.analyzers.log_rules import quote
+from hangscope.analyzers.rules import Inquiry
+from hangscope.analyzers.thread import ThreadNode
+from hangscope.frameworks import WORKER_WAITS
+from hangscope.model.capture import LogEvent
+from hangscope.model.diagnosis import Status
+from hangscope.plugins.any_log.logs import TIMEOUT
+
+_FEW = 4  # ranks are odd only if they are at most one in this many, or one of three
+_EARLY_SECONDS = 30
+_ATTACH = "next time, run `hangscope attach PID` while it hangs"
+
+
+def review_files(inquiry: Inquiry) -> list[Cause] | None:
+    job, graph, causes, _ = inquiry
+    if not job.is_post_mortem or any(c.culprits or c.status == "failed" for c in causes):
+        return None
+    is_stalled = any(cause.status == "hang" for cause in causes)
+    # Where ranks say what they wait in, their last lines add nothing.
+    cause = _at_an_alarm(job) or (None if graph.meetings else _odd_rank(job, is_stalled))
+    if not (cause or causes):
+        cause = _in_native_wait(job) or _in_framework_wait(job)
+        cause = cause or _time_limit(job) or _in_plain_words(job) or _cancelled_in_silence(job)
+    return [cause] if cause else None
+
+
+def _at_an_alarm(job: Job) -> Cause | None:
+    if not (alarms := job.events("alarm")):
+        return None
+    seconds = alarms[0].fields.get("seconds")
+    limit = f"a watchdog's timeout of {seconds} s" if seconds else "a timeout"
+    shown = [main for main in job.main_threads if main.frames]
+    on_gpu = [main for main in shown if main.spins_in_wait]
+    stuck = shown if len(shown) == 1 and not on_gpu else []
+    summary = f"the job made no progress within {limit}"
+    if on_gpu or stuck:
+        doing = "waited for the GPU" if on_gpu else f"stood at {stuck[0].location}"
+        summary = f"{wording.subject(on_gpu or stuck)} {doing} when {limit} passed"
+    advice = "find out why this line does not return; `--stacks` shows the other threads"
+    return Cause(
+        "no-progress",
+        "possible",
+        stuck,
+        lambda *_: summary,
+        evidence=[quote(alarms[0])],
+        help=[advice if stuck else _ATTACH],
+    )
+
+
+def _in_native_wait(job: Job) -> Cause | None:
+    if not (waiting := [main for main in job.main_threads if main.spins_in_wait]):
+        return None
+    symbols = (frame.symbol for frame in waiting[0].record.native)
+    place = next((f"in {name}" for name in symbols if name.startswith("nccl")), "for the GPU")
+    return Cause(
+        "collective-stalled",
+        "possible",
+        [],
+        lambda *_: f"{wording.subject(waiting).waits} {place}, and no other rank's stack says why",
+        help=["pass the stacks of all ranks: one that stands elsewhere is the one to look at"],
+    )
+
+
+def _in_framework_wait(job: Job) -> Cause | None:
+    """The few stacks that there are show a wait for processes of which there are none."""
+    awaited = {_awaited(main) for main in job.main_threads if main.frames}
+    if len(awaited) != 1 or (what := awaited.pop()) is None:
+        return None
+    waiting = [main for main in job.main_threads if main.frames]
+    return Cause(
+        "no-progress",
+        "possible",
+        [],
+        lambda *_: f"{wording.subject(waiting).waits} {what}, and no other stack says why",
+        help=["pass the stacks of all the job's processes: look at one that stands elsewhere"],
+    )
+
+
+def _awaited(main: ThreadNode) -> str | None:
+    if main.motion.is_work:
+        return None
+    if found := frameworks.collective_in(main.frames):
+        return f"in {found[1]}"
+    return next((f"for {wait.reason}" for wait in WORKER_WAITS if main.is_in(wait.pattern)), None)
+
+
+def _odd_rank(job: Job, is_stalled: bool) -> Cause | None:
+    last = {main: e for main in job.main_threads for e in main.process.log if e.kind == "last"}
+    if len(last) < 3 or job.has_logged("finished", "folded"):
+        return None
+    found = _behind(last) or _silent_first(last) or _with_other_words(last)
+    is_stalled |= job.has_logged("stall") or clocks.is_long_silent(job)
+    # Rank 0 often logs more than the others.
+    if found is None or (not is_stalled and (not found[2] or found[0][0].rank == 0)):
+        return None
+    odd, how, _ = found
+    usual = next(event for main, event in last.items() if main not in odd)
+    status: Status = "hang" if is_stalled else "inconclusive"
+    return Cause(
+        "rank-absent",
+        "possible",
+        odd,
+        lambda who, _: f"{who} {how}",
+        evidence=[f"its last line, {quote(last[odd[0]])}", f"another's, {quote(usual)}"],
+        help=["see what its code does after that line"],
+        status=status,
+    )
+
+
+_Odd = tuple[list[ThreadNode], str, bool] | None  # who, how, and whether that is telling
+
+
+def _if_few(odd: Sequence[ThreadNode], among: int, how: str, *, is_telling: bool) -> _Odd:
+    return (list(odd), how, is_telling) if 0 < len(odd) <= max(1, among // _FEW) else None
+
+
+def _behind(last: dict[ThreadNode, LogEvent]) -> _Odd:
+    steps = {
+        main: (int(event.fields.get("epoch", 0)), int(event.fields["step"]))
+        for main, event in last.items()
+        if "step" in event.fields
+    }
+    if len(steps) < len(last):
+        return None
+    lowest, highest = min(steps.values()), max(steps.values())
+    odd = [main for main, step in steps.items() if step == lowest < highest]
+    reached = highest[1] if lowest[0] == highest[0] else f"epoch {highest[0]}"
+    how = f"stopped at step {lowest[1]}, and the others reached {reached}"
+    return _if_few(odd, len(last), how, is_telling=True)
+
+
+def _silent_first(last: dict[ThreadNode, LogEvent]) -> _Odd:
+    newest = max(last.values(), key=lambda event: event.fields.get("clock", ""))
+    gaps = {main: clocks.seconds_between(event, newest) or 0 for main, event in last.items()}
+    odd = [main for main, gap in gaps.items() if gap >= max(_EARLY_SECONDS, max(gaps.values()) / 2)]
+    how = f"fell silent {wording.duration(max(gaps.values()))} before the others"
+    return _if_few(odd, len(last), how, is_telling=True)
+
+
+def _with_other_words(last: dict[ThreadNode, LogEvent]) -> _Odd:
+    alike: dict[str, list[ThreadNode]] = defaultdict(list)
+    for main, event in last.items():
+        alike[event.shape].append(main)
+    odd = min(alike.values(), key=len) if len(alike) == 2 else []
+    return _if_few(odd, len(last), "last said something else than the others", is_telling=False)
+
+
+def _time_limit(job: Job) -> Cause | None:
+    if not (events := job.events("time limit")):
+        return None
+    is_hung = clocks.is_long_silent(job)
+    how = "long after its last step" if is_hung else "and no rank said that it waited"
+    return Cause(
+        "time-limit",
+        "likely" if is_hung else "possible",
+        [],
+        lambda *_: f"Slurm ended the job at its time limit, {how}",
+        evidence=[quote(events[0])],
+        help=["start it under `hangscope run`" if is_hung else "if it was advancing, raise --time"],
+        status="hang" if is_hung else "inconclusive",
+        fault="unknown" if is_hung else None,
+    )
+
+
+def _cancelled_in_silence(job: Job) -> Cause | None:
+    if not (events := job.events("cancelled")) or not clocks.is_long_silent(job):
+        return None
+    return Cause(
+        "no-progress",
+        "possible",
+        [],
+        lambda *_: "the job was cancelled long after its last step",
+        evidence=[quote(events[0])],
+        help=[_ATTACH],
+    )
+
+
+def _in_plain_words(job: Job) -> Cause | None:
+    """A wait that gave up is a fact. Whose fault it was, unknown words cannot say."""
+    raised = [event for event in job.events("traceback") if TIMEOUT.search(event.text)]
+    if not (said := raised or job.events("stall")):
+        return None
+    return Cause(
+        "no-progress",
+        "possible",
+        [],
+        lambda *_: "the log speaks of a timeout or a stall, in words that hangscope does not know",
+        evidence=[_quote_with_rank(event, job) for event in _distinct(said)[:3]],
+        help=[_ATTACH],
+        status="inconclusive" if job.has_logged("resumed") else "hang",
+    )
+
+
+def _distinct(events: Sequence[LogEvent]) -> list[LogEvent]:
+    return list({event.shape: event for event in reversed(events)}.values())[::-1]
+
+
+def _quote_with_rank(event: LogEvent, job: Job) -> str:
+    rank = next((p.rank for p, other in job.log if other is event and p), None)
+    return quote(event) if rank is None else f"rank {rank}, {quote(event)}"

@@ -1,0 +1,36 @@
+"""Timeouts of no particular library, and timers that dump the stacks of a program."""
+
+from __future__ import annotations
+
+import re
+
+from hangscope.analyzers.log_rules import LogRule, Weight
+from hangscope.log_patterns import LogPattern
+
+_PASSED = r"""(?<!['"`_])time[ds]?[ -]?out(?!['"`=_]| must| should)"""  # and not a setting's name
+TIMEOUT = re.compile(rf"(?i){_PASSED}|deadline[ _]exceeded")
+# Whatever library says so, a rank that gave up on these gave up on other ranks.
+_OTHERS = (
+    r"[nhrx]ccl|oneccl|deep_?ep|shmem|\bmpi|\buc[cx]|horovod|barrier|collective|rendezvous"
+    r"|all[_ -]?(reduce|gather|to[_ -]?all)|\b(for|from|remote|other|all) (ranks?|peers?)\b"
+)
+PEER_ERROR = re.compile(rf"(?is)^(?=.*{_PASSED})(?=.*({_OTHERS}))")
+
+PATTERNS = [
+    LogPattern("alarm", "+ Timeout +", r"\+{3} Timeout \+{3}", lines=1),  # pytest-timeout
+    LogPattern("alarm", "Failed: Timeout", r"Failed: Timeout (?:\(?>(?P<seconds>\d+))", lines=1),
+    LogPattern("alarm", "Timeout (", r"^Timeout \(\d+:\d\d:\d\d[\d.]*\)!", lines=1),  # faulthandler
+    LogPattern("kernel gave up", "DeepEP ", r"DeepEP [\w\s()-]{0,60}?timeout", lines=1),
+    LogPattern("kernel gave up", "SymmetricMemory::", r"rank \d+ failed to \w+ signal", lines=1),
+]
+LOG_RULES = [
+    LogRule(
+        "kernel gave up",
+        Weight.TIMEOUT,
+        "collective-stalled",
+        "hang",
+        "possible",
+        "a GPU kernel gave up waiting for other ranks",
+        "look for a rank that was busy elsewhere, as in compiling; if none was, check the fabric",
+    ),
+]

@@ -1,0 +1,68 @@
+"""Which thread runs an event loop, and what that loop is about."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+
+from hangscope import frames as known
+from hangscope.memory.frames import LiveFrame, closure_of
+from hangscope.memory.objects import Interpreter
+from hangscope.memory.reader import UNEXPECTED
+from hangscope.model.capture import Thread
+from hangscope.plugins.asyncio.read_awaits import Awaited, follow_future, functions_among
+from hangscope.plugins.asyncio.read_tasks import TaskObject, callbacks_of
+from hangscope.plugins.sample import ProcessSample
+
+_UVLOOP_WORDS = 48
+
+
+def thread_of(look: ProcessSample, loop: int) -> Thread | None:
+    """None for a loop that is not running."""
+    python = look.python
+    with contextlib.suppress(*UNEXPECTED):
+        if ident := python.follow(loop, "_thread_id"):
+            return look.threads.get(python.integer(ident) or 0)
+        words = python.memory.words(loop, _UVLOOP_WORDS)
+        return next((look.threads[word] for word in words if word in look.threads), None)
+    return None
+
+
+def main_tasks(
+    python: Interpreter, frames: Sequence[LiveFrame], tasks: Mapping[int, TaskObject]
+) -> list[int]:
+    """Those until whose end the loop runs."""
+    by_coroutine = {task.coroutine: address for address, task in tasks.items()}
+    start = known.loop_start([live.frame for live in frames])
+    for live in reversed(frames[: start or None][-4:]):
+        with contextlib.suppress(*UNEXPECTED):
+            is_asyncio = "/asyncio/" in live.frame.file
+            values = (
+                live.variables.values()
+                if is_asyncio
+                else live.stack[:4]
+                if live is frames[-1]
+                else ()
+            )
+            for value in values:
+                if value in tasks or value in by_coroutine:
+                    return [by_coroutine.get(value, value)]
+                if python.kind_of(value) == "_GatheringFuture":
+                    follow_future(python, value, found := Awaited())
+                    return found.tasks
+    return []
+
+
+def count_timers(python: Interpreter, loop: int) -> int | None:
+    """None for uvloop's, which are out of sight."""
+    with contextlib.suppress(*UNEXPECTED):
+        fields = python.attributes(loop)
+        cancelled = python.integer(fields["_timer_cancelled_count"]) or 0
+        return python.memory.word(fields["_scheduled"] + 16) - cancelled
+    return None
+
+
+def mirrors(python: Interpreter, task: int) -> list[int]:
+    """The futures that its end will set, as `run_coroutine_threadsafe` returns one."""
+    functions = functions_among(python, callbacks_of(python, task))
+    return [found for f in functions if (found := closure_of(python, f).get("destination"))]

@@ -1,0 +1,148 @@
+"""Finding a program's tasks in its memory. CPython 3.9 to 3.15.
+
+No debugger's table says where a task keeps its coroutine before 3.14, so that is found by type.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from hangscope import frames as known
+from hangscope.memory.frames import LiveFrame, thread_states
+from hangscope.memory.objects import Interpreter
+from hangscope.memory.reader import UNEXPECTED, Unreadable
+from hangscope.plugins.sample import ProcessSample
+
+_MOST_TASKS = 200_000
+_MOST_NEARBY = 2000
+_FIELDS = 24
+_LOOP, _CALLBACK, _CALLBACKS, _EXCEPTION = 2, 3, 5, 6  # the words of any future
+_LINKED_SINCE = 14  # each thread's state then heads a ring of its tasks
+_STATE_WORDS = 192
+_CONTAINERS = ("list", "tuple", "set")
+
+
+class TaskObject(NamedTuple):
+    address: int
+    name: int
+    loop: int
+    coroutine: int
+    awaited: int  # a future; 0 while it runs, is ready to, or has ended
+    exception: int
+    context: int
+
+
+def callbacks_of(python: Interpreter, future: int) -> list[int]:
+    """A future that is done has none left."""
+    words = python.memory.words(future, _CALLBACKS + 1)
+    more = python.elements(words[_CALLBACKS]) if words[_CALLBACKS] else ()
+    first = [words[_CALLBACK]] if words[_CALLBACK] else []
+    return [*first, *(callback for pair in more for callback in python.elements(pair)[:1])]
+
+
+def has_failed(python: Interpreter, future: int) -> bool:
+    return bool(python.memory.word(future + 8 * _EXCEPTION))
+
+
+class TaskFinder:
+    def __init__(self, python: Interpreter) -> None:
+        self._python = python
+        self._coroutine_at: dict[int, int] = {}  # by type
+        self._heads: dict[int, int] = {}  # by thread state
+
+    def tasks(self, look: ProcessSample) -> dict[int, TaskObject]:
+        found = {}
+        for address in self._addresses(look):
+            with contextlib.suppress(Unreadable):
+                found[address] = self.read(address)
+        return found
+
+    def read(self, address: int) -> TaskObject:
+        """Raises Unreadable for what is no task."""
+        python, kind = self._python, self._python.memory.word(address + 8)
+        if (at := self._coroutine_at.get(kind)) is None:
+            kinds = map(python.kind_of, python.memory.words(address, _FIELDS))
+            places = (
+                i for i, name in enumerate(kinds) if i > _EXCEPTION and name.endswith("coroutine")
+            )
+            if (at := next(places, None)) is None or "Task" not in python.type_name(address):
+                raise Unreadable
+            self._coroutine_at[kind] = at
+        words = python.memory.words(address, at + 3)
+        return TaskObject(
+            address,
+            words[at + 1],
+            words[_LOOP],
+            words[at],
+            words[at - 1],
+            words[_EXCEPTION],
+            words[at + 2],
+        )
+
+    def name(self, task: TaskObject) -> str:
+        """Since 3.12 it is a number until someone asks for it."""
+        number = self._python.integer(task.name)
+        return f"Task-{number}" if number is not None else self._python.string(task.name) or "task"
+
+    def _addresses(self, look: ProcessSample) -> Iterator[int]:
+        python = self._python
+        with contextlib.suppress(*UNEXPECTED):
+            if not (module := python.module("asyncio.tasks")):
+                return
+            registry = module.get("_scheduled_tasks") or module["_all_tasks"]
+            for reference in python.members(python.attributes(registry)["data"])[:_MOST_TASKS]:
+                yield from python.memory.words_or_none(reference + 16, 1)
+            if python.minor >= _LINKED_SINCE:
+                size = python.memory.word(module["Task"] + 32)
+                for state in thread_states(python, list(look.threads)).values():
+                    yield from self._ring(state, size - 16)
+
+    def _ring(self, state: int, link_at: int) -> Iterator[int]:
+        memory = self._python.memory
+        for index, link in enumerate(
+            () if state in self._heads else memory.words(state, _STATE_WORDS)
+        ):
+            is_head = memory.words_or_none(link, 2)[1:] == (state + 8 * index,)
+            if is_head and "Task" in self._python.kind_of(link - link_at):
+                self._heads[state] = state + 8 * index
+        if head := self._heads.get(state):
+            link, seen = memory.word(head), {head}
+            while (
+                link not in seen
+                and len(seen) < _MOST_TASKS
+                and (more := memory.words_or_none(link, 1))
+            ):
+                seen.add(link)
+                yield link - link_at
+                link = more[0]
+
+    def failed_near(self, stacks: Iterable[list[LiveFrame]]) -> Iterator[TaskObject]:
+        """Since 3.14 a task that ends leaves the ring, and only the user's references remain."""
+        python = self._python
+        if python.minor < _LINKED_SINCE:
+            return
+        layer: list[int] = []
+        for live in (live for frames in stacks for live in frames):
+            with contextlib.suppress(Unreadable):
+                if not known.is_library(live.frame.file):
+                    layer += [*live.variables.values(), *live.globals.values()]
+        seen: set[int] = set()
+        for _ in range(4):
+            layer, inner = [a for a in dict.fromkeys(layer) if a not in seen][:_MOST_NEARBY], []
+            seen.update(layer)
+            for address in layer:
+                with contextlib.suppress(Unreadable):
+                    if (
+                        "Task" in (kind := python.type_name(address))
+                        and (task := self.read(address)).exception
+                    ):
+                        yield task
+                    elif kind in _CONTAINERS:
+                        inner += python.members(address)[:64]
+                    elif kind == "dict":
+                        inner += (value for _, value in python.items(address)[:64])
+                    elif kind not in ("module", "type", "function"):
+                        inner += python.attributes(address).values()
+            layer = inner

@@ -1,0 +1,111 @@
+"""All the waiting ends at ranks whose host did not answer, or runs no such program."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from hangscope import hostnames
+from hangscope.analyzers import hosts
+from hangscope.analyzers.cause import Cause
+from hangscope.analyzers.graph import MissingRank, WaitGraph
+from hangscope.analyzers.job import Job
+from hangscope.analyzers.wording import Subject, duration
+from hangscope.model.capture import Host
+
+_SLOW_START_SECONDS = 120.0
+
+
+def explain_unseen_hosts(job: Job, graph: WaitGraph) -> Iterator[Cause]:
+    if cause := _unseen(job, graph):
+        yield replace(cause, covers=graph.nodes)
+
+
+def _unseen(job: Job, graph: WaitGraph) -> Cause | None:
+    """While anything that was seen holds the others up, the unseen ranks may be its victims."""
+    if job.is_post_mortem or not (missing := hosts.missing_hosts(job)):
+        return None
+    ends = graph.ends()
+    awaited = [end for end in ends if isinstance(end, MissingRank) and not end.has_exited]
+    if not awaited or len(awaited) < len(ends) or next(graph.cycles(), None):
+        return None
+    meetings = graph.meetings
+    is_starting = all(meeting.call.is_rendezvous for meeting in meetings)
+    names = Subject(hostnames.fold((host.name for host in missing), 24), len(missing) > 1)
+    if all(host.failure == "ended" for host in missing):
+        return _ended(awaited, missing, names, is_starting=is_starting)
+    if missing[0].failure:
+        return _silent(job, awaited, missing, names, is_starting=is_starting)
+    age = max(process.age for process in job.ranks.values())
+    young = f"the others began {duration(age)} ago; a host that is slow to start looks the same"
+    runs = f"{names} {names.verb('runs', 'run')} no such program"
+    return Cause(
+        "rendezvous-incomplete" if is_starting else "rank-exited",
+        "likely",
+        awaited,
+        lambda culprits, waiting: f"{waiting.waits} for {culprits}, and {runs}",
+        evidence=[young] if is_starting and age < _SLOW_START_SECONDS else [],
+        help=[
+            f"start the same command on {names}; if it was started, see the end of its log"
+            if is_starting
+            else f"see the end of the log on {names}; `dmesg` shows an out-of-memory kill"
+        ],
+    )
+
+
+def _ended(
+    awaited: list[MissingRank], missing: Sequence[Host], names: Subject, *, is_starting: bool
+) -> Cause:
+    """The cluster itself says what became of them."""
+    fates = {host.fate for host in missing}
+    fate = missing[0].fate if len(fates) == 1 else "no longer run"
+    if names.is_plural:
+        fate = re.sub("^was", "were", re.sub("^has", "have", fate))
+    is_taken = all(re.search("preempted|shut down|Evicted|Shutdown|Preempt", f) for f in fates)
+    advice = f"see the end of the log of {names}"
+    if "OOMKilled" in fate:
+        advice = f"raise the memory limit of {names}, or use less memory there"
+    elif "not started" in fate:
+        advice = f"see why {names} cannot start; the gap below says how"
+    elif is_taken:
+        advice = "restart the job from its last checkpoint"
+    return Cause(
+        "rendezvous-incomplete" if is_starting else "rank-exited",
+        "likely",
+        awaited,
+        lambda culprits, waiting: f"{waiting.waits} for {culprits}, and {names} {fate}",
+        help=[advice],
+        fault="environment" if is_taken else None,
+    )
+
+
+def _silent(
+    job: Job,
+    awaited: list[MissingRank],
+    missing: Sequence[Host],
+    names: Subject,
+    *,
+    is_starting: bool,
+) -> Cause:
+    """A host that merely refused us says nothing of its ranks. One that is down does."""
+    is_down = all(host.failure != "refused" for host in missing)
+    unanswered = hosts.silent_strangers(job)
+    state = "did not answer" if is_down else "could not be captured"
+    evidence = [f"TCP data to {unanswered[0]} goes unacknowledged"] if unanswered else []
+    evidence.append("every rank that was seen is waiting")
+    return Cause(
+        "rendezvous-incomplete" if is_starting else "rank-absent",
+        "likely" if is_down and unanswered else "possible",
+        awaited,
+        lambda culprits, waiting: f"{waiting.waits} for {culprits}, and {names} {state}",
+        evidence=evidence,
+        help=[
+            f"check that {names.is_} up and on the network; if not, restart the job elsewhere"
+            if is_down
+            else "close the gap below, and attach again"
+        ],
+        status="hang" if is_down or unanswered else "inconclusive",
+        fault="host" if is_down else None,
+        bad_hosts=[host.name for host in missing if is_down and not host.fate],
+    )

@@ -1,0 +1,19 @@
+"""This plug-in's rules."""
+
+from __future__ import annotations
+
+from hangscope.analyzers.graph import Cycle
+from hangscope.analyzers.rules import Clue, Depth, Rule, Rules
+from hangscope.analyzers.thread import ThreadNode
+from hangscope.plugins.files import causes, locks
+
+RULES = Rules(
+    waits=[Rule(Clue.LOCK, locks.file_lock_wait)],
+    causes=[
+        Rule(Depth.OWN_WAIT, locks.explain_foreign_lock, ThreadNode),
+        Rule(Depth.OWN_WAIT, locks.explain_lock_cycle, Cycle),
+        Rule(Depth.OWN_WAIT, causes.explain_terminal, ThreadNode),
+        Rule(Depth.OWN_WAIT, causes.explain_filesystem, ThreadNode),
+        Rule(Depth.HOLDING, locks.explain_stuck_lock_holder, ThreadNode),
+    ],
+)

@@ -1,0 +1,159 @@
+"""A cause's fix, in the terms of the framework that the job uses."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from hangscope.analyzers import alignment, control_flow, frameworks, wording
+from hangscope.analyzers.call import Call
+from hangscope.analyzers.cause import Cause
+from hangscope.analyzers.graph import Meeting, WaitGraph
+from hangscope.analyzers.rules import Inquiry
+from hangscope.analyzers.thread import ThreadNode
+from hangscope.frameworks.framework import Collective, Mistake
+from hangscope.model.capture import Frame
+from hangscope.model.diagnosis import Location
+
+_MISTAKES = {"uneven-work": Mistake.UNEVEN_STEPS, "fork-inherited-lock": Mistake.FORKED}
+_AFTER_RESTART = {
+    "collective-mismatch": "if they part over resuming after the restart, let rank 0 decide",
+    "uneven-work": "after a restart all must resume at one step: have rank 0 broadcast it",
+    "file-lock": "a rank that is killed leaves its lock files behind: remove them at each restart",
+    "rendezvous-incomplete": (
+        "torchrun's store keeps the last attempt's keys: set TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1, "
+        "and use `--rdzv-backend=c10d`, since the static rendezvous ignores it"
+    ),
+}
+
+
+class _Caller(NamedTuple):
+    """One side of a mismatch, in a call of a framework's."""
+
+    thread: ThreadNode
+    collective: Collective
+    name: str
+    condition: Location | None
+
+
+def advise(inquiry: Inquiry) -> list[Cause]:
+    return [_in_framework_terms(cause, inquiry.graph) for cause in inquiry.causes]
+
+
+def _in_framework_terms(cause: Cause, graph: WaitGraph) -> Cause:
+    culprits = [suspect for suspect in cause.culprits if isinstance(suspect, ThreadNode)]
+    if not culprits or cause.status == "slow":
+        return cause
+    sides = _sides(culprits, graph)
+    frames = list(_frames_around([culprits[0], *sides]))
+    if cause.code == "collective-mismatch" and len(sides) > 1:
+        _reword_mismatch(cause, sides, frames)
+    elif cause.code == "collective-cycle":
+        transfers = [call.is_point_to_point for call in sides.values()]
+        mistake = Mistake.CROSSED_TRANSFERS if all(transfers) else Mistake.STRAY_COLLECTIVE
+        if any(transfers) and (fix := frameworks.fix_for(mistake, frames)):
+            cause.help = [fix]
+    elif cause.code in _MISTAKES and (fix := frameworks.fix_for(_MISTAKES[cause.code], frames)):
+        cause.help = [fix]
+    _mention_restart(cause, culprits[0])
+    return cause
+
+
+def _sides(culprits: Sequence[ThreadNode], graph: WaitGraph) -> dict[ThreadNode, Call]:
+    """One member of each operation that the culprits are in or hold up, the culprits' first."""
+    sides: dict[object, tuple[ThreadNode, Call]] = {}
+    for thread in culprits:
+        for node in graph.targets(thread):
+            if isinstance(node, Meeting):
+                sides.setdefault((node, alignment.path(thread)), (thread, node.calls[thread]))
+    blamed = set(culprits)
+    for node in (*graph.waiters.get(culprits[0], ()), *graph.targets(culprits[0])):
+        if isinstance(node, Meeting):
+            others = ((thread, call) for thread, call in node.calls.items() if thread not in blamed)
+            if other := next(others, None):
+                sides.setdefault((node, alignment.path(other[0])), other)
+    return dict(sides.values())
+
+
+def _frames_around(threads: Sequence[ThreadNode]) -> Iterator[Frame]:
+    """A launcher tells of its framework too, where no rank happens to be inside that."""
+    for thread in threads:
+        yield from thread.frames
+    for process in threads[0].job.ancestors(threads[0].process):
+        yield from threads[0].job.main(process).frames
+
+
+def _reword_mismatch(
+    cause: Cause, sides: Mapping[ThreadNode, Call], frames: Sequence[Frame]
+) -> None:
+    first, second = list(sides)[:2]
+    pairs = [(first, second), (second, first)]
+    conditions = {a: control_flow.own_condition(_caller(a), _caller(other)) for a, other in pairs}
+    guarded = [thread for thread, condition in conditions.items() if condition]
+    suspects = [
+        _Caller(thread, *found, condition)
+        for thread, condition in conditions.items()
+        if (found := frameworks.collective_in(thread.frames))
+    ]
+    mistake = _shared_mistake(sides, pairs, guarded)
+    is_one_routine = len(suspects) == 2 and suspects[0].name == suspects[1].name and not guarded
+    if is_one_routine and frameworks.fix_for(Mistake.OUT_OF_STEP, frames):
+        mistake = Mistake.OUT_OF_STEP
+    # A call that is under no condition is not the mistake where the other side's is.
+    likely = [suspect for suspect in suspects if suspect.condition or not guarded]
+    suspect = max(likely, key=lambda s: s.collective.weight, default=None)
+    fixes = [fix] if mistake and (fix := frameworks.fix_for(mistake, frames)) else []
+    if suspect and (not fixes or suspect.collective.weight or suspect.collective.fix):
+        fixes.append(_call_it_everywhere(suspect))
+    cause.help = fixes or cause.help
+    if suspect and suspect.collective.weight == 1:
+        cause.shown = suspect.thread
+    elif len(guarded) == 1:
+        cause.shown = guarded[0]
+    # Where a line does not name the call that it is stuck in, the report has to.
+    cause.evidence += [
+        f"{wording.subject([s.thread.job.main(s.thread.process)]).is_} in {s.name}"
+        for s in suspects
+        if s.thread.location and _word(s.name) not in (s.thread.location.text or "")
+    ]
+
+
+def _caller(thread: ThreadNode) -> ThreadNode:
+    """A framework's background thread stands where its rank does."""
+    return thread if thread.user_frames else thread.job.main(thread.process)
+
+
+def _word(name: str) -> str:
+    return name.strip("`()").rpartition(".")[2]
+
+
+def _shared_mistake(
+    sides: Mapping[ThreadNode, Call],
+    pairs: Sequence[tuple[ThreadNode, ThreadNode]],
+    guarded: Sequence[ThreadNode],
+) -> Mistake | None:
+    if any(sides[thread].label.startswith("DDP b") for thread in guarded):
+        return Mistake.LONE_FORWARD
+    if guarded:
+        return None
+    first, second = pairs[0]
+    if [sides[first].label, sides[second].label].count("DDP all_reduce") == 1:
+        # A rank that is deeper in the user's code is in a callback, and has skipped nothing.
+        is_level = len(first.user_frames) == len(second.user_frames)
+        return Mistake.UNUSED_PARAMETER if is_level else None
+    return Mistake.DIVERGED if alignment.path(first) == alignment.path(second) else None
+
+
+def _call_it_everywhere(suspect: _Caller) -> str:
+    collective = suspect.collective
+    how = f", so move it out of the `if` at {suspect.condition}" if suspect.condition else " alike"
+    hint = f"; {collective.hint}" if collective.hint else ""
+    return collective.fix or f"every rank must call {suspect.name}{how}{hint}"
+
+
+def _mention_restart(cause: Cause, thread: ThreadNode) -> None:
+    count = thread.process.environment.get("TORCHELASTIC_RESTART_COUNT", "0")
+    if count.isdecimal() and count != "0" and cause.code in _AFTER_RESTART:
+        times = "once" if count == "1" else f"{count} times"
+        cause.evidence.append(f"torchrun has restarted this job {times}")
+        cause.help.append(_AFTER_RESTART[cause.code])

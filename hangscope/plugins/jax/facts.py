@@ -1,0 +1,33 @@
+"""What is saved of a JAX process and its threads."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from hangscope.model.capture import FileLock, Record
+from hangscope.model.facts import FactKind
+from hangscope.model.ranks import RankSet
+
+
+class XlaWait(Record):
+    """A wait in JAX's native code: at the coordination service, or anywhere else in XLA."""
+
+    kind: Literal["barrier", "key", "runtime"]
+    name: str = ""
+    members: RankSet = RankSet()  # of a barrier that is not for all processes
+
+
+class Accelerator(Record):
+    """What a process's framework has made of its devices."""
+
+    backends: list[str] = []  # those that JAX has started
+    backend_errors: list[str] = []  # why it could not start others
+    wanted_gpus: list[int] = []  # the indices, among the visible GPUs, that JAX was told to use
+    is_tpu_host: bool = False
+    tpu_holder: FileLock | None = None  # another process's hold on the TPU, or a leftover lock file
+    replicas: int = 0  # how many threads torch_xla has started, one for each device
+    has_group_per_thread: bool = False  # torch.distributed is patched for such threads
+
+
+XLA_WAIT = FactKind("xla_wait", XlaWait)
+ACCELERATOR = FactKind("accelerator", Accelerator)

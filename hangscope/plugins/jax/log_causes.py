@@ -1,0 +1,198 @@
+"""What JAX's coordination service and XLA's rendezvous say in the log of a job that has ended."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from hangscope.analyzers import wording
+from hangscope.analyzers.cause import Cause
+from hangscope.analyzers.graph import rank_node
+from hangscope.analyzers.job import Job
+from hangscope.analyzers.remarks import Remark, Remarks, remarks_of
+from hangscope.analyzers.rules import Inquiry
+from hangscope.analyzers.thread import ThreadNode
+from hangscope.analyzers.wording import Suspect
+from hangscope.model.ranks import MAX_RANK, RankSet
+from hangscope.plugins.jax.logs import JAX_GAVE_UP
+
+_TASK = re.compile(r"(?:task:|(?<!\S))(\d{1,7})\b")
+_JOINING = re.compile(r"PjRT_Client_Connect|\[Init\]")
+_TOPOLOGY_KEY = re.compile(r"local_topology/(?:\w+/)?(\d{1,7})$")
+_START_ALL = "start num_processes processes, all with process 0's host as coordinator_address"
+_ITS_LOG = "see the end of that process's own log for what it was doing"
+
+
+def _explain_coordination(job: Job, remarks: Remarks) -> Cause | None:
+    """The later messages of a failing job follow from the earlier, so the order matters."""
+    if silent := remarks["jax silent"]:
+        return _silent(job, silent)
+    barriers = remarks["jax barrier"]
+    if own := [remark for remark in barriers if not _is_shutdown(remark)]:
+        return _barrier(job, own, remarks)
+    if keys := remarks["jax key"]:
+        return _key(job, keys)
+    if barriers:
+        return _barrier(job, barriers, remarks)
+    if unmet := remarks["jax unreachable"]:
+        return Cause(
+            "rendezvous-incomplete",
+            "likely",
+            [],
+            lambda *_: "jax.distributed.initialize gave up before all processes had met",
+            evidence=[unmet[0].cite("a process could not register with the coordinator")],
+            help=[_START_ALL],
+        )
+    return None
+
+
+def _is_shutdown(remark: Remark) -> bool:
+    return remark.fields["name"].startswith("Shutdown")
+
+
+def _parties(job: Job, ranks: RankSet) -> list[Suspect]:
+    return [rank_node(job, rank) for rank in ranks]
+
+
+def _tasks(remarks: Sequence[Remark]) -> RankSet:
+    numbers = (int(n) for remark in remarks for n in _TASK.findall(remark.fields["tasks"]))
+    return RankSet(number for number in numbers if number < MAX_RANK)
+
+
+def _silent(job: Job, silent: Sequence[Remark]) -> Cause:
+    return Cause(
+        "rank-exited",
+        "likely",
+        _parties(job, _tasks(silent)),
+        lambda culprits, _: f"{culprits} stopped sending heartbeats to JAX's coordinator",
+        evidence=[silent[0].cite("the coordinator then ended the other processes")],
+        help=["see the end of its own log; `dmesg` on its host shows an out-of-memory kill"],
+        status="failed",
+    )
+
+
+def _barrier(job: Job, timeouts: Sequence[Remark], remarks: Remarks) -> Cause:
+    def counted(name: str) -> Remark | None:
+        return next((r for r in remarks["jax reached"] if r.fields["name"] == name), None)
+
+    def reached(timeout: Remark) -> int:
+        count = counted(timeout.fields["name"])
+        return (count.number("reached") if count else None) or 0
+
+    first = max(timeouts, key=reached)
+    name, count = first.fields["name"], counted(first.fields["name"])
+    late = _tasks([remark for remark in remarks["jax late"] if remark.fields["name"] == name])
+    label = "the shutdown barrier" if _is_shutdown(first) else f"barrier {name.partition('::')[0]}"
+    size = (count.number("size") if count else None) or 0
+    tally = f"{reached(first)} of {size} processes had come" if size else "it timed out"
+    evidence = [first.cite(tally)]
+    if size - reached(first) > len(late) > 0:
+        evidence.append("the message names only some of those that had not")
+    code, advice, culprits = "rank-absent", _ITS_LOG, _parties(job, late)
+    is_few = bool(late) and (2 * reached(first) >= size if size else len(late) == 1)
+    if _JOINING.search(name):
+        code, label, advice = "rendezvous-incomplete", "jax.distributed.initialize", _START_ALL
+        is_few = bool(late)
+    elif count and 2 * reached(first) < size and (early := count.number("first")) is not None:
+        return _alone(job, min(early, MAX_RANK - 1), label, _is_shutdown(first), evidence)
+    elif others := [t for t in timeouts if t.fields["name"] != name and reached(t) == len(late)]:
+        code, advice = "collective-mismatch", "give the barrier the same name on every process"
+        evidence.append(others[0].cite(f"as many waited in {others[0].fields['name']}"))
+    who = wording.subject(culprits) if late else "some processes"
+    return Cause(
+        code,
+        "likely" if is_few else "possible",
+        culprits,
+        lambda *_: f"{who} did not reach {label} in time",
+        evidence=evidence,
+        help=[advice],
+    )
+
+
+def _alone(job: Job, rank: int, label: str, is_shutdown: bool, evidence: list[str]) -> Cause:
+    """Those that a message names as late are then the many, and went on as they should."""
+    culprits = _parties(job, RankSet.of(rank))
+    if not is_shutdown:
+        return Cause(
+            "collective-mismatch",
+            "possible",
+            culprits,
+            lambda who, _: f"{who} waited in {label}, which most processes did not enter",
+            evidence=evidence,
+            help=["every process must reach each barrier, and make each Orbax save"],
+        )
+    errors = [
+        f"{process.name}: {process.exception}: {process.exception_message}"
+        for process in job.capture.processes
+        if process.exception and not JAX_GAVE_UP.search(process.exception_message)
+    ]
+    return Cause(
+        "rank-exited",
+        "likely",
+        culprits,
+        lambda who, _: f"{who} ended its program while most processes went on",
+        evidence=[*evidence, *errors[:1]],
+        help=["fix that error" if errors else "see its own log for an error, or for fewer steps"],
+        status="failed",
+    )
+
+
+def _key(job: Job, timeouts: Sequence[Remark]) -> Cause:
+    """Each process publishes its devices under a key that ends in its number."""
+    found = (_TOPOLOGY_KEY.search(remark.fields["name"]) for remark in timeouts)
+    late = RankSet(min(int(match[1]), MAX_RANK - 1) for match in found if match)
+    name = timeouts[0].fields["name"]
+    return Cause(
+        "rank-absent",
+        "likely" if late else "possible",
+        _parties(job, late),
+        lambda who, _: (
+            f"{who} did not start JAX's backend, and the others gave up"
+            if late
+            else "a process gave up waiting for another, and the log does not say which"
+        ),
+        evidence=[timeouts[0].cite(f"nobody set the key {name[:80]}")],
+        help=[_ITS_LOG if late else "every process must run the same computations, in one order"],
+    )
+
+
+def _explain_xla_rendezvous(remarks: Remarks) -> Cause | None:
+    """It is among one process's device threads. XLA takes back a warning that was early."""
+    stuck = remarks["xla gave up"] or remarks["xla stuck"][len(remarks["xla unstuck"]) :]
+    if not stuck:
+        return None
+    last = stuck[-1]
+    name = last.fields.get("name", "a rendezvous").partition(";")[0][:60]
+    summary = "a device's thread did not reach a collective, and its process's others waited"
+    advice = "look for a host callback that blocks, and for threads that launch in different orders"
+    if last.fields.get("who") == "All":
+        summary = "a process's devices all reached a collective, and waited for other processes"
+        advice = (
+            "check that every process runs this computation, then the links with NCCL_DEBUG=INFO"
+        )
+    elif "who" not in last.fields:
+        summary = "XLA's device threads waited for each other, or for other processes"
+    return Cause(
+        "collective-stalled",
+        "possible",
+        [],
+        lambda *_: summary,
+        evidence=[last.cite(f"XLA had waited {last.fields['seconds']} s for {name}")],
+        help=[advice],
+        status="failed" if remarks["xla gave up"] else "hang",
+    )
+
+
+def review_log(inquiry: Inquiry) -> list[Cause] | None:
+    """JAX aborts every process in the end, so only an error of a rank's own says more."""
+    job, _, causes, _ = inquiry
+    remarks = remarks_of(job)
+    blamed = [suspect for cause in causes for suspect in cause.culprits]
+    crashes = (suspect.process.crash for suspect in blamed if isinstance(suspect, ThreadNode))
+    errors = [crash for crash in crashes if crash and crash.kind]
+    if not job.is_post_mortem or any(not JAX_GAVE_UP.search(error.message) for error in errors):
+        return None
+    told = _explain_coordination(job, remarks)
+    if not told and (remarks["xla gave up"] or not blamed):  # XLA ends one that waits too long
+        told = _explain_xla_rendezvous(remarks)
+    return [told] if told else None

@@ -1,0 +1,27 @@
+"""This plug-in's rules."""
+
+from __future__ import annotations
+
+from hangscope.analyzers.graph import Cycle, Meeting
+from hangscope.analyzers.rules import Clue, Depth, Rule, Rules, Stage
+from hangscope.analyzers.thread import ThreadNode
+from hangscope.plugins.jax import callbacks, calls, causes, log_causes, logs
+from hangscope.plugins.jax.facts import ACCELERATOR, Accelerator
+
+RULES = Rules(
+    waits=[Rule(Clue.LIBRARY, callbacks.callback_wait)],
+    calls=[Rule(Clue.LIBRARY, calls.jax_call)],
+    activities=[calls.activity],
+    needs_no_native_stack=[calls.is_plain_without_pause],
+    causes=[
+        Rule(Depth.ORIGIN, callbacks.explain_callback_cycle, Cycle),
+        Rule(Depth.HALT, causes.explain_raised, ThreadNode),
+        Rule(Depth.ORIGIN, causes.explain_compiling, ThreadNode),
+        Rule(Depth.OWN_WAIT, causes.explain_cycle, Cycle),
+        Rule(Depth.OWN_WAIT, causes.explain_full_meeting, Meeting),
+    ],
+    reviews=[Rule(Stage.LOG, log_causes.review_log)],
+    held_errors=[lambda process: process.fact(ACCELERATOR, Accelerator()).backend_errors],
+    peer_errors=[logs.JAX_GAVE_UP],
+    error_patterns=logs.PATTERNS,
+)

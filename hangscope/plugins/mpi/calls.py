@@ -1,0 +1,67 @@
+"""mpi4py's operations, in upper and lower case, as calls between ranks."""
+
+from __future__ import annotations
+
+from hangscope.analyzers.call import Call
+from hangscope.analyzers.cause import Cause
+from hangscope.analyzers.context import waiting_meeting
+from hangscope.analyzers.graph import Meeting, WaitGraph
+from hangscope.analyzers.thread import ThreadNode
+from hangscope.model.capture import Group
+from hangscope.plugins.mpi.facts import IS_FINALIZING, MPI_CALL, OPERATIONS
+
+
+def mpi_call(thread: ThreadNode) -> Call | None:
+    if (call := thread.record.fact(MPI_CALL)) is None:
+        return None
+    operation = OPERATIONS[call.method.lower()][0]
+    group = Group("MPI" if call.is_world else "unnamed", thread.job.world, "mpi4py", call.is_world)
+    return Call(call.method, operation, group, call.is_world, call.peer, call.tag)
+
+
+def is_spinning(thread: ThreadNode) -> bool:
+    return thread.record.fact(MPI_CALL) is not None or (
+        thread.is_main and thread.process.fact(IS_FINALIZING, False)
+    )
+
+
+def activity(thread: ThreadNode) -> str | None:
+    return "in MPI_Finalize" if thread.process.fact(IS_FINALIZING) else None
+
+
+def explain_full_meeting(meeting: Meeting, graph: WaitGraph) -> Cause | None:
+    if meeting.call.group.backend != "mpi4py":
+        return None
+    return Cause(
+        "collective-stalled",
+        "possible",
+        [],
+        lambda _, waiting: f"{waiting.is_} in {meeting.call.label}, which lacks nobody",
+        evidence=["MPI spins whether it waits or moves data, and does not count its calls"],
+        help=[
+            "if this lasts, check that all pass buffers of one size and type, and one communicator"
+        ],
+        status="inconclusive",
+        roots=[meeting],
+    )
+
+
+def explain_finalizing(thread: ThreadNode, graph: WaitGraph) -> Cause | None:
+    meeting = (
+        waiting_meeting(thread, graph)[0] if thread.process.fact(IS_FINALIZING, False) else None
+    )
+    if meeting is None:
+        return None
+    return Cause(
+        "rank-exited",
+        "likely",
+        [thread],
+        lambda culprits, waiting: (
+            f"{culprits.has} ended, and {waiting.waits} in {meeting.call.label}"
+        ),
+        evidence=[
+            "its Python is gone, and MPI_Finalize keeps its process; an error would be in its log"
+        ],
+        help=["start the program with `python -m mpi4py`, which aborts all ranks when one raises"],
+        fault="code",
+    )

@@ -1,0 +1,99 @@
+"""The mpi4py method in which a thread is, from its frame's evaluation stack. mpi4py 3 and 4."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+
+from hangscope.memory.frames import LiveFrame
+from hangscope.memory.objects import Interpreter
+from hangscope.memory.reader import Memory, Unreadable
+from hangscope.plugins.mpi.facts import MPI_CALL, OPERATIONS, MpiCall
+from hangscope.plugins.sample import ProcessSample
+
+_PREFIX = "mpi4py.MPI."
+_OF_CLASS = ("waitall", "waitany")  # called on `Request` itself
+
+
+def note_mpi_calls(look: ProcessSample) -> None:
+    world = look.python.module("mpi4py.MPI").get("COMM_WORLD")
+    for thread, frames in look.stacks if world else ():
+        with contextlib.suppress(Unreadable):
+            if not thread.task and not (thread.lock or thread.handoff):
+                thread.note(MPI_CALL, _call(look, frames[-1], world or 0))
+
+
+def _call(look: ProcessSample, live: LiveFrame, world: int) -> MpiCall | None:
+    """What lies above the stack's top is stale, so the line must name the method too."""
+    python, slots = look.python, live.stack
+    calls = {
+        node.func.attr: node
+        for node in look.calls_at(live.frame)
+        if isinstance(node.func, ast.Attribute)
+    }
+    for index, slot in enumerate(slots):
+        if (method := _method(python, slot)) is None or method[0] not in calls:
+            continue
+        name, owner = method
+        arguments = slots[index + 1 :]
+        owner, arguments = (
+            (owner, arguments) if owner else (arguments[0] if arguments else 0, arguments[1:])
+        )
+        if name.lower() not in OPERATIONS or not (
+            python.kind_of(owner).startswith(_PREFIX) or name.lower() in _OF_CLASS
+        ):
+            continue
+        call = MpiCall(name, owner == world or not python.kind_of(owner).endswith("comm"))
+        _, keyword, place = OPERATIONS[name.lower()]
+        if keyword and owner == world:
+            place += name[0].isupper() and name.lower() != "bcast" and keyword == "root"
+            peer = _argument(python, calls[name], arguments, keyword, place)
+            call.peer = 0 if peer is None and keyword == "root" else peer
+            call.tag = (
+                0
+                if keyword == "root"
+                else _argument(python, calls[name], arguments, "tag", place + 1) or 0
+            )
+        return call
+    return None
+
+
+def _method(python: Interpreter, slot: int) -> tuple[str, int] | None:
+    """Its name, and the object to which it is bound, if it is."""
+    memory, kind, owner = python.memory, python.kind_of(slot), 0
+    if kind == "method":
+        slot, owner = memory.words(slot + 16, 2)
+        kind = python.kind_of(slot)
+    if kind == "method_descriptor":
+        return python.string(memory.word(slot + 24)) or "", 0
+    if kind == "builtin_function_or_method":
+        owner = memory.word(slot + 24)
+    elif not kind.endswith("cython_function_or_method"):
+        return None
+    name = memory.read(memory.word(memory.word(slot + 16)), 32).partition(b"\0")[0]
+    return name.decode(errors="replace"), owner
+
+
+def _argument(
+    python: Interpreter, call: ast.Call, values: list[int], keyword: str, place: int
+) -> int | None:
+    """They lie on the stack in the order of the source. A wildcard is negative."""
+    keywords = [given.arg for given in call.keywords]
+    if None in keywords or any(isinstance(given, ast.Starred) for given in call.args):
+        return None
+    if keyword in keywords:
+        place = len(call.args) + keywords.index(keyword)
+    elif place >= len(call.args):
+        return None
+    number = python.integer(values[place]) if place < len(values) else None
+    return number if number is not None and number >= 0 else None
+
+
+def is_finalizing(memory: Memory) -> bool:
+    """mpi4py calls MPI_Finalize after Python has shut down, and that waits for all ranks."""
+    if not any(name.startswith("MPI.") for name in memory.libraries):
+        return False
+    with contextlib.suppress(Unreadable):
+        Interpreter(memory)
+        return False
+    return True

@@ -1,0 +1,16 @@
+"""This plug-in's rules."""
+
+from hangscope.analyzers.graph import Meeting
+from hangscope.analyzers.rules import Clue, Depth, Rule, Rules
+from hangscope.analyzers.thread import ThreadNode
+from hangscope.plugins.mpi import calls
+
+RULES = Rules(
+    calls=[Rule(Clue.LIBRARY, calls.mpi_call)],
+    activities=[calls.activity],
+    spins_in_wait=[calls.is_spinning],
+    causes=[
+        Rule(Depth.ORIGIN, calls.explain_full_meeting, Meeting),
+        Rule(Depth.HALT, calls.explain_finalizing, ThreadNode),
+    ],
+)

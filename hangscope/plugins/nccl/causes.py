@@ -1,0 +1,82 @@
+"""Ranks that NCCL's own counts set apart. Counts alone never make a culprit of a live rank."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from hangscope.analyzers import wording
+from hangscope.analyzers.cause import Cause
+from hangscope.analyzers.graph import rank_node
+from hangscope.analyzers.job import Job
+from hangscope.analyzers.log_rules import quote
+from hangscope.analyzers.rules import Inquiry
+from hangscope.analyzers.thread import ThreadNode
+from hangscope.model.capture import LogEvent
+from hangscope.model.ranks import MAX_RANK
+
+_SAME_CALLS = "every rank of a group must make the same collectives, in the same order"
+
+
+def review_counts(inquiry: Inquiry) -> list[Cause] | None:
+    job, _, causes, _ = inquiry
+    if any(cause.culprits or cause.status == "failed" for cause in causes):
+        return None
+    cause = _by_ras(job, bool(causes)) or _by_last_calls(job)
+    return [cause] if cause else None
+
+
+def _by_ras(job: Job, is_stalled: bool) -> Cause | None:
+    events = job.events("ras apart")
+    is_stalled |= job.is_post_mortem or all(main.spins_in_wait for main in job.main_threads)
+    if not (events and is_stalled):
+        return None
+    first = next((event for event in events if "size" in event.fields), events[0])
+    fields, is_behind = first.fields, int(first.fields["count"]) < int(first.fields["usual"])
+    alike = (e for e in events if "size" in e.fields and e.fields["count"] == fields["count"])
+    ranks = sorted({min(int(event.fields["member"]), MAX_RANK - 2) for event in alike})
+    culprits = [rank_node(job, rank) for rank in ranks if is_behind and job.is_post_mortem]
+    who = wording.subject(culprits) if culprits else f"pid {fields['pid']} on {fields['peer']}"
+    return Cause(
+        "rank-absent" if is_behind else "collective-mismatch",
+        "possible",
+        culprits,
+        lambda *_: (
+            f"{who}: {'fewer' if is_behind else 'more'} {fields['operation']} calls than the others"
+        ),
+        evidence=[
+            quote(first),
+            "one report cannot tell a rank that is stuck from one that is late",
+        ],
+        help=["see what that process does, with `hangscope attach PID` on its host"],
+    )
+
+
+def _by_last_calls(job: Job) -> Cause | None:
+    """From the lines of NCCL_DEBUG_SUBSYS=COLL, of communicators that all ranks are in."""
+    sides: dict[tuple[int, str], list[tuple[ThreadNode, LogEvent]]] = defaultdict(list)
+    for main in job.main_threads if job.is_post_mortem and not job.has_logged("finished") else ():
+        own = [e for e in main.process.log if e.kind == "issued"][-1:]
+        for event in own:
+            fields = event.fields
+            if fields["operation"] in ("Send", "Recv") or fields["members"] != str(len(job.world)):
+                return None
+            what = f"{fields['operation']} of {fields['elements']}"
+            sides[int(fields["number"][:15], 16), what].append((main, event))
+    if len(sides) != 2:
+        return None
+    (odd, few), (usual, many) = sorted(sides.items(), key=lambda side: (len(side[1]), side[0]))
+    is_behind, others = odd[0] < usual[0], wording.subject([main for main, _ in many])
+    named = few if len(few) < len(many) or is_behind else []
+    who = wording.subject([main for main, _ in few])
+    return Cause(
+        "rank-absent" if is_behind else "collective-mismatch",
+        "possible",
+        [main for main, _ in named],
+        lambda *_: (
+            f"{who} did not issue the {usual[1]} that {others} did last"
+            if is_behind
+            else f"{who} last issued {odd[1]}, and {others} {usual[1]}"
+        ),
+        evidence=[quote(few[0][1])],
+        help=["see the end of its own log for what it was doing" if is_behind else _SAME_CALLS],
+    )

@@ -1,0 +1,160 @@
+"""What NCCL itself prints, from 2.7 to 2.30."""
+
+from __future__ import annotations
+
+from hangscope.analyzers.log_rules import LogRule, Weight
+from hangscope.log_patterns import LogPattern
+
+_PEER = r"(?P<peer>[\w.:%-]{2,80}?)(?:<\d+>|(?=\s))"
+_CONNECT = rf"(?i:connect) to {_PEER} (?:failed :|returned)[\s\d(]*"
+_UNREACHABLE = "No route to host|Network is unreachable|Connection timed out|Software caused"
+_FLUSHED = r"(?:5\b|IBV_WC_WR_FLUSH_ERR)"  # what follows an error, on all other queues
+
+PATTERNS = [
+    *(
+        LogPattern("unreachable", needle, rf"{_CONNECT}(?P<error>{_UNREACHABLE})")
+        for needle in _UNREACHABLE.split("|")
+    ),
+    LogPattern("refused", "Connection refused", rf"{_CONNECT}Connection refused"),
+    LogPattern(
+        "refused, nameless",
+        "Connection refused",
+        r"socket\w+: connect returned Connection refused, exc",
+    ),
+    LogPattern(
+        "refused, nameless", "Connect: exceeded", r"socket\w+Connect: exceeded (retries|timeouts)"
+    ),
+    LogPattern(
+        "bad completion",
+        "Got completion",
+        rf"completion from peer {_PEER} with (?:error |status=)(?!\s*{_FLUSHED})(?P<error>\w+)",
+    ),
+    LogPattern(
+        "link down",
+        "async",
+        r"NET/IB : .{0,40}async (?:fatal )?event.{0,120}?:"
+        r" (?P<error>port error|.{0,30}(?:fatal|catastrophic).{0,10})",
+    ),
+    LogPattern(
+        "bad completion, nameless",
+        "Got completion",
+        rf"completion with error (?!\s*{_FLUSHED})(?P<error>\d+)",
+    ),
+    LogPattern(
+        "no route", "ibv_modify_qp failed", r"with (?:error|\d+) (?P<error>[A-Za-z\s]{1,40})", 1
+    ),
+    LogPattern("closed", "closed by remote peer", rf"Connection closed by remote peer {_PEER}"),
+    LogPattern("sizes differ", "collective mismatch error"),
+    LogPattern("sizes differ", "message truncated : receiving"),
+    LogPattern(
+        "communicator",
+        "Init COMPLETE",
+        r"rank (?P<member>\d+) n[rR]anks (?P<size>\d+)(?: nNodes \d+)?",
+        lines=1,
+    ),
+    LogPattern("address", "Bootstrap", r"Bootstrap : Using \S+?:(?P<peer>[\d.]+)<", lines=1),
+    LogPattern(
+        "issued",
+        ": opCount ",
+        r"(?P<operation>\w+): opCount (?P<number>[\da-f]+) sendbuff \S+ recvbuff \S+ count"
+        r" (?P<elements>\d+) datatype (?P<dtype>\d+).{0,60}?\[nranks=(?P<members>\d+)\]",
+        lines=1,
+    ),
+    LogPattern("finished", "Destroy COMPLETE", lines=1),
+]
+_INTERFACE = (
+    "check that NCCL_SOCKET_IFNAME names an interface that all hosts share, and the firewall"
+)
+_FABRIC = (
+    "if no rank had died, check both hosts' links with `ibstat`; "
+    "on RoCE, from NCCL 2.21, unset NCCL_IB_GID_INDEX"
+)
+_ENDED = "see whether the rank there had ended, in its own log; if not, check the firewall"
+LOG_RULES = [
+    LogRule(
+        "unreachable",
+        Weight.OVER_SUSPECTS,
+        "network-fault",
+        "failed",
+        "likely",
+        "NCCL could not connect to {peer}: {error}",
+        _INTERFACE,
+        "network",
+    ),
+    LogRule(
+        "bad completion",
+        Weight.OVER_SUSPECTS,
+        "network-fault",
+        "failed",
+        "likely",
+        "an InfiniBand transfer with {peer} failed, with status {error}",
+        _FABRIC,
+        "network",
+    ),
+    LogRule(
+        "bad completion, nameless",
+        Weight.OVER_SUSPECTS,
+        "network-fault",
+        "failed",
+        "possible",
+        "an InfiniBand transfer failed, with status {error}",
+        _FABRIC,
+        "network",
+    ),
+    LogRule(
+        "no route",
+        Weight.OVER_SUSPECTS,
+        "network-fault",
+        "failed",
+        "possible",
+        "an InfiniBand connection could not be set up: {error}",
+        _FABRIC,
+        "network",
+    ),
+    LogRule(
+        "link down",
+        Weight.OVER_NAMELESS,
+        "network-fault",
+        "failed",
+        "possible",
+        "an InfiniBand adapter reported: {error}",
+        _FABRIC,
+        "network",
+    ),
+    LogRule(
+        "refused",
+        Weight.OVER_SUSPECTS,
+        "network-fault",
+        "failed",
+        "possible",
+        "NCCL's connection to {peer} was refused",
+        _ENDED,
+    ),
+    LogRule(
+        "refused, nameless",
+        Weight.OVER_SUSPECTS,
+        "network-fault",
+        "failed",
+        "possible",
+        "NCCL's connection to a peer was refused, or never answered",
+        _ENDED,
+    ),
+    LogRule(
+        "closed",
+        Weight.FAILURE,
+        "rank-exited",
+        "failed",
+        "possible",
+        "a rank on {peer} closed its connections, as one does that has ended",
+        "see the end of the logs of the ranks there",
+    ),
+    LogRule(
+        "ras silent",
+        Weight.OVER_SUSPECTS,
+        "rank-absent",
+        "hang",
+        "likely",
+        "pid {pid} on {peer} does not answer NCCL's RAS service",
+        "see whether that process, or its host, is still there",
+    ),
+]

@@ -1,0 +1,53 @@
+"""A cell's source and number. Its frames name a file that is never written. IPython 8 and 9."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Container, Iterator
+from typing import NamedTuple
+
+from hangscope.memory.objects import Interpreter
+from hangscope.memory.reader import UNEXPECTED
+from hangscope.plugins.notebooks.facts import RUNNING
+from hangscope.plugins.sample import ProcessSample
+
+
+class Cell(NamedTuple):
+    file: str
+    name: str  # to show in its place
+    source: bytes
+
+
+def _numbers(python: Interpreter) -> dict[str, int]:
+    if not (shell := python.module("IPython.core.interactiveshell").get("InteractiveShell")):
+        return {}
+    numbers = python.follow(
+        (python.class_members(shell) or {})["_instance"], "compile", "_filename_map"
+    )
+    return (
+        {python.string(file) or "": python.integer(n) or 0 for file, n in python.items(numbers)}
+        if numbers
+        else {}
+    )
+
+
+def read_cells(python: Interpreter, known: Container[str]) -> Iterator[Cell]:
+    with contextlib.suppress(*UNEXPECTED):
+        numbers = {file: number for file, number in _numbers(python).items() if file not in known}
+        for key, entry in python.items(python.module("linecache")["cache"]) if numbers else ():
+            if (file := python.string(key) or "") in numbers:
+                lines = (
+                    python.string(line) or "\n"
+                    for line in python.elements(python.elements(entry)[2])
+                )
+                name = f"{file.rpartition('/')[0]}/In[{numbers[file]}]"
+                yield Cell(file, name, "".join(lines).encode(errors="replace"))
+
+
+def note_cells(look: ProcessSample) -> None:
+    for thread in look.threads_in(RUNNING):
+        numbers = _numbers(look.python)
+        number = next(
+            (numbers[frame.file] for frame in thread.frames if frame.file in numbers), None
+        )
+        thread.title = "a cell" if number is None else f"cell {number}"

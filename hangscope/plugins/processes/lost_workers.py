@@ -1,0 +1,148 @@
+"""Results that will never come, because whoever owed them has ended."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from hangscope.analyzers import context, idling, releasers, wording
+from hangscope.analyzers.cause import Cause
+from hangscope.analyzers.graph import WaitGraph
+from hangscope.analyzers.liveness import Kind
+from hangscope.analyzers.motion import Motion
+from hangscope.analyzers.thread import ThreadNode
+from hangscope.model.capture import Handoff
+from hangscope.plugins.processes.pools import POOL_RESULT, pool_workers
+
+_REPLACED_SECONDS = 0.1  # a pool's first workers all start within moments of each other
+_STANDARD_HANDOFFS = ("/queue.py", "/threading.py", "/futures/_base.py")
+_WATCH_WORKERS = "wait with a timeout and check that the worker is alive, or use concurrent.futures"
+
+
+def explain_dead_worker(thread: ThreadNode, graph: WaitGraph) -> Cause | None:
+    if thread.process.state != "zombie":
+        return None
+    waiters = [w for k in (Kind.MESSAGE, Kind.LOCK) for w in context.waiters_by(k, thread, graph)]
+    if not waiters or waiters[0].ends_soon:
+        return None
+    how, parent = wording.ended(thread.process.exit_status), wording.subject(waiters)
+    return Cause(
+        "worker-lost",
+        "likely",
+        [thread],
+        lambda culprits, _: f"{culprits} {how}, and {parent.waits} for a result",
+        help=[_WATCH_WORKERS],
+    )
+
+
+def explain_lost_result(thread: ThreadNode, graph: WaitGraph) -> Cause | None:
+    """The worker is gone without a trace in the process table, so the waiter stands for it."""
+    is_waiting = thread.motion is Motion.BLOCKED or (
+        thread.motion is Motion.POLLING and thread.innermost_loop
+    )
+    if not is_waiting or thread.ends_soon or idling.is_serving(thread):
+        return None
+    finders = {Kind.POOL: _lost_task, Kind.MESSAGE: _lost_sender}
+    kind = context.own_wait(thread, graph)
+    if (loss := finders[kind](thread) if kind in finders else _lost_thread(thread)) is None:
+        return None
+    return Cause(
+        "worker-lost",
+        "likely" if loss.is_sure else "possible",
+        [thread],
+        lambda culprits, _: f"{culprits.waits} for {loss.what} that has ended",
+        evidence=loss.evidence,
+        help=[loss.advice],
+        fault="code" if loss.what == "a thread" else None,
+        status="inconclusive" if _may_be_parked(thread) else "hang",
+    )
+
+
+def _may_be_parked(thread: ThreadNode) -> bool:
+    """A flag, or while others work an event, may be for a signal's handler to set."""
+    if thread.syscall == "sleep":
+        return True
+    is_event = thread.record.handoff is not None and thread.record.handoff.is_event
+    return is_event and any(
+        other.user_frames and other.motion.is_work for other in thread.relatives
+    )
+
+
+class _Loss(NamedTuple):
+    what: str
+    is_sure: bool
+    evidence: list[str]
+    advice: str
+
+
+def _lost_task(thread: ThreadNode) -> _Loss | None:
+    ages = sorted(worker.process.age for worker in pool_workers(thread))
+    was_replaced = bool(ages) and ages[-1] - ages[0] > _REPLACED_SECONDS
+    evidence = ["no worker of the pool has the task"]
+    evidence += ["the pool has replaced a worker; how that one died is not recorded"] * was_replaced
+    if thread.is_in(POOL_RESULT):
+        return _Loss(
+            "a pool worker",
+            was_replaced,
+            evidence,
+            "use ProcessPoolExecutor, which raises when a worker dies",
+        )
+    return _Loss("a pool worker", False, evidence, "find out why it ended, and wait with a timeout")
+
+
+def _lost_sender(thread: ThreadNode) -> _Loss | None:
+    children = [worker for worker in thread.process.ended_workers if worker.pid]
+    evidence = [f"{w.name} (pid {w.pid}) {wording.ended(w.exit_status)}" for w in children[:2]]
+    if not children and not any(
+        descriptor.kind == "pipe" for descriptor in thread.record.descriptors
+    ):
+        return None  # a socket may lead out of the job
+    return _Loss(
+        "a process",
+        bool(children),
+        evidence or ["no other process has the sending end"],
+        _WATCH_WORKERS,
+    )
+
+
+def _lost_thread(thread: ThreadNode) -> _Loss | None:
+    library, handoff = thread.stack.library, thread.record.handoff
+    if thread.record.task and not thread.process.ended_workers:
+        return None
+    if (lock := thread.record.lock) and lock.kind == "Semaphore":
+        handoff = Handoff("condition", lock.key)
+    if handoff is None and not library:
+        return _lost_setter(thread)
+    if handoff is None or (library and not library[0].file.endswith(_STANDARD_HANDOFFS)):
+        return None
+    # Any thread may yet serve it, a library's too, unless that waits in the same way itself.
+    others = [other for other in thread.siblings if other.frames and not idling.is_parked(other)]
+    threads = [worker.name for worker in thread.process.ended_workers if not worker.pid]
+    if any(handoff.key in other.record.serves for other in others):
+        return None
+    if not threads and (
+        others or handoff.kind in ("event", "condition") or not thread.process.has_started_threads
+    ):
+        return None
+    evidence = [
+        f"thread {name} has ended; an error of its would be in the log" for name in threads[:2]
+    ]
+    advice = "pass the thread's exception on to its waiter, as concurrent.futures does"
+    return _Loss(
+        "a thread",
+        bool(threads) and (not others or context.is_sealed(thread)),
+        evidence or ["no thread is left to serve it"],
+        advice,
+    )
+
+
+def _lost_setter(thread: ThreadNode) -> _Loss | None:
+    loop, ended = thread.loop, [w.name for w in thread.process.ended_workers if not w.pid]
+    if not (ended and loop and loop.only_waits and loop.tested) or loop.tests_outside:
+        return None
+    if releasers.named_releasers(thread):
+        return None
+    evidence = [
+        f"thread {ended[0]} has ended; an error of its would be in the log",
+        f"no other thread's code names what the loop at line {loop.start} tests",
+    ]
+    return _Loss("a thread", False, evidence, "end the loop too when that thread is not alive")

@@ -1,0 +1,97 @@
+"""A thread that is blocked on a pipe waits for the process at its other end."""
+
+from __future__ import annotations
+
+from hangscope import frames as known
+from hangscope.analyzers.liveness import Basis, Kind
+from hangscope.analyzers.motion import Motion
+from hangscope.analyzers.node import Wait
+from hangscope.analyzers.releasers import any_of, other_readers
+from hangscope.analyzers.thread import ThreadNode
+from hangscope.model.capture import Process
+from hangscope.plugins.processes.children import child_wait
+from hangscope.plugins.processes.pools import is_helper, lost_children
+
+
+def _is_writing_to_pipe(thread: ThreadNode) -> bool:
+    kinds = {descriptor.kind for descriptor in thread.record.descriptors}
+    is_pipe = "pipe" in kinds or ("socket" in kinds and thread.is_in(known.PROCESS_MESSAGE))
+    return thread.is_in_write and is_pipe
+
+
+def _other_ends(thread: ThreadNode, end: str) -> list[Process]:
+    """A fork copies every descriptor, so not all that have an end use it. Output most often goes
+    up to a parent, and a parent reads from its children."""
+    job, process = thread.job, thread.process
+    parents, children = list(job.ancestors(process)), list(job.descendants(process))
+    siblings = [
+        other for parent in parents[:1] for other in job.children(parent) if other is not process
+    ]
+    pipes = [d.target for d in thread.record.descriptors if d.kind == "pipe"]
+
+    def has_end(other: Process) -> bool:
+        if is_helper(job.main(other)):
+            return False
+        if not pipes:  # a multiprocessing Pipe is a pair of sockets
+            return other.is_python and other.role != "launcher"
+        return any(end in other.pipes.get(pipe, "") for pipe in pipes)
+
+    parent, children = list(filter(has_end, parents))[:1], list(filter(has_end, children))
+    nearest = parent or children if end == "r" else children or parent
+    return nearest or list(filter(has_end, siblings)) or list(filter(has_end, job.orphans(process)))
+
+
+def _due_to_read(process: Process, writer: ThreadNode) -> ThreadNode:
+    """The thread that waits for the writer to end, as that is the one which should be reading."""
+    job = writer.job
+    line = [job.main(p) for p in (writer.process, *job.ancestors(writer.process))]
+    joins = ((thread, child_wait(thread)) for thread in job.threads(process))
+    joining = (thread for thread, wait in joins if wait and any(t in line for t in wait.on))
+    return next(joining, job.main(process))
+
+
+def _may_write(main: ThreadNode, pipes: list[str]) -> bool:
+    """A fork has every pipe of its parent's, and its code can reach only some."""
+    threads = (thread.record for thread in main.job.threads(main.process) if thread.frames)
+    return not main.frames or any(
+        not record.is_reach_known or any("w" in record.pipes.get(pipe, "") for pipe in pipes)
+        for record in threads
+    )
+
+
+def pipe_wait(thread: ThreadNode) -> Wait | None:
+    job = thread.job
+    if _is_writing_to_pipe(thread):
+        if thread.motion is not Motion.BLOCKED:
+            return None  # someone reads, however slowly
+        readers = [_due_to_read(process, thread) for process in _other_ends(thread, "r")]
+        is_closed = bool(readers) and not other_readers(thread, readers)
+        reason = "writes to a full pipe"
+        return Wait(readers, reason, needs_all=False, is_closed=is_closed, kind=Kind.FULL_PIPE)
+    kinds = {descriptor.kind for descriptor in thread.record.descriptors}
+    is_message = thread.is_in(known.PROCESS_MESSAGE) and bool(kinds & {"pipe", "socket"})
+    is_output = kinds == {"pipe"} and all(d.number != 0 for d in thread.record.descriptors)
+    if not (is_message or is_output):
+        return None
+    pipes = [descriptor.target for descriptor in thread.record.descriptors]
+    own = [o for o in thread.siblings if any("w" in o.record.pipes.get(p, "") for p in pipes)]
+    if (own := [other for other in own if other.user_frames]) and not _other_ends(thread, "w"):
+        return any_of(own, Basis.INFERRED, "data from another thread")
+    writers = [
+        job.main(process) for process in _other_ends(thread, "w") if process.state != "zombie"
+    ]
+    if is_message:
+        writers = [writer for writer in writers if _may_write(writer, pipes)] or writers
+    if is_message and not any(writer.motion.is_work for writer in writers):
+        writers = lost_children(thread, others_remain=bool(writers)) or writers
+    if not writers and not is_message:
+        return None
+    reason = "a message from another process" if is_message else "output from another process"
+    return Wait(
+        writers,
+        reason,
+        needs_all=False,
+        is_closed=bool(writers),
+        is_timed=thread.wakes_in is not None,
+        kind=Kind.MESSAGE,
+    )

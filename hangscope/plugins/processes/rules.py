@@ -1,0 +1,34 @@
+"""This plug-in's rules."""
+
+from __future__ import annotations
+
+from hangscope.analyzers.graph import Cycle
+from hangscope.analyzers.rules import Clue, Depth, Rule, Rules
+from hangscope.analyzers.thread import ThreadNode
+from hangscope.plugins.processes import (
+    children,
+    forks,
+    lost_workers,
+    pipe_causes,
+    pipe_waits,
+    pools,
+    silent_children,
+)
+
+RULES = Rules(
+    waits=[
+        Rule(Clue.WORKERS, children.child_wait),
+        Rule(Clue.WORKERS, pools.pool_wait),
+        Rule(Clue.PRIMITIVE, pipe_waits.pipe_wait),
+        Rule(Clue.REACH, children.wrapper_wait),
+    ],
+    causes=[
+        Rule(Depth.ORIGIN, lost_workers.explain_dead_worker, ThreadNode),
+        Rule(Depth.ORIGIN, forks.explain_inherited_lock, ThreadNode),
+        Rule(Depth.OWN_WAIT, pipe_causes.explain_pipe_cycle, Cycle),
+        Rule(Depth.FUTILITY, lost_workers.explain_lost_result, ThreadNode),
+        Rule(Depth.HOLDING, silent_children.explain_unflushed, ThreadNode),
+        Rule(Depth.HOLDING, silent_children.explain_idle_turning, ThreadNode),
+        Rule(Depth.HOLDING, pipe_causes.explain_unread_pipe, ThreadNode),
+    ],
+)

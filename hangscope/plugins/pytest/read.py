@@ -1,0 +1,9 @@
+"""The test that a thread runs."""
+
+from hangscope.plugins.pytest.facts import RUNNING
+from hangscope.plugins.sample import ProcessSample
+
+
+def note_tests(look: ProcessSample) -> None:
+    for thread in look.threads_in(RUNNING):
+        thread.title = look.python.environment().get("PYTEST_CURRENT_TEST", "").rpartition(" (")[0]

@@ -1,0 +1,64 @@
+"""What a plug-in's reader is given of one live process, at one sample."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from hangscope.memory.frames import LiveFrame, outer_frames, thread_states
+from hangscope.memory.objects import Interpreter
+from hangscope.model.capture import Descriptor, Frame, Site, Thread
+from hangscope.patterns import FramePattern
+
+
+@dataclass
+class ProcessSample:
+    python: Interpreter
+    pid: int
+    at: float
+    threads: Mapping[int, Thread]  # by `threading.get_ident()`
+    tids: Mapping[int, int]  # as the host knows them, by those that the process knows
+    stacks: list[tuple[Thread, list[LiveFrame]]]  # its tasks join its threads here
+    is_listening: bool
+    uses_zeromq: bool
+    describe: Callable[[int], Descriptor]
+    site: Callable[[Frame], Site | None]
+    calls_at: Callable[[Frame], list[ast.Call]]
+    futures: dict[int, list[int]] = field(default_factory=dict)  # concurrent ones, by awaiting task
+    contexts: dict[int, int] = field(default_factory=dict)  # of contextvars, by task
+
+    def threads_in(self, pattern: FramePattern) -> list[Thread]:
+        tasks = (thread for thread, _ in self.stacks if thread.task)
+        return [
+            thread
+            for thread in (*self.threads.values(), *tasks)
+            if pattern.find(_with_callers(thread))
+        ]
+
+    def read_callers(self) -> list[tuple[Thread, list[LiveFrame]]]:
+        """`stacks`, and what is left of those of the threads that have moved since."""
+        read = {thread.tid for thread, _ in self.stacks}
+        moved = {ident: thread for ident, thread in self.threads.items() if thread.tid not in read}
+        states = thread_states(self.python, list(moved)) if moved else {}
+        outer = (
+            (moved[i], outer_frames(self.python, state, moved[i].frames))
+            for i, state in states.items()
+        )
+        return [*self.stacks, *outer]
+
+    def frames_in(self, pattern: FramePattern) -> Iterator[tuple[Thread, LiveFrame]]:
+        """The innermost of each thread's that match."""
+        for thread, frames in self.read_callers() if self.threads_in(pattern) else ():
+            if live := next((f for f in reversed(frames) if pattern.matches(f.frame)), None):
+                yield thread, live
+
+
+def _with_callers(thread: Thread) -> list[Frame]:
+    """A stack that is read just as a generator yields lacks all that called it."""
+    frames = thread.frames
+    outermost = [(frame.file, frame.function) for frame in frames[:1]]
+    for earlier in reversed(thread.stacks) if thread.samples[-1].state == "R" else ():
+        if any((frame.file, frame.function) in outermost for frame in earlier[1:]):
+            return earlier
+    return frames

@@ -1,0 +1,68 @@
+"""What vLLM and SGLang print when a worker hangs or dies."""
+
+from __future__ import annotations
+
+import re
+
+from hangscope.analyzers.log_rules import LogRule, Weight
+from hangscope.log_patterns import LogPattern
+
+# What an engine or its front end raises when a worker fails it.
+PEER_ERROR = re.compile(
+    r"RPC call to \w+ timed out|EngineCore encountered an issue|Worker failed with error"
+    r"|Engine core initialization failed|Background loop (has errored|is stopped)"
+    r"|other ranks that didn't finish loading"
+)
+PATTERNS = [
+    LogPattern("rpc timeout", "RPC call to", r"RPC call to (?P<call>\w+) timed out"),
+    LogPattern("engine timeout", "Engine iteration timed out"),
+    LogPattern("engine timeout", "No heartbeat received from MQLLMEngine"),
+    LogPattern("engine timeout", "Health check failed. Server couldn't get a response"),
+    LogPattern("gave up", "other ranks that didn't finish loading"),
+    LogPattern("unread broadcast", "No available shared memory broadcast block"),
+    LogPattern("unread broadcast", "No available block found in"),
+    LogPattern(
+        "worker died", "died unexpectedly", r"(?:Worker|Engine core) proc (?P<name>\S+?) died"
+    ),
+    LogPattern("worker died", "died, exit code", r"Worker (?P<name>\S+ pid \d+) died, exit code"),
+    LogPattern("alarm", "atchdog timeout (self", r"atchdog_timeout=(?P<seconds>\d+)"),
+]
+_ATTACH = "run `hangscope attach PID` while it hangs, to see where each worker stands"
+LOG_RULES = [
+    LogRule(
+        "worker died",
+        Weight.FAILURE,
+        "worker-lost",
+        "failed",
+        "likely",
+        "the server's process {name} died",
+        "see the end of that process's lines; `dmesg` shows an out-of-memory kill or a segfault",
+    ),
+    LogRule(
+        "rpc timeout",
+        Weight.OVER_NAMELESS,
+        "no-progress",
+        "hang",
+        "likely",
+        "vLLM's workers did not finish {call} in time, and the engine gave up waiting",
+        _ATTACH,
+    ),
+    LogRule(
+        "engine timeout",
+        Weight.TIMEOUT,
+        "no-progress",
+        "hang",
+        "likely",
+        "the server's engine did not finish a step in time, and its front end gave up",
+        _ATTACH,
+    ),
+    LogRule(
+        "unread broadcast",
+        Weight.ECHO,
+        "no-progress",
+        "hang",
+        "possible",
+        "vLLM's engine waited for a worker, which hung or was long at work, as in compiling",
+        _ATTACH,
+    ),
+]

@@ -1,0 +1,99 @@
+"""The schedulers of vLLM 0.36 and SGLang 1.0, and vLLM's queues in shared memory."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from hangscope.memory.frames import LiveFrame
+from hangscope.memory.objects import Interpreter
+from hangscope.memory.reader import UNEXPECTED
+from hangscope.model.capture import Thread
+from hangscope.patterns import FramePattern
+from hangscope.plugins.sample import ProcessSample
+from hangscope.plugins.servers.facts import ENGINE, RINGS, Engine, Ring
+
+_VLLM = FramePattern("vllm/v1/engine/core.py", "run_busy_loop")
+_SGLANG = FramePattern(
+    "sglang/srt/managers/scheduler.py", "event_loop_normal", "event_loop_overlap"
+)
+_SGLANG_STEP = FramePattern("sglang/srt/managers/scheduler.py", "run_batch", "process_batch_result")
+_QUEUE = FramePattern(
+    "vllm/distributed/device_communicators/shm_broadcast.py", "acquire_read", "acquire_write"
+)
+_MOST_VARIABLES = 400
+
+
+def note_engines(look: ProcessSample) -> None:
+    python = look.python
+
+    def count(owner: int, *path: str) -> int:
+        """A list, a deque and a dict all keep their length in one place."""
+        found = python.follow(owner, *path)
+        return python.memory.word(found + 16) if found else 0
+
+    def note(thread: Thread, waiting: int, steps: int, is_running: bool) -> None:
+        before = thread.fact(ENGINE)
+        since = before.idle_since if before and before.steps == steps else None
+        thread.note(
+            ENGINE,
+            Engine(waiting, steps, None if is_running else look.at if since is None else since),
+        )
+
+    for thread, live in look.frames_in(_VLLM):
+        if scheduler := python.follow(live.variables["self"], "scheduler"):
+            running = count(scheduler, "running")
+            note(thread, count(scheduler, "requests") - running, 0, running > 0)
+    for thread, live in look.frames_in(_SGLANG):
+        own = live.variables["self"]
+        is_running = count(own, "running_batch", "reqs") > 0 or bool(
+            _SGLANG_STEP.find(thread.frames)
+        )
+        note(
+            thread,
+            count(own, "waiting_queue"),
+            int(python.number(python.follow(own, "forward_ct")) or 0),
+            is_running,
+        )
+
+
+def note_rings(look: ProcessSample) -> None:
+    python = look.python
+    if not python.module("vllm.distributed.device_communicators.shm_broadcast"):
+        return
+    awaited = {thread.tid: live.variables["self"] for thread, live in look.frames_in(_QUEUE)}
+    for thread, frames in look.read_callers():
+        for queue in dict.fromkeys(_queues(python, frames)) if not thread.task else ():
+            with contextlib.suppress(*UNEXPECTED):
+                ring = _ring(python, queue, awaited.get(thread.tid) == queue)
+                thread.note(RINGS, [*thread.fact(RINGS, []), ring])
+
+
+def _queues(python: Interpreter, frames: list[LiveFrame]) -> Iterator[int]:
+    for value in [value for live in frames for value in live.variables.values()][:_MOST_VARIABLES]:
+        with contextlib.suppress(*UNEXPECTED):
+            is_opaque = python.type_name(value) in ("module", "type", "function")
+            nearby = (value, *(() if is_opaque else python.attributes(value).values()))
+            yield from (near for near in nearby if python.type_name(near) == "MessageQueue")
+
+
+def _ring(python: Interpreter, queue: int, is_awaited: bool) -> Ring:
+    """Each block has a flag for having been written, and one for each reader that has read it."""
+    own = python.attributes(queue)
+    buffer = python.attributes(own["buffer"])
+    shared = python.attributes(buffer["shared_memory"])
+    is_writer = python.is_true(own["_is_writer"])
+    reader = None if is_writer else python.integer(own["local_reader_rank"])
+    ring = Ring(python.string(shared["_name"]) or "", reader, is_awaited)
+    if is_awaited and is_writer:
+        start, size, index = (
+            python.integer(n) or 0
+            for n in (buffer["metadata_offset"], buffer["metadata_size"], own["current_idx"])
+        )
+        flags = python.memory.read(
+            python.memory.word(shared["_mmap"] + 16) + start + size * index, size
+        )
+        ring.lagging = [
+            number for number, has_read in enumerate(flags[1:]) if flags[0] and not has_read
+        ]
+    return ring

@@ -1,0 +1,89 @@
+"""Which connections a thread or task has to do with, from the objects in its frames."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable
+
+from hangscope import frames as known
+from hangscope.memory.frames import LiveFrame
+from hangscope.memory.objects import Interpreter
+from hangscope.memory.reader import UNEXPECTED
+from hangscope.model.capture import Thread
+from hangscope.patterns import FramePattern
+from hangscope.plugins.sample import ProcessSample
+
+# Where servers call the user's code for one request.
+_HANDLERS = [
+    FramePattern("uvicorn/protocols/http/", "run_asgi"),
+    FramePattern("aiohttp/web_protocol.py", "_handle_request"),
+    FramePattern("tornado/web.py", "_execute"),
+    FramePattern("http/server.py", "handle_one_request"),
+    FramePattern("wsgiref/handlers.py", "run"),
+    FramePattern("gunicorn/workers/", "handle_request"),
+    FramePattern("waitress/task.py", "service"),
+    FramePattern("grpc/_server.py", "_call_behavior"),
+]
+_SOCKETS = {"socket", "SSLSocket"}
+_WRAPPERS = {"StreamWriter", "StreamReader", "Connection"}
+_LEADING_ON = ("_transport", "transport", "_ssl_protocol", "connection", "request")
+_NUMBERS = ("_sock_fd", "_fileno", "_handle")
+_LIBUV_DESCRIPTOR = 184  # in a uv_stream_t
+_EVENTFD = "anon_inode:[eventfd]"
+
+
+def descriptor_near(python: Interpreter, live: LiveFrame, names: Iterable[str]) -> int | None:
+    """That of the first socket or transport which these variables are, or wrap."""
+    found = (_descriptor(python, live.variables[name]) for name in names if name in live.variables)
+    return next((number for number in found if number is not None), None)
+
+
+def _descriptor(python: Interpreter, address: int, depth: int = 4) -> int | None:
+    with contextlib.suppress(*UNEXPECTED):
+        kind, word = python.type_name(address), python.memory.word
+        if kind in _SOCKETS:
+            return word(address + 16) & 0xFFFFFFFF
+        if kind.startswith("uvloop.") and kind.endswith("Transport"):
+            handle = word(address + 24)
+            return (
+                word(handle + _LIBUV_DESCRIPTOR) & 0xFFFFFFFF if word(handle) == address else None
+            )
+        attributes = python.attributes(address) if depth and kind != "module" else {}
+        for name in (name for name in _NUMBERS if name in attributes):
+            return python.integer(attributes[name])
+        inner = (
+            _descriptor(python, attributes[n], depth - 1) for n in _LEADING_ON if n in attributes
+        )
+        return next((number for number in inner if number is not None), None)
+    return None
+
+
+def note_connections(look: ProcessSample) -> None:
+    for thread, frames in look.stacks:
+        is_polling = thread.syscall is not None and thread.syscall.name == "poll"
+        targets = {descriptor.target for descriptor in thread.descriptors}
+        thread.awaits_channel |= look.uses_zeromq and is_polling and targets == {_EVENTFD}
+        if look.is_listening and not (thread.task and thread.task.exception):
+            with contextlib.suppress(*UNEXPECTED):
+                _note_clients(look, thread, frames)
+
+
+def _note_clients(look: ProcessSample, thread: Thread, frames: list[LiveFrame]) -> None:
+    python, numbers, is_handler = look.python, set(), False
+    own = {id(frame) for frame in known.user_frames(thread.frames)}
+    for live in frames:
+        if any(pattern.matches(live.frame) for pattern in _HANDLERS):
+            is_handler = True
+            numbers.add(descriptor_near(python, live, ("self", "client", "sock")))
+        elif id(live.frame) in own and known.has_own_code([live.frame]):
+            is_script = live.frame.function == "<module>"
+            for value in (live.globals if is_script else live.variables).values():
+                kind = python.type_name(value)
+                if kind in _SOCKETS or kind in _WRAPPERS or kind.endswith("Handler"):
+                    numbers.add(_descriptor(python, value))
+    described = [look.describe(number) for number in numbers if number is not None]
+    thread.clients = [d for d in described if d.ends and d.kind in ("client", "socket")]
+    awaited = {descriptor.number for descriptor in thread.descriptors}
+    is_reading = any(client.number in awaited for client in thread.clients)
+    is_asked = thread.tid != look.pid and any(client.is_unanswered for client in thread.clients)
+    thread.is_request = (is_handler or is_asked) and not is_reading

@@ -1,0 +1,17 @@
+"""This plug-in's rules."""
+
+from hangscope.analyzers.graph import Cycle
+from hangscope.analyzers.rules import Clue, Depth, Rule, Rules
+from hangscope.analyzers.thread import ThreadNode
+from hangscope.plugins.sockets import causes, waits
+
+RULES = Rules(
+    waits=[Rule(Clue.PRIMITIVE, waits.answer_wait), Rule(Clue.PRIMITIVE, waits.message_wait)],
+    serves=[waits.serves_zeromq],
+    pending_work=[waits.requests],
+    causes=[
+        Rule(Depth.OWN_WAIT, causes.explain_network, ThreadNode),
+        Rule(Depth.OWN_WAIT, causes.explain_request_cycle, Cycle),
+        Rule(Depth.ABSENCE, causes.explain_silence, ThreadNode),
+    ],
+)

@@ -1,0 +1,144 @@
+"""A thread that waits on a connection waits for whoever is to answer at its other end."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from hangscope.analyzers import idling
+from hangscope.analyzers.job import Job
+from hangscope.analyzers.liveness import Basis, Kind
+from hangscope.analyzers.node import Wait
+from hangscope.analyzers.thread import GONE, ThreadNode
+from hangscope.frames import PROCESS_MESSAGE, has_own_code
+from hangscope.model.capture import Descriptor, Process
+from hangscope.patterns import FramePattern
+from hangscope.plugins.sockets.facts import ZEROMQ_PEERS
+
+_ACCEPTING = FramePattern("socketserver.py", "serve_forever", "handle_request")
+_LOCAL = ("127.", "[::1]", "socket:")
+
+
+def _key(process: Process, ends: tuple[str, str]) -> tuple[str, str, str]:
+    return (process.host if ends[0].startswith(_LOCAL) else "", *ends)
+
+
+def _handlers(job: Job) -> dict[tuple[str, str, str], list[ThreadNode]]:
+    """By the ends of each connection, as its client sees them."""
+    found = defaultdict(list)
+    for process in job.capture.processes:
+        for thread in job.threads(process) if process.listening else ():
+            for ends in filter(None, (client.ends for client in thread.record.clients)):
+                found[_key(process, (ends[1], ends[0]))].append(thread)
+    return found
+
+
+def requests(job: Job) -> Iterator[ThreadNode]:
+    for thread in job.threads_with("is_request"):
+        process = thread.process
+        is_served = process.listening and not process.is_guest and process.state not in GONE
+        if is_served and thread.was_there_throughout:
+            yield thread
+
+
+def _server(thread: ThreadNode, connection: Descriptor) -> Process | None:
+    job = thread.job
+    if thread.record.peer:
+        return job.process(thread.process.host, thread.record.peer.pid)
+    address, _, port = connection.target.rpartition(":")
+    hosts = {host.name for host in job.capture.hosts if address.strip("[]") in host.addresses}
+    there = (p for p in job.capture.processes if p.host in hosts) if hosts else ()
+    return next((p for p in there if any(a.endswith(f":{port}") for a in p.listening)), None)
+
+
+def answer_wait(thread: ThreadNode) -> Wait | None:
+    job, descriptors = thread.job, thread.record.descriptors
+    if (
+        len(descriptors) != 1
+        or (ends := descriptors[0].ends) is None
+        or descriptors[0].kind == "client"
+    ):
+        return None
+    if thread.is_in(PROCESS_MESSAGE) or thread.syscall == "epoll_wait" or not thread.user_frames:
+        return None
+    handlers = job.remembered("handlers", lambda: _handlers(job)).get(
+        _key(thread.process, ends), []
+    )
+    handlers = [
+        other
+        for other in handlers
+        if other.record.is_request
+        or (other.is_main and other is not thread and not idling.is_serving(other))
+    ]
+    basis = Basis.READ if len(handlers) == 1 and handlers[0].record.is_request else Basis.INFERRED
+    if not handlers and (server := _server(thread, descriptors[0])) and server.role != "launcher":
+        # It lies unread, because the one thread that takes requests is about something else.
+        threads = job.threads(server) if server.listening else []
+        handlers = [
+            t
+            for t in threads
+            if idling.holds_up_its_loop(t) or (t.stack.has(_ACCEPTING) and t.record.is_request)
+        ]
+        basis = Basis.READ if server is thread.process else Basis.INFERRED
+    if not handlers:
+        return None
+    is_timed = thread.wakes_in is not None
+    whom = descriptors[0].target if descriptors[0].kind == "connection" else "a Unix socket"
+    return Wait(
+        handlers,
+        f"an answer from {whom}",
+        basis=basis,
+        needs_all=False,
+        is_timed=is_timed,
+        kind=Kind.ANSWER,
+    )
+
+
+def _zeromq_partners(thread: ThreadNode) -> Iterator[Process]:
+    """Which connection is which socket's is not read. One that only waits passes the wait on."""
+    job, found = thread.job, [thread.process]
+    for process in found:
+        for other in (job.process(process.host, pid) for pid in process.fact(ZEROMQ_PEERS, [])):
+            if other and not any(other is seen for seen in found):
+                yield other
+                found += [other] * job.main(other).record.awaits_channel
+
+
+def message_wait(thread: ThreadNode) -> Wait | None:
+    if not thread.record.awaits_channel or idling.is_serving(thread):
+        return None
+    job = thread.job
+    senders = [
+        main
+        for main in map(job.main, _zeromq_partners(thread))
+        if not (main.record.awaits_channel or idling.is_serving(main))
+    ]
+    dead = [job.main(child) for child in job.children(thread.process) if child.state == "zombie"]
+    if not senders and dead:
+        return Wait(dead, "a ZeroMQ message", needs_all=False, kind=Kind.MESSAGE)
+    senders = senders or [
+        o
+        for o in thread.siblings
+        if not o.record.task
+        and has_own_code(o.frames)
+        and thread.process.pid in thread.process.fact(ZEROMQ_PEERS, [])
+        and not o.record.awaits_channel
+    ]
+    is_timed = thread.wakes_in is not None
+    return Wait(
+        senders,
+        "a ZeroMQ message",
+        basis=Basis.INFERRED,
+        needs_all=False,
+        is_closed=False,
+        is_timed=is_timed,
+        kind=Kind.ANSWER,
+    )
+
+
+def serves_zeromq(thread: ThreadNode) -> bool:
+    """It has bound a socket and goes round for good, and none of its peers is its own worker."""
+    if not (thread.record.awaits_channel and thread.process.listening) or thread.record.task:
+        return False
+    is_endless = thread.innermost_loop is not None and thread.innermost_loop[1].endless
+    return is_endless and not thread.job.children(thread.process)

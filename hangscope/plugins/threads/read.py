@@ -1,0 +1,72 @@
+"""What each of a program's threads waits for and holds, from its memory: live, or in a core."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from hangscope.memory.frames import LiveFrame, live_frames, thread_states
+from hangscope.memory.objects import Interpreter
+from hangscope.memory.reader import UNEXPECTED
+from hangscope.model.capture import Thread
+from hangscope.plugins.threads import read_handoffs
+from hangscope.plugins.threads.read_locks import LockReader
+
+MOST_THREADS = 512
+
+Stacks = list[tuple[Thread, list[LiveFrame]]]
+
+
+class Started(NamedTuple):
+    ident: int
+    name: str | None
+    is_daemon: bool
+
+
+def started_threads(python: Interpreter) -> dict[int, Started]:
+    """Those that `threading` knows, by the ids that the kernel gave them."""
+    found = {}
+    with contextlib.suppress(*UNEXPECTED):
+        for key, address in python.items(python.module("threading")["_active"]):
+            fields = python.attributes(address)
+            tid, ident = python.integer(fields["_native_id"]), python.integer(key)
+            name, is_daemon = python.string(fields["_name"]), python.is_true(fields["_daemonic"])
+            found[tid or 0] = Started(ident or 0, name, is_daemon)
+    return found
+
+
+def read_stacks(python: Interpreter, threads: Mapping[int, Thread]) -> Stacks:
+    """The frames of those that still stand where their records say. They are by ident."""
+    stacks: Stacks = []
+    daemons = {started.ident for started in started_threads(python).values() if started.is_daemon}
+    with contextlib.suppress(*UNEXPECTED):
+        states = thread_states(python, list(threads))
+        # Whoever holds up a crowd stands apart from it.
+        places = {ident: tuple(f.position for f in threads[ident].frames) for ident in states}
+        alike = Counter(places.values())
+        chosen = set(sorted(states, key=lambda ident: -alike[places[ident]])[-MOST_THREADS:])
+        for ident, state in (pair for pair in states.items() if pair[0] in chosen):
+            threads[ident].is_daemon = ident in daemons
+            if frames := live_frames(python, state, threads[ident].frames):
+                stacks.append((threads[ident], frames))
+    return stacks
+
+
+def note_waits(stacks: Stacks, locks: LockReader, *, wants_holds: bool = False) -> None:
+    """Fills in each thread's record. `wants_holds`: another process waits for a lock."""
+    for thread, frames in stacks:
+        with contextlib.suppress(*UNEXPECTED):
+            if thread.syscall and thread.syscall.name == "futex" and not thread.task:
+                thread.lock = locks.wanted(frames, thread.syscall)
+                if thread.lock is None:
+                    thread.handoff = read_handoffs.awaited(locks.python, frames)
+    keys = {thread.handoff.key for thread, _ in stacks if thread.handoff}
+    wants_holds |= any(thread.lock for thread, _ in stacks)
+    for thread, frames in stacks:
+        with contextlib.suppress(*UNEXPECTED):
+            may_hold = wants_holds and not (thread.task and thread.task.exception)
+            thread.holds = locks.held(frames, thread.lock) if may_hold else []
+            thread.serves = read_handoffs.served(frames, keys)
+            read_handoffs.note_tasks(locks.python, thread, frames, keys)

@@ -1,0 +1,31 @@
+"""This plug-in's rules."""
+
+from __future__ import annotations
+
+from hangscope.analyzers.graph import Cycle
+from hangscope.analyzers.rules import Clue, Depth, Rule, Rules
+from hangscope.analyzers.thread import ThreadNode
+from hangscope.plugins.threads import busy, exiting, gil, lock_causes, lock_waits, waits
+
+RULES = Rules(
+    waits=[
+        Rule(Clue.GIL, gil.gil_wait),
+        Rule(Clue.LOCK, lock_waits.lock_wait),
+        Rule(Clue.LIBRARY, exiting.exit_wait),
+        Rule(Clue.WORKERS, waits.join_wait),
+        Rule(Clue.PRIMITIVE, waits.future_wait),
+        Rule(Clue.REACH, waits.handoff_wait),
+        Rule(Clue.GUESS, waits.unnamed_wait),
+    ],
+    causes=[
+        Rule(Depth.ORIGIN, exiting.explain_failed_exit, ThreadNode),
+        Rule(Depth.GIL, gil.explain_gil, ThreadNode),
+        Rule(Depth.GIL, gil.explain_gil_cycle, Cycle),
+        Rule(Depth.OWN_WAIT, lock_causes.explain_ownerless_lock, ThreadNode),
+        Rule(Depth.EXIT, exiting.explain_blocked_exit, ThreadNode),
+        Rule(Depth.EXIT, exiting.explain_exit_cycle, Cycle),
+        Rule(Depth.FUTILITY, busy.explain_busy_loop, ThreadNode),
+        Rule(Depth.FUTILITY, lock_causes.explain_deadlock, Cycle),
+        Rule(Depth.HOLDING, lock_causes.explain_stuck_holder, ThreadNode),
+    ],
+)

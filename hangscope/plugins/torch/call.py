@@ -1,0 +1,37 @@
+"""How torch's backends behave within an operation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from hangscope.analyzers import motion
+from hangscope.analyzers.call import DEVICE, Call
+from hangscope.analyzers.thread import ThreadNode
+from hangscope.plugins.torch.facts import GLOO_WORKER_THREAD
+
+_TRANSFER_SHARE = 0.05  # of a core; gloo's idle socket loop takes a tenth of this
+
+
+class TorchCall(Call):
+    settings = "MASTER_ADDR, MASTER_PORT and WORLD_SIZE"
+    reaching = "check that each rank can reach MASTER_ADDR, and that no older job has its port"
+
+    @property
+    def sleeps_until_done(self) -> bool:
+        """CUDA and MPI spin while they wait, and a rendezvous retries."""
+        return self.group.backend == "gloo" and self.operation != DEVICE and not self.is_rendezvous
+
+    @property
+    def founds_its_group(self) -> bool:
+        """A batch uses the whole group's communicator, which the group's first call makes."""
+        is_first = self.group.is_recorded and not any(op.is_done for op in self.group.operations)
+        return self.label == "batch_isend_irecv" and self.group.is_queued and is_first
+
+    def is_transferring(self, members: Iterable[ThreadNode]) -> bool:
+        return self.group.backend in ("gloo", "") and any(
+            motion.cpu_share(other.samples) > _TRANSFER_SHARE
+            or (other.record.name == GLOO_WORKER_THREAD and motion.has_run(other.samples))
+            for thread in members
+            for other in thread.siblings
+            if not other.frames and other.samples
+        )

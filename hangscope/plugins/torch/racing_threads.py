@@ -1,0 +1,60 @@
+"""Two threads of a rank in collectives of one group, whose order differs from rank to rank."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from hangscope.analyzers import frameworks, wording
+from hangscope.analyzers.call import Call
+from hangscope.analyzers.calls import held_call
+from hangscope.analyzers.cause import Cause
+from hangscope.analyzers.graph import Meeting, WaitGraph
+from hangscope.analyzers.job import Job
+from hangscope.analyzers.thread import ThreadNode
+from hangscope.plugins.collectives.disagreement import covering
+from hangscope.plugins.torch.calls import distributed_calls
+
+
+def explain_racing_threads(job: Job, graph: WaitGraph) -> Iterator[Cause]:
+    for meeting in graph.meetings:
+        if cause := _racing(meeting, graph):
+            yield covering(cause, meeting, graph)
+
+
+def _racing(meeting: Meeting, graph: WaitGraph) -> Cause | None:
+    """Only where all members are in the group's collectives; otherwise both wait for the absent."""
+    group = meeting.call.group
+    rivals = {
+        thread: other
+        for thread, call in meeting.calls.items()
+        for other in thread.job.python_threads(thread.process)
+        if other is not thread
+        and other.stack.shows(distributed_calls)
+        and other.record.rank is None
+        if (theirs := held_call(other)) and theirs.group.key == group.key
+        if _is_plain_collective(thread, call) and _is_plain_collective(other, theirs)
+    }
+    if not rivals or meeting.is_transferring:
+        return None
+    present = {a.rank for m in graph.meetings if m.call.group.key == group.key for a in m.calls}
+    if any(rank not in present for rank in group.ranks):
+        return None
+    rival = next(iter(rivals.values()))
+    call, known = held_call(rival), frameworks.collective_in(rival.frames)
+    assert call
+    advice = "give that thread a group of its own, from `dist.new_group()`"
+    if known and known[0].hint:
+        advice = f"every rank must call {known[1]}; {known[0].hint}"
+    return Cause(
+        "collective-mismatch",
+        "likely",
+        list(rivals),
+        lambda who, _: f"{who.has} two threads in collectives of one group, in no fixed order",
+        evidence=[f"{wording.subject([rival])} is in {call.label} ({call.group_name})"],
+        help=[advice],
+    )
+
+
+def _is_plain_collective(thread: ThreadNode, call: Call) -> bool:
+    is_collective = not (call.is_point_to_point or call.is_rendezvous)
+    return is_collective and call.is_group_known and bool(thread.stack.shows(distributed_calls))

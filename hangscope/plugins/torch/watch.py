@@ -1,0 +1,74 @@
+"""Following a rank's process groups from one sample to the next."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from msgspec.structs import replace
+
+from hangscope.memory.objects import Interpreter
+from hangscope.model.capture import Frame, Group, Operation
+from hangscope.plugins.torch.read import TorchWorld
+from hangscope.plugins.torch.read_operations import OperationReader
+from hangscope.plugins.torch.read_recorder import Recorder
+
+_Series = dict[str, list[tuple[float, int]]]
+
+
+class GroupWatch:
+    def __init__(self) -> None:
+        self._issued: _Series = defaultdict(list)
+        self._activity: _Series = defaultdict(list)
+        self._operations: dict[str, list[Operation]] = {}
+        self._reader: OperationReader | None = None
+        self._read_at = 0.0
+
+    def sample(self, python: Interpreter, world: TorchWorld, at: float) -> None:
+        """Raises Unreadable."""
+        counts = world.count_collectives(python.memory)
+        groups = [
+            replace(group, issued=[(at, counts[group.name])] if group.name in counts else [])
+            for group in world.groups.values()
+        ]
+        self._reader = self._reader or OperationReader(python)
+        self._operations, self._read_at = self._reader.read(groups), time.time()
+        for name, operations in self._operations.items():
+            counts.setdefault(name, max(op.number for op in operations))
+            done = [op.place for op in operations if op.is_done]
+            moments = operations[-1].place + max(done, default=0)
+            self._activity[name].append((at, moments % 10**9))
+        for name, count in counts.items():
+            self._issued[name].append((at, count))
+
+    @property
+    def recorders(self) -> list[Recorder]:
+        return self._reader.found if self._reader else []
+
+    def issuing_frames(self) -> Iterator[list[Frame]]:
+        return (op.frames for operations in self._operations.values() for op in operations)
+
+    def groups(self, world: TorchWorld, told: Mapping[str, list[Operation]]) -> list[Group]:
+        """`told` is by group name, and serves where nothing could be read."""
+        read = self._operations
+        backends = {group.backend for group in world.groups.values() if group.name in read}
+        return [
+            replace(
+                group,
+                issued=list(self._issued.get(group.name, ())),
+                activity=list(self._activity.get(group.name, ())),
+                operations=(read or told).get(group.name, []),
+                is_recorded=group.backend in backends,
+                open_for=self._open_for(read.get(group.name, [])),
+            )
+            for group in world.groups.values()
+        ]
+
+    def _open_for(self, operations: list[Operation]) -> float | None:
+        first = next((op for op in operations if not op.is_done), None)
+        return round(self._read_at - first.place / 1e9, 1) if first else None
+
+    def trim(self, since: float) -> None:
+        for series in (*self._issued.values(), *self._activity.values()):
+            del series[: max(0, sum(at <= since for at, _ in series) - 1)]

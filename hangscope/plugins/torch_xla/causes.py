@@ -1,0 +1,76 @@
+"""torch_xla replicas that are threads of one process, and so share torch.distributed's state."""
+
+from __future__ import annotations
+
+import re
+
+from hangscope import frames as known
+from hangscope.analyzers.cause import Cause
+from hangscope.analyzers.graph import WaitGraph
+from hangscope.analyzers.job import Job
+from hangscope.analyzers.rules import Inquiry
+from hangscope.analyzers.thread import ThreadNode
+from hangscope.model.capture import Process
+from hangscope.plugins.jax.facts import ACCELERATOR
+from hangscope.plugins.torch.facts import C10D
+from hangscope.plugins.torch_xla.facts import XLA_LOADER, XLA_REPLICA
+
+_PATCH = "add `import torch_xla.experimental.pjrt_backend` at the top of the script"
+
+
+def _replicas(job: Job, process: Process) -> int:
+    """A replica whose thread has ended, perhaps over this very fault, counts too."""
+    if devices := process.fact(ACCELERATOR):
+        return 0 if devices.has_group_per_thread else devices.replicas
+    if not process.origins or len(process.threads) < 2:
+        return 0
+    return sum(bool(XLA_REPLICA.find(thread.frames)) for thread in job.threads(process))
+
+
+def _in_c10d(job: Job, process: Process) -> list[ThreadNode]:
+    return [
+        thread
+        for thread in job.threads(process)
+        if thread.is_in(C10D) and not (thread.motion.is_work or thread.has_moved)
+    ]
+
+
+def review_replicas(inquiry: Inquiry) -> list[Cause] | None:
+    return [cause] if (cause := _explain_shared_group(inquiry.job, inquiry.graph)) else None
+
+
+def _explain_shared_group(job: Job, graph: WaitGraph) -> Cause | None:
+    stuck = {
+        thread: count
+        for process in job.capture.processes
+        if (count := _replicas(job, process)) > 1
+        for thread in _in_c10d(job, process)
+    }
+    if not stuck:
+        return None
+    first, count = next(iter(stuck.items()))
+    call = C10D.find(known.blocking_frames(first.frames))
+    assert call
+    evidence = [f"{count} replicas are threads of one process, which has one default group"]
+    if any(XLA_LOADER.find(thread.frames) for thread in stuck):
+        evidence.append("a DataLoader over a DataPipe makes a group, to share its seed")
+    return Cause(
+        "xla-threads-share-group",
+        "possible" if first.process.origins else "likely",
+        [thread for thread in stuck if thread in graph.waiters] or list(stuck),
+        lambda *_: (
+            f"torch_xla's replica threads share torch.distributed, and hang in {call.function}"
+        ),
+        evidence=evidence,
+        help=[_fix(first.process.versions.get("torch_xla", ""))],
+    )
+
+
+def _fix(version: str) -> str:
+    """The module that patches torch.distributed on TPU v2 and v3 is there from 2.0 to 2.9."""
+    numbers = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    if numbers and numbers < (2, 0):
+        return "upgrade to torch_xla 2.1 or later, and " + _PATCH
+    if numbers == (2, 0):
+        return f"{_PATCH}, and pass init_method='pjrt://'"
+    return f"{_PATCH}, which gives each thread its own groups on TPU v2 and v3"

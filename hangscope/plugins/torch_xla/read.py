@@ -1,0 +1,44 @@
+"""Giving each of torch_xla's threads its rank."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from hangscope.model.capture import Frame, Thread
+from hangscope.plugins.torch_xla.facts import (
+    XLA_LOADER,
+    XLA_NEXT_BATCH,
+    XLA_REPLICA,
+    XLA_REPLICAS,
+    XLA_SPAWNED,
+)
+
+
+def number_replicas(threads: Collection[Thread]) -> int:
+    """How many replicas the process started. One alone is no rank apart from its process."""
+    starters = (XLA_REPLICAS.find(thread.frames) for thread in threads)
+    starter = next(filter(None, starters), None)
+    count = (starter.integer("num_threads") if starter else None) or 0
+    loaders = {}
+    for thread in threads:
+        thread.rank = thread.owner_rank = None
+        if starter and count > 1 and XLA_REPLICA.find(thread.frames):
+            thread.rank = _ordinal(thread, (starter.integer("local_rank") or 0) * count)
+            if waiting := XLA_NEXT_BATCH.find(thread.frames):
+                loaders[waiting.locals.get("loader")] = thread.rank
+    for thread in threads if loaders else ():
+        if loading := XLA_LOADER.find(thread.frames):
+            thread.owner_rank = loaders.get(loading.locals.get("loader", ""))
+    return count
+
+
+def _ordinal(thread: Thread, first: int) -> int:
+    """What its function was called with, or failing that its place in its process's pool."""
+    told = (frame.integer("ordinal") for frame in _callees(thread.frames))
+    place = thread.name.rpartition("_")[2]
+    return next((n for n in told if n is not None), first + int(place if place.isdecimal() else 0))
+
+
+def _callees(frames: list[Frame]) -> list[Frame]:
+    pairs = zip(frames, frames[1:], strict=False)
+    return [callee for caller, callee in pairs if XLA_SPAWNED.matches(caller)]

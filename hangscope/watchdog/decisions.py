@@ -1,0 +1,106 @@
+"""What to do about a stalled job: report it, end it, or look again later."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from hangscope.model.capture import Capture, Incident
+from hangscope.model.diagnosis import Diagnosis, Status
+from hangscope.verdict import diagnose, has_ended, is_coming_to_a_halt
+from hangscope.verdict.second_look import has_moved_on, was_disturbed
+from hangscope.watchdog.channel import Peer
+from hangscope.watchdog.incidents import incident_of
+
+_SHORT_REST_SECONDS, _LONG_REST_SECONDS = 2.0, 60.0
+
+
+class Decision(Struct):
+    """It holds for all hosts of the job."""
+
+    status: Status | None = None  # of a report on a stall or a crash
+    summary: str = ""  # of any report
+    bundle: str = ""
+    must_report: bool = False
+    must_end: bool = False
+    is_final: bool = False  # it is past its limit, and not to be restarted
+    has_moved_on: bool = False  # since the report
+    rest: float = 0.0  # seconds until all hosts may be asked again
+    host: str = ""  # which made it, where that is another
+    heard: list[str] = []  # the other supervisors on whose parts it rests
+
+
+def is_news(capture: Capture, diagnosis: Diagnosis, reported: Status | None) -> bool:
+    return diagnosis.status == "hang" or not (
+        reported
+        or has_ended(capture)
+        or (diagnosis.status == "healthy" and incident_of(capture).measure != "heartbeat")
+        or is_coming_to_a_halt(capture)
+    )
+
+
+def is_past_limit(whole: Capture) -> bool:
+    """Progress on any host is the job's."""
+    incidents = (host.incident for host in whole.hosts if host.incident)
+    return incident_of(whole).trigger == "stall" and all(i.is_past_limit for i in incidents)
+
+
+def is_hang_due_to_end(capture: Capture, diagnosis: Diagnosis) -> bool:
+    incident = incident_of(capture)
+    if incident.trigger != "stall" or diagnosis.status != "hang":
+        return False
+    # A stopped process may be resumed at any time, so it gets the whole timeout.
+    is_stopped = all(finding.code == "process-stopped" for finding in diagnosis.findings)
+    is_confirmed = diagnosis.findings[0].confidence == "confirmed"
+    return incident.is_overdue or (is_confirmed and not is_stopped)
+
+
+def is_fatal(capture: Capture, diagnosis: Diagnosis) -> bool:
+    """Under `--on-stall kill` or `restart`."""
+    return is_hang_due_to_end(capture, diagnosis) and diagnosis.reason_not_to_kill is None
+
+
+def judge_look(whole: Capture, reported: Status | None, may_wait: Callable[[], bool]) -> Decision:
+    """`may_wait` is asked where another capture may have spoilt the look."""
+    if is_past_limit(whole):
+        return Decision(must_report=True)
+    incident, diagnosis = incident_of(whole), diagnose(whole)
+    if diagnosis.status == "inconclusive" and was_disturbed(whole) and may_wait():
+        return Decision(rest=_SHORT_REST_SECONDS)
+    is_due = incident.is_overdue or diagnosis.is_deadlock
+    return Decision(
+        must_report=is_due and reported != "hang" and is_news(whole, diagnosis, reported),
+        must_end=reported == "hang" and is_fatal(whole, diagnosis),
+        rest=_rest(incident),
+    )
+
+
+def _rest(incident: Incident) -> float:
+    if incident.is_overdue:
+        rest = min(incident.silence / 2, max(incident.timeout / 2, _LONG_REST_SECONDS))
+    else:
+        rest = min(incident.timeout - incident.silence, _LONG_REST_SECONDS)
+    if incident.limit is None:
+        return rest
+    return min(rest, max(incident.limit - incident.silence, _SHORT_REST_SECONDS))
+
+
+def judge_last_look(reported: Capture, whole: Capture) -> Decision:
+    """Native stacks and a report take seconds, in which a job may have gone on."""
+    has_progressed = incident_of(whole).silence < incident_of(reported).silence
+    is_moving = has_progressed or (not is_past_limit(reported) and has_moved_on(reported, whole))
+    return Decision(
+        must_end=not is_moving, is_final=is_past_limit(reported), has_moved_on=is_moving
+    )
+
+
+def gave_up_waiting(peer: Peer, before: Capture) -> bool:
+    """Whether a rank that has left had long been waiting, and ended by its own timeout."""
+    cause = diagnose(before).root_cause
+    has_failed = peer.error is not None or peer.farewell is None
+    if not (cause and has_failed and cause.status == "hang"):
+        return False
+    if peer.rank in cause.ranks:  # it was the one awaited, and its failure may say more
+        return cause.confidence == "confirmed"
+    return peer.rank in cause.waiting_ranks
