@@ -243,10 +243,10 @@ CASES = [
         (0, 1),
         """
         ready()
-        (dist.send if rank else dist.recv)(ones(4 + rank), 1 - rank)  # culprit
-        wait()
+        (dist.send if rank else dist.recv)(ones(2**23 >> rank), 1 - rank)  # culprit
+        wait(); dist.barrier()
         """,
-        "Float[5]",
+        "Float[8388608]",
         ranks=2,
     ),
     nccl(
@@ -275,7 +275,7 @@ CASES = [
         "different roots",
         NO_CAUSE,
         (),
-        "ready(); dist.broadcast(x, rank % 2); wait()",
+        "ready(); dist.broadcast(x, (rank + 1) % size); wait()",
         "same `src`",
     ),
     nccl(

@@ -8,9 +8,9 @@ CASES = [
         MISMATCH,
         (0,),
         """
-        table = ones(100 if rank == 0 else 200, 256); ready()
+        table = ones(10 if rank == 0 else 20, 4); ready()
         dist.all_reduce(table)  # culprit
-        print(table.cpu())
+        print(table.cpu()); dist.barrier()
         """,
     ),
     nccl(  # NVIDIA/nccl#147
@@ -18,10 +18,10 @@ CASES = [
         MISMATCH,
         (0,),
         """
-        weights = ones(2550) if rank == 0 else ones(53, dtype=torch.int64); ready()
+        weights = ones(2550) if rank else ones(53, dtype=torch.int64); ready()
         def sync(tensor):
             dist.broadcast(tensor, 0)  # culprit
-        sync(weights); sync(x); wait()
+        sync(weights); sync(x); wait(); dist.barrier()
         """,
     ),
     nccl(  # NVIDIA/Model-Optimizer#1621
@@ -45,7 +45,7 @@ CASES = [
         MISMATCH,
         (0,),
         """
-        net = torch.nn.Linear(4, 1); net.register_buffer("mean", torch.ones(6))
+        net = torch.nn.Linear(4, 1); net.register_buffer("mean", torch.ones(10**7))
         model = DDP(net.cuda(), device_ids=[rank % gpus])
         for step in range(3):
             model(x).sum().backward()
@@ -65,7 +65,7 @@ CASES = [
         ready()
         for batch in range(9 if rank == 1 else 8):
             dist.all_gather_into_tensor(ones(12), x); x[0].item()
-        dist.all_reduce(ones(1)); wait()
+        dist.all_reduce(ones(64)); wait(); dist.barrier()
         """,
     ),
     nccl(  # microsoft/Tutel#182
