@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-long test-frameworks test-nccl test-false-alarms test-versions lint benchmark
+.PHONY: demo corpus test test-long test-frameworks test-nccl test-false-alarms test-versions lint benchmark
 
 demo: .venv/installed
 	$(BIN)/hangscope demo
@@ -11,6 +11,13 @@ test: .venv/installed
 
 test-long: .venv/installed
 	$(BIN)/pytest -m long --numprocesses=0
+
+# Records each set that this machine can run. For one case: make corpus SETS=catalogue CASES=a-scheduler
+SETS ?= catalogue generated frameworks nccl gpu
+corpus: .venv/installed
+	status=0; for set in $(SETS); do \
+		PYTHONPATH=tests $(BIN)/python -m corpus.record $$set $(CASES) || status=1; \
+	done; exit $$status
 
 test-frameworks: .venv/frameworks
 	$(BIN)/python benchmarks/frameworks.py

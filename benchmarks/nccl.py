@@ -4,16 +4,11 @@ HANGSCOPE_TEST_PYTHON names the Python of a virtual environment with a CUDA buil
 """
 
 import sys
-from collections import Counter
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from catalogue import nccl, nccl_reported
-from catalogue.trial import COMMANDS, options_parser, score
+from catalogue.trial import benchmark
 
-results = score(nccl.CASES + nccl_reported.CASES, options_parser(__doc__).parse_args())
-for command in COMMANDS:
-    counts = Counter(result[command] for result in results)
-    print(f"{command:8}" + ", ".join(f"{outcome} {n}" for outcome, n in counts.most_common()))
-sys.exit(any(set(result.values()) != {"right"} for result in results))
+benchmark(nccl.CASES + nccl_reported.CASES, __doc__)

@@ -111,7 +111,7 @@ CASES = [
         """
         @app.get("/news")
         async def news():
-            await app.state.__dict__.setdefault("changed", asyncio.Event()).wait()
+            await app.state.__dict__.setdefault("changed", asyncio.Event()).wait()  # culprit
         serve("/news")
         """,
     ),

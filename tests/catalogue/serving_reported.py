@@ -118,7 +118,7 @@ CASES = [
         @app.get("/pause")
         async def pause():
             acknowledged["pause"] = asyncio.get_running_loop().create_future()
-            await acknowledged["pause"]
+            await acknowledged["pause"]  # culprit
         @app.get("/health")
         async def health():
             pass

@@ -160,8 +160,8 @@ PLAIN = [
         """
         async def main():
             state = {"loaded": False}
-            while not state["loaded"]:
-                await asyncio.sleep(0.1)
+            while not state["loaded"]:  # culprit
+                await asyncio.sleep(0.1)  # culprit
         run(main())
         """,
     ),

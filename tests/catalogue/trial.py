@@ -1,61 +1,108 @@
-"""Scoring cases under both `run` and `attach`, for the benchmarks."""
+"""Running cases under `attach` and `run`, for the benchmarks and for the corpus's recorder."""
 
 import argparse
 import contextlib
+import sys
 import tempfile
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from harness import Job, Verdict, hangscope, wait_until, watchdog
 
-COMMANDS = ("run", "attach")
-_TIMEOUT, _PATIENCE = 10, 75
+COMMANDS = ("attach", "run")
+DID_NOT_RUN = "did not run"
 
 
-def options_parser(description):
-    parser = argparse.ArgumentParser(description=description)
+def options_parser(description, jobs=2, parents=()):
+    parser = argparse.ArgumentParser(description=description, parents=parents)
     parser.add_argument("words", nargs="*", help="run only the cases whose names have one of these")
     parser.add_argument("--keep", type=Path, help="leave the programs, logs and bundles here")
-    parser.add_argument("--jobs", type=int, default=2, help="how many run at once")
+    parser.add_argument("--jobs", type=int, default=jobs, help="how many run at once")
     return parser
 
 
-def score(cases, options):
-    """For each case, the outcome of each command."""
-    cases = [case for case in cases if any(word in case.name for word in options.words or [""])]
-    print(f"{'run':16}attach")
+def try_each(cases, options, trial):
+    """Call `trial(case, folder)` for each chosen case that can run here, several at once.
+
+    Returns each case with its result, which is None if its program did not start.
+    """
+    words = options.words or [""]
+    cases = [c for c in cases if c.can_run and any(w in c.name or w == c.slug for w in words)]
+
+    def attempt(case):
+        try:
+            return case, trial(case, folder / case.slug)
+        except AssertionError as error:
+            print(f"{DID_NOT_RUN:16}{case.name}\n{str(error)[-2000:]}", flush=True)
+            return case, None
+
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(options.jobs) as pool:
         folder = (options.keep or Path(scratch)).resolve()
-        return list(pool.map(lambda case: _try(case, folder), cases))
+        return list(pool.map(attempt, cases))
 
 
-def _try(case, folder):
-    job = Job(folder / "".join(c if c.isalnum() else "-" for c in case.name))
+@contextlib.contextmanager
+def started(case, folder, command, *options):
+    """Start the case as `command` needs it, and end it afterwards. `options` are the watchdog's."""
+    job = Job(folder)
     try:
-        results, reports = _outcomes(case, job)
-    except AssertionError as error:
-        results, reports = dict.fromkeys(COMMANDS, "did not run"), f"{str(error)[-2000:]}\n"
+        prefix = watchdog("--timeout", case.timeout, *options) if command == "run" else ()
+        yield case.start(job, prefix)
     finally:
         job.end()
-    print(f"{results['run']:16}{results['attach']:16}{case.name}\n{reports}", end="", flush=True)
-    return results
 
 
-def _outcomes(case, job):
-    """One start serves both commands: `attach` comes after the watchdog, and uses no agent."""
-    case.start(job, watchdog("--timeout", _TIMEOUT))
-    with contextlib.suppress(AssertionError):
-        patience = _PATIENCE if case.code else 2 * _TIMEOUT
-        heading = f"{case.status}["
-        wait_until(lambda: heading in job.output.rpartition("is ready")[2], "a report", patience)
-    bundles = {"run": job.out, "attach": job.folder / "attached"}
+def attach(job, out):
     # Linux shares the processors out by session, and ours has the other cases to start.
-    hangscope("attach", job.pid, "--out", bundles["attach"], start_new_session=True)
-    results, reports = {"run": "missed" if case.code else "right", "attach": "missed"}, ""
-    for command, bundle in bundles.items():
-        if any(bundle.glob("**/manifest.json")):
-            results[command] = case.judge(Verdict(hangscope("analyze", bundle, "--json")))
-            reports += hangscope("analyze", bundle).stdout if results[command] != "right" else ""
+    hangscope("attach", job.pid, "--out", out, start_new_session=True)
+
+
+def wait_for_report(case, job):
+    """Wait until the watchdog reports the case's status, or has had ample time for it."""
+    heading, patience = f"{case.status}[", (7.5 if case.code else 2.5) * case.timeout
+    with contextlib.suppress(AssertionError):
+        wait_until(lambda: heading in job.output.rpartition("is ready")[2], "a report", patience)
+
+
+def judge_saved(case, out):
+    """Score the latest bundle in a folder, or return None if it has none."""
+    if not any(out.glob("*/manifest.json")):
+        return None
+    return case.judge(Verdict(hangscope("analyze", out, "--json")))
+
+
+def print_row(cells, name="", details=""):
+    print("".join(f"{cell:16}" for cell in cells) + f"{name}\n{details}", end="", flush=True)
+
+
+def tally(outcomes):
+    counts = Counter(outcome or DID_NOT_RUN for outcome in outcomes)
+    return ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common())
+
+
+def benchmark(cases, description):
+    """Score the cases that the command line chooses, and exit with 1 unless all are right."""
+    options = options_parser(description).parse_args()
+    print_row(COMMANDS)
+    results = [outcomes or {} for _, outcomes in try_each(cases, options, _under_both)]
+    for command in COMMANDS:
+        print(f"{command:8}{tally(outcomes.get(command) for outcomes in results)}")
+    sys.exit(any(set(outcomes.values()) != {"right"} for outcomes in results))
+
+
+def _under_both(case, folder):
+    """One start serves both commands: `attach` comes after the watchdog, and uses no agent."""
+    with started(case, folder, "run") as job:
+        wait_for_report(case, job)
+        saved = {"attach": folder / "attached", "run": job.out}
+        attach(job, saved["attach"])
+    outcomes, reports = {"attach": "missed", "run": "missed" if case.code else "right"}, ""
+    for command, out in saved.items():
+        if outcome := judge_saved(case, out):
+            outcomes[command] = outcome
+            reports += hangscope("analyze", out).stdout if outcome != "right" else ""
     if "hang[" in job.output.rpartition("is ready")[0]:
-        results["run"], reports = "false alarm", job.output
-    return results, reports
+        outcomes["run"], reports = "false alarm", job.output
+    print_row(outcomes.values(), case.name, reports)
+    return outcomes

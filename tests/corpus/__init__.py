@@ -11,7 +11,6 @@ from pathlib import Path
 from catalogue import CASES, frameworks, gpu, nccl, nccl_reported
 from catalogue.generated import generate
 
-COMMANDS = ("attach", "run")
 PROGRAM = "train.py"
 SETS = {
     "catalogue": CASES,

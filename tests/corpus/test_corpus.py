@@ -1,0 +1,89 @@
+"""Every recorded case gets its known answer, or exactly the outcome that shortfalls.toml lists."""
+
+import ast
+import json
+import re
+from pathlib import Path
+
+import msgspec
+import pytest
+from catalogue.trial import COMMANDS
+
+from corpus import PROGRAM, SETS
+from corpus.replay import capture_in, outcome, recordings, stored, verdict_of
+from hangscope.model.codec import encode
+from hangscope.verdict import diagnose
+
+SHORTFALLS = msgspec.toml.decode(
+    Path(__file__).with_name("shortfalls.toml").read_bytes(), type=dict[str, tuple[str, str]]
+)
+CASES = {f"{name}/{case.name}": (name, case) for name, cases in SETS.items() for case in cases}
+NEVER_ALLOWED = {"wrong culprit", "called healthy", "killed"}
+NOT_RECORDED = "not recorded"
+NEED_HARDWARE = {"nccl", "gpu"}
+MAX_ARCHIVE_BYTES = 400_000
+# Where a machine keeps people's and programs' files. The recorder gives these neutral names.
+_REAL_PATH = re.compile(
+    rb"(?<![\w./])/(?:root|work|opt|mnt|Users|home(?!/user\b))/[^\s\"]*|/pytest-of-\w+"
+)
+
+
+def check_against_the_list(name, found, report=""):
+    listed = SHORTFALLS.get(name, ["right"])[0]
+    if found == listed:
+        return
+    if found in NEVER_ALLOWED:
+        advice = "that can never be listed as a shortfall"
+    elif found == "right":
+        advice = f"remove this line from shortfalls.toml:\n{_line(name, *SHORTFALLS[name])}"
+    else:
+        advice = f"mend that, or list it in shortfalls.toml, with a reason:\n{_line(name, found)}"
+    pytest.fail(f"the outcome is `{found}`, not `{listed}`; {advice}\n\n{report}", pytrace=False)
+
+
+def _line(name, found, reason=""):
+    return f"{json.dumps(name)} = {json.dumps([found, reason])}"
+
+
+def _without_comments(source):
+    return ast.dump(ast.parse(source), include_attributes=True)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_case_is_recorded_from_its_present_source(name):
+    set_name, case = CASES[name]
+    files = stored(set_name).get(case.slug)
+    remedy = f"run: make corpus SETS={set_name} CASES={case.slug}"
+    if set_name in NEED_HARDWARE:
+        check_against_the_list(name, "right" if files else NOT_RECORDED, remedy)
+    else:
+        assert files, f"it is not recorded; {remedy}"
+    if files and _without_comments(files[PROGRAM]) != _without_comments(case.source):
+        pytest.fail(f"its program has changed; {remedy}", pytrace=False)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("name", [n for n, (s, case) in CASES.items() if case.slug in stored(s)])
+def test_a_case_gets_its_known_answer(name, command):
+    set_name, case = CASES[name]
+    capture = capture_in(stored(set_name)[case.slug], command)
+    report = capture and verdict_of(diagnose(capture))
+    check_against_the_list(f"{name}/{command}", outcome(case, command, capture), report)
+
+
+def test_each_shortfall_names_a_case_and_an_allowed_outcome_and_has_a_reason():
+    names = {f"{name}/{command}" for name in CASES for command in COMMANDS}
+    names |= {name for name, (set_name, _) in CASES.items() if set_name in NEED_HARDWARE}
+    assert SHORTFALLS.keys() - names == set()
+    assert {found for found, _ in SHORTFALLS.values()} & {*NEVER_ALLOWED, "right"} == set()
+    assert [name for name, (_, reason) in SHORTFALLS.items() if not reason] == []
+
+
+def test_no_capture_holds_a_path_of_a_real_machine():
+    paths = {name: _REAL_PATH.findall(encode(capture)) for name, capture, _ in recordings()}
+    assert {name: found[0] for name, found in paths.items() if found} == {}
+
+
+def test_the_archives_are_small():
+    sizes = {path.name: path.stat().st_size for path in Path(__file__).parent.glob("*.tar.xz")}
+    assert max(sizes.values()) < MAX_ARCHIVE_BYTES, sizes
