@@ -16,6 +16,7 @@ import psutil
 
 from hangscope import demo
 from hangscope.collectors.live.pyspy import find_py_spy
+from hangscope.model import bundle
 
 RANKS = 8
 
@@ -26,8 +27,8 @@ def time_attach(launcher: int) -> float:
         began = time.perf_counter()
         result = subprocess.run([*command, "--out", out], capture_output=True, check=False)
         seconds = time.perf_counter() - began
-        saved = [json.loads(path.read_text()) for path in Path(out).glob("*/host-*/[0-9]*.json")]
-    unwound = [p for p in saved if p["role"] == "rank" and all("native" in t for t in p["threads"])]
+        saved = [p for folder in Path(out).iterdir() for p in bundle.load(folder).processes]
+    unwound = [p for p in saved if p.role == "rank" and all(t.native for t in p.threads)]
     if json.loads(result.stdout)["status"] != "hang" or len(unwound) != RANKS:
         sys.exit("attach did not reach a verdict with all native stacks, so its time means nothing")
     return seconds

@@ -16,6 +16,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from hangscope.model import bundle, codec
+
 JOBS = Path(__file__).parent / "jobs"
 HANGSCOPE = [sys.executable, "-m", "hangscope"]
 # The interpreter of the jobs under test; set it to try another Python or torch.
@@ -197,7 +199,8 @@ class Job:
     def saved_processes(self):
         """Those of the latest bundle."""
         latest = max(self.out.iterdir(), key=lambda folder: folder.stat().st_mtime_ns)
-        return [json.loads(path.read_text()) for path in latest.glob("host-*/[0-9]*.json")]
+        processes = bundle.load(latest).processes if (latest / bundle.MANIFEST).exists() else []
+        return json.loads(codec.encode(processes))
 
     def processes(self):
         """All that this job started, orphans too."""

@@ -4,9 +4,23 @@ from __future__ import annotations
 
 from typing import Any
 
+from msgspec import ValidationError
+
 from hangscope.model.capture import Process, Thread
+from hangscope.model.codec import decode, encode
 
 Stored = dict[str, Any]
+_PROCESS_FIELDS, _THREAD_FIELDS = set(Process.__struct_fields__), set(Thread.__struct_fields__)
+
+
+def migrate_json(data: bytes, version: int) -> bytes:
+    """Return a process's file as this release would have it. Raises one of `DAMAGE`."""
+    process = decode(data, dict)
+    try:
+        migrate(process, version)
+    except (AttributeError, TypeError):
+        raise ValidationError("it is not the record of a process") from None
+    return encode(process)
 
 
 def migrate(process: Stored, version: int) -> None:
@@ -27,13 +41,13 @@ def _from_format_1(process: Stored) -> None:
 
 def _from_format_2(process: Stored) -> None:
     """It had a field for each fact of a plug-in, and knew a queued group by its backend's name."""
-    _gather_facts(process, Process.__struct_fields__)
+    _gather_facts(process, _PROCESS_FIELDS)
     for thread in process.get("threads", ()):
         if "awaits_zeromq" in thread:
             thread["awaits_channel"] = thread.pop("awaits_zeromq")
-        _gather_facts(thread, Thread.__struct_fields__)
+        _gather_facts(thread, _THREAD_FIELDS)
 
 
-def _gather_facts(record: Stored, fields: tuple[str, ...]) -> None:
+def _gather_facts(record: Stored, fields: set[str]) -> None:
     for name in [name for name in record if name not in fields]:
         record.setdefault("facts", {})[name] = record.pop(name)

@@ -50,7 +50,7 @@ def supervisors(job):
 
 
 def hosts_of(incident):
-    return sorted(folder.name for folder in incident.glob("host-*"))
+    return sorted(path.stem for path in incident.glob("host-*.json"))
 
 
 def test_one_incident_and_one_report_end_the_job_on_all_hosts(watched):

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import datetime
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from hangscope.collectors.files.saved_jobs import Share, Who
+from hangscope.collectors.files.saved_jobs import Share
 from hangscope.collectors.files.source import Source
-from hangscope.model import bundle, codec
+from hangscope.model import bundle
 from hangscope.model.capture import Capture, Host, Process
 
 
@@ -34,37 +34,41 @@ class Found:
         return max((source.modified for source in self.files.values()), default=0.0)
 
     @cached_property
+    def _first(self) -> tuple[Host, list[Process]]:
+        """The first host of which any process was captured."""
+        hosts = bundle.read_each_host(self._contents)
+        return next(((host, own) for host, own in hosts if host.pids or own), (Host(""), []))
+
+    @property
     def first_host(self) -> Host:
-        return next(self._records(Host, are_hosts=True), Host(""))
+        return self._first[0]
 
     @cached_property
-    def first_process(self) -> Who:
-        """The first that is known to run under a scheduler, among the first few."""
-        few = [who for who, _ in zip(self._records(Who, are_hosts=False), range(8), strict=False)]
-        return next((who for who in few if "SLURM_JOB_ID" in who.environment), Who())
+    def environment(self) -> dict[str, str]:
+        """That of the first process which is known to run under a scheduler."""
+        environments = (process.environment for process in self._first[1])
+        return next((own for own in environments if "SLURM_JOB_ID" in own), {})
 
     @property
     def allocation(self) -> str:
-        return self.first_process.environment.get("SLURM_JOB_ID", "")
+        return self.environment.get("SLURM_JOB_ID", "")
 
     @cached_property
     def share(self) -> Share:
-        hosts = [*self._records(Host, are_hosts=True)]
-        return Share.of(hosts, [*self._records(Who, are_hosts=False)])
+        capture = self.load()
+        return Share.of(capture.hosts, capture.processes)
 
     @property
     def has_own_records(self) -> bool:
         """For want of a manifest, whether its files are hangscope's."""
-        return bool(self.first_host.pids or next(self._records(Process, are_hosts=False), None))
+        return bool(self.first_host.pids or self._first[1])
 
-    def _records(self, kind: type[codec.Stored], *, are_hosts: bool) -> Iterator[codec.Stored]:
-        for name, source in self.files.items():
-            if bundle.is_record(name) and name.endswith(bundle.HOST) == are_hosts:
-                with contextlib.suppress(OSError, *codec.DAMAGE):
-                    yield codec.decode(source.read(), kind)
+    @property
+    def _contents(self) -> bundle.Files:
+        return {name: source.read for name, source in self.files.items()}
 
     def load(self) -> Capture:
-        return bundle.read({name: source.read for name, source in self.files.items()})
+        return bundle.read(self._contents)
 
 
 def split_off(sources: Sequence[Source]) -> tuple[list[Found], list[Source]]:
@@ -73,9 +77,9 @@ def split_off(sources: Sequence[Source]) -> tuple[list[Found], list[Source]]:
     for source in sources:
         folder, _, name = source.name.rpartition("/")
         root, _, inner = folder.rpartition("/")
-        if inner.startswith("host-"):
+        if inner.startswith("host-") and not bundle.is_own(name):
             by_root[root][f"{inner}/{name}"] = source
-        elif name in (bundle.MANIFEST, "report.txt", "report.json"):
+        elif bundle.is_own(name) or name in ("report.txt", "report.json"):
             by_root[folder][name] = source
     found = []
     for root, files in by_root.items():

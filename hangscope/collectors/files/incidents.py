@@ -12,6 +12,7 @@ from hangscope.collectors.files.bundles import Found, split_off
 from hangscope.collectors.files.saved_jobs import slurm_names
 from hangscope.collectors.files.source import Source
 from hangscope.collectors.hosts import parts
+from hangscope.model import bundle
 from hangscope.model.capture import Capture, Gap
 
 Incident = list[Found]  # its latest part first
@@ -41,7 +42,7 @@ def series(folders: Iterable[Path]) -> list[list[Path]]:
     sources = []
     for folder in folders:
         with contextlib.suppress(OSError):
-            for path in (*folder.glob("manifest.json"), *sorted(folder.glob("host-*/*.json"))):
+            for path in (folder / name for name in bundle.names_in(folder)):
                 status = path.stat()
                 sources.append(
                     Source(path.as_posix(), str(path), status.st_size, 0, status.st_mtime)
@@ -93,7 +94,7 @@ def _of_logs(incidents: list[Incident], logs: Capture, names: Sequence[str]) -> 
     events = sorted((e for e in logs.log if e.kind == "incident"), key=lambda e: e.line)
     files = [event.file for event in events] or names
     ids = {found[1] for file in files if (found := _SLURM_LOG.search(file))}
-    own = [i for i in incidents if not ids.isdisjoint(slurm_names(i[0].first_process))]
+    own = [i for i in incidents if not ids.isdisjoint(slurm_names(i[0].environment))]
     cited = [os.path.basename(event.fields["path"]) for event in reversed(events)]
     for name in cited:
         for incident in own or incidents:

@@ -35,7 +35,7 @@ def merge(captures: Sequence[Capture]) -> Capture:
 
 
 def _fill(known: Process, more: Process) -> None:
-    known.log += more.log
+    known.log = known.log + more.log  # a bundle's processes share their lists
     if not known.origins:
         return
     known.origins = [*dict.fromkeys((*known.origins, *more.origins))]

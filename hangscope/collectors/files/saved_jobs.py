@@ -2,25 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from msgspec import Raw, Struct
-
-from hangscope.model.capture import Host, Role
+from hangscope.model.capture import Host, Process
 from hangscope.model.ranks import RankSet
-
-
-class Who(Struct):
-    """The fields of a Process that tell one job from another; the rest is not worth decoding."""
-
-    role: Role = "main"
-    rank: int | None = None
-    world_size: int | None = None
-    meeting_point: str | None = None
-    command: list[str] = []
-    environment: dict[str, str] = {}
-    groups: list[Raw] = []
 
 
 @dataclass(frozen=True)
@@ -35,7 +21,7 @@ class Share:
     is_formed: bool
 
     @classmethod
-    def of(cls, hosts: Sequence[Host], processes: Sequence[Who]) -> Share:
+    def of(cls, hosts: Sequence[Host], processes: Sequence[Process]) -> Share:
         ranks = [process for process in processes if process.role == "rank"]
         point = next((rank.meeting_point for rank in ranks if rank.meeting_point), None)
         scripts = (word for rank in ranks for word in rank.command if word.endswith(".py"))
@@ -75,10 +61,9 @@ def _names_of(point: str, hosts: Sequence[Host]) -> set[str]:
     return {f"{name}:{port}" for name in names - {"localhost"}}
 
 
-def slurm_names(process: Who) -> set[str]:
+def slurm_names(environment: Mapping[str, str]) -> set[str]:
     """Those by which a log's file may be named: its id, its array's, or `ARRAY_TASK`."""
     job, array, task = (
-        process.environment.get(f"SLURM_{name}_ID", "")
-        for name in ("JOB", "ARRAY_JOB", "ARRAY_TASK")
+        environment.get(f"SLURM_{name}_ID", "") for name in ("JOB", "ARRAY_JOB", "ARRAY_TASK")
     )
     return {job, array, f"{array}_{task}" if task else ""} - {""}
