@@ -29,6 +29,7 @@ class FrameworkCase(Case):
     launcher: Callable = torchrun
     blames: tuple = ()
     timeout: int = 10
+    can_run = True  # its launcher is a module of the job's Python, not a program to look for
 
     @property
     def source(self):
