@@ -34,7 +34,7 @@ FORMAT = 3
 MANIFEST = "manifest.json"
 MANY_HOSTS = 64  # from which their files are compressed, and have one file of kinds between them
 _HOST_FILE = re.compile(r"(host-[^/]*)\.json(?:\.gz)?")
-_KINDS_FILE = re.compile(r"kinds-[0-9a-f]+(?:-copy)?\.json\.gz")
+_KINDS_FILE = re.compile(r"kinds-[0-9a-f]+(?:-copy)?\.json(?:\.gz)?")
 _OLD_FILE = re.compile(r"(host-[^/]*)/(?:host|([0-9]{1,10}))\.json")  # of formats 1 and 2
 _HOSTS_AT_ONCE = 512  # whose rows are in memory together
 _LARGEST_FILE = 1 << 30  # when it is unpacked
@@ -342,7 +342,9 @@ class _Reader:
 
     def _kinds_in(self, name: str) -> _Kinds | None:
         if name not in self._kinds:
-            copies = (self.read(copy, partial(decode, kind=_Kinds)) for copy in _copies(name))
+            # A user may have unpacked the files, to read them.
+            names = [n if n in self._files else n.removesuffix(".gz") for n in _copies(name)]
+            copies = (self.read(copy, partial(decode, kind=_Kinds)) for copy in names)
             self._kinds[name] = next(filter(None, copies), None)
         return self._kinds[name]
 
