@@ -17,19 +17,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
-from large_job import large_job
+from large_job import large_job, varied_job
 
 from hangscope.collectors.files.logs import scan
 from hangscope.model import bundle
 
 ANALYZE = [sys.executable, "-m", "hangscope", "analyze"]
-DECODE = """
-import gc, glob, sys
-from hangscope.model import codec, bundle, capture as model
+LOAD = """
+import gc, pathlib, sys
+from hangscope.model import bundle
 gc.disable()
-for name in glob.glob(sys.argv[1] + "/host-*/*.json"):
-    with open(name, "rb") as file:
-        codec.decode(file.read(), model.Host if name.endswith("host.json") else model.Process)
+bundle.load(pathlib.Path(sys.argv[1]))
 """
 ENTRIES, NODE = 2000, 8
 
@@ -132,13 +130,15 @@ def scaling(folder: Path, rounds: int) -> None:
 
 
 def stacks(folder: Path, rounds: int) -> None:
-    saved = bundle.save(large_job(16384), folder)
-    decode = [sys.executable, "-c", DECODE, saved]
-    pairs = [(analyze(saved, 16384 * 4 // 7), measure(decode)) for _ in range(rounds)]
-    ours, theirs = map(middle, zip(*pairs, strict=True))
-    lines = measure([*ANALYZE, saved]).output.splitlines()
-    ratio = ours.seconds / theirs.seconds
-    print(f"16,384 ranks: analyze {ours}; decoding {theirs}; ratio {ratio:.1f}; {len(lines)} lines")
+    for build in (large_job, varied_job):
+        saved = bundle.save(build(16384), folder)
+        megabytes = sum(path.stat().st_size for path in saved.iterdir()) / 1e6
+        load = [sys.executable, "-c", LOAD, saved]
+        pairs = [(analyze(saved, 16384 * 4 // 7), measure(load)) for _ in range(rounds)]
+        ours, loading = map(middle, zip(*pairs, strict=True))
+        lines = len(measure([*ANALYZE, saved]).output.splitlines())
+        print(f"16,384 ranks, {build.__name__}: {megabytes:.1f} MB on disk", end="; ")
+        print(f"analyze {ours}; loading alone {loading}; {lines} lines")
 
 
 def log(folder: Path, rounds: int) -> None:

@@ -8,15 +8,15 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from hangscope.model import bundle
-from hangscope.model.capture import Capture, Group, Process, Thread
+from hangscope.model.capture import Capture, Group, Operation, Process, Thread
 from hangscope.model.ranks import RankSet
 
 SAMPLE = Path(__file__).parent.parent / "tests" / "bundles" / "format-1"
 
 
-def large_job(size: int) -> Capture:
+def large_job(size: int, folder: Path = SAMPLE) -> Capture:
     """A real capture's ranks, with all their threads, copied: 8 to a host, and a group for each."""
-    sample = bundle.load(SAMPLE)
+    sample = bundle.load(folder)
     odd, usual, *_ = sorted((p for p in sample.processes if p.role == "rank"), key=lambda p: p.rank)
     capture, world = Capture(), RankSet.span(0, size)
     for first in range(0, size, 8):
@@ -33,11 +33,11 @@ def large_job(size: int) -> Capture:
 
 
 def varied_job(size: int) -> Capture:
-    """That job with all that differs in a real one: counters, times, addresses and variables.
+    """Such a job with all that differs in a real one: counters, times, addresses and variables.
 
     Each rank is also in a group with the ranks that have its place on the other hosts.
     """
-    capture, chance = large_job(size), random.Random(0)
+    capture, chance = large_job(size, SAMPLE.with_name("format-3")), random.Random(0)
     across = [RankSet(range(seat, size, 8)) for seat in range(8)]
     for number, host in enumerate(capture.hosts):
         launcher = chance.randrange(1000, 4_000_000)
@@ -59,7 +59,11 @@ def _vary(process: Process, chance: random.Random) -> None:
     process.age = round(process.age + chance.random() * 5, 2)
     process.pipes = {f"pipe:[{chance.randrange(10**7)}]": ends for ends in ("r", "rw")}
     process.groups = [
-        replace(group, issued=[(at, count) for at in times for _, count in group.issued[-1:]])
+        replace(
+            group,
+            issued=[(at, count) for at in times for _, count in group.issued[-1:]],
+            operations=[_delayed(operation, chance) for operation in group.operations],
+        )
         for group in process.groups
     ]
     for index, thread in enumerate(process.threads):
@@ -68,6 +72,14 @@ def _vary(process: Process, chance: random.Random) -> None:
     main = process.threads[0]
     first, *inner = main.stacks[0]
     main.stacks = [[replace(first, locals={"rank": str(rank)}), *inner], *main.stacks[1:]]
+
+
+def _delayed(operation: Operation, chance: random.Random) -> Operation:
+    issued, completed = (
+        at and at + chance.randrange(3_000_000)
+        for at in (operation.issued_at, operation.completed_at)
+    )
+    return replace(operation, issued_at=issued, completed_at=completed)
 
 
 def _vary_thread(thread: Thread, times: list[float], chance: random.Random) -> None:

@@ -24,7 +24,10 @@ def migrate_json(data: bytes, version: int) -> bytes:
 
 
 def migrate(process: Stored, version: int) -> None:
-    """Harmless on a later format, since a bundle that lacks its manifest is taken for the first."""
+    """Change a process's record of that format into one of the current format.
+
+    Each step must be harmless on format 2, since without a manifest that is taken for format 1.
+    """
     if version < 2:
         _from_format_1(process)
     if version < 3:

@@ -300,9 +300,10 @@ def test_a_damaged_or_missing_process_of_an_old_format_is_a_gap(tmp_path, damage
 
 
 def holds(now, stored):
-    """Whether all that was stored is still there, in its place or among the facts."""
+    """Whether all that was stored is still there, in its place or where it has been moved."""
     if isinstance(stored, dict):
-        now = now | now.get("facts", {})
+        runs = [f"runs {key}" for key in now.get("runs", [])]
+        now = now | now.get("facts", {}) | {"serves": now.get("serves", []) + runs}
         return all(key in now and holds(now[key], value) for key, value in stored.items())
     if isinstance(stored, list):
         return len(now) >= len(stored) and all(map(holds, now, stored))
