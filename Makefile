@@ -13,10 +13,11 @@ test-long: .venv/installed
 	$(BIN)/pytest -m long --numprocesses=0
 
 # Records each set that this machine can run. For one case: make corpus SETS=catalogue CASES=a-scheduler
-SETS ?= catalogue generated frameworks nccl gpu
+SETS ?= catalogue generated frameworks nccl gpu scenes
 corpus: .venv/installed
 	status=0; for set in $(SETS); do \
-		PYTHONPATH=tests $(BIN)/python -m corpus.record $$set $(CASES) || status=1; \
+		if [ $$set = scenes ]; then recorder=record_scenes; else recorder="record $$set"; fi; \
+		PYTHONPATH=tests $(BIN)/python -m corpus.$$recorder $(CASES) || status=1; \
 	done; exit $$status
 
 test-frameworks: .venv/frameworks

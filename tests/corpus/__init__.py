@@ -1,7 +1,7 @@
 """Bundles of programs with a known answer, recorded once so that tests need no live job.
 
 Each set is one archive. In it, a case has a folder with its program and a bundle for each command.
-`run` leaves none where it had nothing to report.
+`run` leaves none where it had nothing to report. The set `scenes` has one bundle for each scene.
 """
 
 import io
@@ -12,6 +12,7 @@ from catalogue import CASES, frameworks, gpu, nccl, nccl_reported
 from catalogue.generated import generate
 
 PROGRAM = "train.py"
+SCENE = "scene"  # the folder of a scene's bundle
 SETS = {
     "catalogue": CASES,
     "generated": [generate(seed, 60) for seed in range(100)],
@@ -26,7 +27,7 @@ def _archive(name):
 
 
 def read_set(name):
-    """For each case's slug, its files by name."""
+    """Return each case's files by name, under the case's slug."""
     cases = {}
     if _archive(name).exists():
         with tarfile.open(_archive(name)) as archive:
@@ -36,10 +37,12 @@ def read_set(name):
     return cases
 
 
-def write_set(name, cases):
+def update_set(name, recorded, cases):
+    """Store the newly recorded files, keep the other cases', and drop those of no case."""
+    stored = read_set(name) | recorded
     with tarfile.open(_archive(name), "w:xz", preset=9) as archive:
-        for slug, files in sorted(cases.items()):
-            for file, content in sorted(files.items()):
+        for slug in sorted(stored.keys() & {case.slug for case in cases}):
+            for file, content in sorted(stored[slug].items()):
                 member = tarfile.TarInfo(f"{slug}/{file}")
                 member.size = len(content)
                 archive.addfile(member, io.BytesIO(content))

@@ -1,13 +1,17 @@
-"""Taking the names of this machine and its folders out of a capture."""
+"""Saving a capture without the names of this machine and its folders."""
 
 import re
 import socket
 import subprocess
 import sys
+import tempfile
 from functools import cache
 from pathlib import Path
 
 from harness import PYTHON
+
+from hangscope.model import bundle, codec
+from hangscope.model.capture import Capture
 
 _PROJECT = Path(__file__).resolve().parents[2]
 
@@ -26,9 +30,16 @@ def _places():
     }
 
 
-def anonymous(content, folder):
-    """Return encoded JSON with neutral names in it. `folder` is the job's."""
-    text, places = content.decode(), {str(folder): "/job", **_places()}
+def _with_neutral_names(text, folder):
+    places = {str(folder): "/job", **_places()}
     for path in sorted(places, key=len, reverse=True):
         text = re.sub(rf"(?<![\w.]){re.escape(path)}\b", places[path], text)
-    return re.sub(rf"\b{re.escape(socket.gethostname())}\b", "node", text).encode()
+    return re.sub(rf"\b{re.escape(socket.gethostname())}\b", "node", text)
+
+
+def bundle_files(capture, folder, prefix):
+    """Return the files of the capture's bundle, named under `prefix`. `folder` is the job's."""
+    text = _with_neutral_names(codec.encode(capture).decode(), folder)
+    with tempfile.TemporaryDirectory() as scratch:
+        saved = bundle.save(codec.decode(text.encode(), Capture), Path(scratch))
+        return {f"{prefix}/{path.name}": path.read_bytes() for path in saved.iterdir()}

@@ -9,11 +9,10 @@ from catalogue import trial
 from catalogue.trial import COMMANDS
 from harness import PYTHON
 
-from corpus import PROGRAM, SETS, read_set, write_set
-from corpus.anonymous import anonymous
+from corpus import PROGRAM, SETS, update_set
+from corpus.anonymous import bundle_files
 from corpus.replay import capture_in, outcome
-from hangscope.model import bundle, codec
-from hangscope.model.capture import Capture
+from hangscope.model import bundle
 
 # For each set that not every machine can run: what it needs, and a program that fails without it.
 _REAL_GPU = "import torch; assert torch.cuda.is_available()"
@@ -27,18 +26,6 @@ _NEEDS = {
 }
 
 
-def _bundle_files(job):
-    """Return the files of the job's latest bundle by name, with neutral names in them."""
-    manifests = list(job.out.glob(f"*/{bundle.MANIFEST}"))
-    if not manifests:
-        return {}
-    capture = bundle.load(max(manifests, key=lambda path: path.stat().st_mtime_ns).parent)
-    capture = codec.decode(anonymous(codec.encode(capture), job.folder), Capture)
-    saved = bundle.save(capture, job.folder / "anonymous")
-    paths = [path for path in saved.rglob("*") if path.is_file()]
-    return {str(path.relative_to(saved)): path.read_bytes() for path in paths}
-
-
 def record(case, folder):
     """Run the case once for each command, and return its files by name."""
     files = {PROGRAM: case.source.encode()}
@@ -48,7 +35,9 @@ def record(case, folder):
                 trial.wait_for_report(case, job)
             else:
                 trial.attach(job, job.out)
-        files |= {f"{command}/{name}": content for name, content in _bundle_files(job).items()}
+        if manifests := list(job.out.glob(f"*/{bundle.MANIFEST}")):
+            latest = max(manifests, key=lambda path: path.stat().st_mtime_ns).parent
+            files |= bundle_files(bundle.load(latest), job.folder, command)
     trial.print_row([outcome(case, c, capture_in(files, c)) for c in COMMANDS], case.name)
     return files
 
@@ -72,8 +61,7 @@ def main():
     cases = SETS[options.set]
     trial.print_row(COMMANDS)
     recorded = trial.try_each(cases, options, record)
-    stored = read_set(options.set) | {case.slug: files for case, files in recorded if files}
-    write_set(options.set, {case.slug: stored[case.slug] for case in cases if case.slug in stored})
+    update_set(options.set, {case.slug: files for case, files in recorded if files}, cases)
     sys.exit(not all(files for _, files in recorded))
 
 

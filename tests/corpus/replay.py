@@ -4,10 +4,12 @@ from functools import cache
 from subprocess import CompletedProcess
 from typing import NamedTuple
 
+from catalogue import Case
 from catalogue.trial import COMMANDS
 from harness import Verdict
 
-from corpus import SETS, read_set
+from corpus import SCENE, SETS, read_set
+from corpus.scenes import SCENES, Scene
 from hangscope.model import bundle
 from hangscope.model.capture import Capture
 from hangscope.report.json_report import to_json
@@ -20,7 +22,7 @@ stored = cache(read_set)
 class Recording(NamedTuple):
     name: str
     capture: Capture
-    answer: object  # its `judge(verdict)` returns "right", or what is wrong
+    answer: Case | Scene  # its `judge(verdict_of(diagnosis))` is "right", or says what is wrong
 
 
 def recordings():
@@ -31,6 +33,13 @@ def recordings():
             for command in COMMANDS:
                 if capture := capture_in(files, command):
                     yield Recording(f"{name}/{case.name}/{command}", capture, case)
+    for scene in SCENES:
+        if capture := capture_of(scene):
+            yield Recording(f"scenes/{scene.name}", capture, scene)
+
+
+def capture_of(scene):
+    return capture_in(stored("scenes").get(scene.slug, {}), SCENE)
 
 
 def capture_in(files, command):

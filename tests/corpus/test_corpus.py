@@ -10,8 +10,10 @@ import pytest
 from catalogue.trial import COMMANDS
 
 from corpus import PROGRAM, SETS
-from corpus.replay import capture_in, outcome, recordings, stored, verdict_of
+from corpus.replay import capture_in, capture_of, outcome, recordings, stored, verdict_of
+from corpus.scenes import SCENES
 from hangscope.model.codec import encode
+from hangscope.report import explain
 from hangscope.verdict import diagnose
 
 SHORTFALLS = msgspec.toml.decode(
@@ -71,9 +73,30 @@ def test_a_case_gets_its_known_answer(name, command):
     check_against_the_list(f"{name}/{command}", outcome(case, command, capture), report)
 
 
+@pytest.mark.parametrize("scene", SCENES, ids=lambda scene: scene.name)
+def test_a_scene_gets_its_known_answer(scene):
+    capture = capture_of(scene)
+    assert capture, f"it is not recorded; run: make corpus SETS=scenes CASES={scene.slug}"
+    verdict = verdict_of(diagnose(capture))
+    check_against_the_list(f"scenes/{scene.name}", scene.judge(verdict), verdict)
+
+
+def test_each_scene_names_a_test_that_can_record_it_again():
+    for scene in SCENES:
+        file, _, function = scene.test.partition("[")[0].partition("::")
+        assert f"\ndef {function}(" in (Path(__file__).parents[1] / file).read_text(), scene.test
+
+
+def test_every_finding_code_comes_out_of_some_capture():
+    found = {f.code for _, capture, _ in recordings() for f in diagnose(capture).findings}
+    pages = Path(explain.__file__).with_name("pages").glob("*.md")
+    assert found == {page.stem for page in pages}
+
+
 def test_each_shortfall_names_a_case_and_an_allowed_outcome_and_has_a_reason():
     names = {f"{name}/{command}" for name in CASES for command in COMMANDS}
     names |= {name for name, (set_name, _) in CASES.items() if set_name in NEED_HARDWARE}
+    names |= {f"scenes/{scene.name}" for scene in SCENES}
     assert SHORTFALLS.keys() - names == set()
     assert {found for found, _ in SHORTFALLS.values()} & {*NEVER_ALLOWED, "right"} == set()
     assert [name for name, (_, reason) in SHORTFALLS.items() if not reason] == []
