@@ -13,6 +13,13 @@ needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the shared 
 TORCH = "/env/lib/python3.12/site-packages/torch"
 
 
+def bug_report(opening):
+    """Return the shared copy of the public bug report that has these words near its start."""
+    texts = SHARED.glob("*/*.txt")
+    (found,) = (path for path in texts if opening in path.read_text(errors="replace")[:400])
+    return found
+
+
 def blames(*paths, **options):
     """The status, and each finding's code and culprits."""
     analysis = hangscope.analyze(paths, **options)

@@ -1,7 +1,7 @@
 """Logs in the words of JAX 0.4.28 and 0.10, libtpu, NCCL and the GPU driver."""
 
 import pytest
-from left_behind import SHARED, blames, needs_shared, timeouts, traceback
+from left_behind import blames, bug_report, needs_shared, timeouts, traceback
 
 import hangscope
 
@@ -133,16 +133,20 @@ def test_names(tmp_path, name):
 
 @needs_shared
 @pytest.mark.parametrize(
-    ("number", "code", "words"),
+    ("opening", "code", "words"),
     [
-        (0, "tpu-init-wait", ["1 of 4 hosts of a v4-32", "--worker=all"]),
-        (1, "tpu-init-wait", ["10.130.0.14:8471", "--worker=all"]),
-        (2, None, []),
-        (4, "gpu-binding", ["--gpu-bind=none"]),
+        (
+            "on one TPU Host by Accident",
+            "tpu-init-wait",
+            ["1 of 4 hosts of a v4-32", "--worker=all"],
+        ),
+        ("TPU backend gets stuck", "tpu-init-wait", ["10.130.0.14:8471", "--worker=all"]),
+        ("DataLoader hangs with PJRT", None, []),
+        ("I'm not familiar with Slurm", "gpu-binding", ["--gpu-bind=none"]),
     ],
 )
-def test_real_bug_reports(number, code, words):
-    analysis = hangscope.analyze(list(SHARED.glob(f"seeds/00{number}_*")))
+def test_real_bug_reports(opening, code, words):
+    analysis = hangscope.analyze(bug_report(opening))
     assert [finding["code"] for finding in analysis.findings] == [code] * bool(code)
     assert all(finding["confidence"] != "confirmed" for finding in analysis.findings)
     assert all(word in str(analysis.findings) for word in words)

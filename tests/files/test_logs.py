@@ -1,8 +1,8 @@
 import pytest
 from left_behind import (
-    SHARED,
     TORCH,
     blames,
+    bug_report,
     dump_signal,
     needs_shared,
     timeout,
@@ -224,7 +224,7 @@ def test_a_secret_in_a_log_stays_out_of_the_report(tmp_path):
 
 @needs_shared
 def test_a_public_report_in_which_torchrun_blames_the_victim():
-    analysis = hangscope.analyze(next(SHARED.glob("seeds/003*")))
+    analysis = hangscope.analyze(bug_report("NCCL timeout on multi-gpu"))
     (finding,) = analysis.findings
     assert [(c["rank"], c["pid"]) for c in finding["culprits"]] == [(0, 1145)]
     assert (finding["waiting_ranks"], finding["confidence"]) == ([1], "possible")
