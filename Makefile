@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo corpus test test-long test-frameworks test-nccl test-false-alarms test-versions lint benchmark
+.PHONY: demo corpus test test-extended test-long test-frameworks test-nccl test-false-alarms test-versions lint benchmark
 
 demo: .venv/installed
 	$(BIN)/hangscope demo
 
 test: .venv/installed
 	$(BIN)/pytest
+
+# The part of test-long that CI has time for.
+test-extended: .venv/installed
+	$(BIN)/pytest -m extended
 
 test-long: .venv/installed
 	$(BIN)/pytest -m long --numprocesses=0

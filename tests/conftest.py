@@ -11,6 +11,26 @@ settings.load_profile("quick")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_configure(config):
+    for marker in (
+        "extended: one of the `long` tests that `make test-extended` runs, and so CI",
+        "quick_variants(*starts): the variants whose ids start otherwise are `extended`",
+    ):
+        config.addinivalue_line("markers", marker)
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("long"):
+            continue
+        quick = item.get_closest_marker("quick_variants")
+        if quick and not item.callspec.id.startswith(quick.args):
+            item.add_marker("extended")
+        if item.get_closest_marker("extended"):
+            item.add_marker("long")
+
+
 @pytest.fixture
 def new_job(tmp_path):
     jobs = []

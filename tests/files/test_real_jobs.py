@@ -38,6 +38,7 @@ def analyze(*paths):
     return Verdict(hangscope("analyze", "--json", *paths))
 
 
+@pytest.mark.quick_variants("raise")
 @pytest.mark.parametrize(
     ("fault", "rank", "status", "code", "has_line"),
     [

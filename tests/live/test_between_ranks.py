@@ -16,6 +16,7 @@ CALLS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", CALLS)
 def test_blames_the_rank_in_another_collective(ranks, name):
     job = ranks(f"""
@@ -30,6 +31,7 @@ def test_blames_the_rank_in_another_collective(ranks, name):
     assert (verdict.cause["confidence"], verdict.exit_code) == ("confirmed", 1)
 
 
+@pytest.mark.long
 def test_blames_the_rank_that_skipped_a_broadcast_and_not_its_root(ranks):
     # Rank 1 has received and gone on, so by stacks alone the root is the odd one out.
     job = ranks("""
@@ -55,6 +57,7 @@ def test_ranks_spread_by_a_late_receiver_are_no_mismatch(ranks):
     assert verdict.cause["waiting_ranks"] == [0, 1]
 
 
+@pytest.mark.long
 def test_differing_roots_are_a_mismatch(ranks):
     job = ranks("ready(); dist.broadcast(x, src=1 - rank)  # culprit", 2)
     verdict = job.diagnose()
@@ -110,6 +113,7 @@ def test_evaluating_the_ddp_wrapper_on_one_rank(ranks):
     assert "model.module" in verdict.cause["help"][0]
 
 
+@pytest.mark.long
 def test_a_cycle_through_subgroups_spares_the_bystander(ranks):
     job = ranks(
         """
@@ -126,6 +130,7 @@ def test_a_cycle_through_subgroups_spares_the_bystander(ranks):
     assert verdict.cause["waiting_ranks"] == [3]
 
 
+@pytest.mark.long
 def test_follows_a_pipeline_and_a_subgroup_to_the_stuck_rank(ranks):
     job = ranks(
         """
@@ -146,6 +151,7 @@ def test_follows_a_pipeline_and_a_subgroup_to_the_stuck_rank(ranks):
     assert verdict.cause["waiting_ranks"] == [0, 1, 2]
 
 
+@pytest.mark.extended
 def test_handles_of_receives_that_nobody_sends_to(ranks):
     job = ranks("ready(); dist.irecv(x, src=1 - rank).wait()  # culprit", 2)
     assert job.diagnose().blames == ("collective-cycle", {0: job.line(), 1: job.line()})
@@ -171,6 +177,7 @@ def test_follows_a_rank_into_its_dataloader_worker(ranks):
     assert verdict.cause["culprits"][0]["pid"] in workers
 
 
+@pytest.mark.long
 def test_a_rank_whose_child_keeps_its_sockets_open_has_still_exited(ranks):
     job = ranks("""
         dist.barrier()
@@ -202,6 +209,7 @@ def test_a_rank_stopped_in_mid_training_stays_stopped(ranks):
     assert victim.status() == "stopped"
 
 
+@pytest.mark.long
 def test_a_rank_that_never_joins_holds_up_the_start(ranks):
     job = ranks(
         """
@@ -228,6 +236,7 @@ def test_a_cut_link_blames_no_rank(ranks):
     assert "127.0.0.1 goes unacknowledged" in str(verdict.cause["evidence"])
 
 
+@pytest.mark.extended
 @needs("cc")
 def test_ranks_that_spin_in_a_cuda_sync_are_victims(ranks, c_library):
     cuda = c_library("void cudaStreamSynchronize(void) { for (;;); }")
@@ -262,6 +271,7 @@ def test_a_rank_that_awaits_a_task_is_not_called_a_server(ranks):
     assert "waiting for requests" not in verdict.cause["summary"]
 
 
+@pytest.mark.long
 def test_torchs_wait_is_not_mpis_where_mpi4py_is_imported(ranks):
     pytest.importorskip("mpi4py")
     program = """

@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from catalogue import CASES, lookalikes, services, tasks
+from catalogue import CASES, bundled, lookalikes, services, tasks
 from harness import (
     PYTHON,
     READY,
@@ -20,28 +20,35 @@ BY_NAME = {case.name: case for case in CASES}
 # test_scenarios runs those between ranks under real torchrun.
 BETWEEN_RANKS = ["mismatch", "uneven", "cycle", "absent", "stopped", "exited", "slow", "healthy"]
 NAMES = [name for name in BY_NAME if name.removeprefix("demo ") not in BETWEEN_RANKS]
-# `make test` has time for the demos and these.
+# The corpus guards the judgement of all cases. These few guard what is read from a live job.
 QUICK = {
-    "a ring of five Locks",
-    "locks inside a generator",
-    "a Lock used as a signal",
-    "a producer thread that died",
+    "demo asyncio-task",
+    "demo busy-loop",
+    "demo exit-blocked",
+    "demo gil-held",
+    "demo lock-deadlock",
+    "demo lock-deadlock, healthy",
+    "demo lock-held",
+    "demo network-wait",
+    "demo pipe-full",
+    "demo terminal-wait",
+    "demo worker-lost",
     "a Pool worker forked under a native mutex",
-    "a Pool worker that is killed in its task, healthy",
-    "a child that outlives the program",
     "flock, held by a stuck child",
+    "uvloop: a consumer that died",
+    "server: an engine that deadlocks",
+    "MPI: an allreduce on one rank",
+}
+EXTENDED = {
+    "locks inside a generator",
+    "a producer thread that died",
     "a prefetch thread whose download stalls",
     "a long loop that counts",
-    "a FIFO that an orphan opens late",
-    "reported in python/cpython#125037",
     "a handler that deadlocks in an idle server",
-    "a consumer that died, beside metrics",
-    *(case.name for case in (*tasks.CASES, *services.CASES) if case.code),
-    "asyncio: workers beside a main task that is parked",
-    "server: an engine that deadlocks, healthy",
-    "MPI: an allreduce on one rank, healthy",
     "Ray: an actor that is not asked to join",
     "Ray: a task starved of CPUs",
+    *(case.name for case in (*tasks.CASES, *services.CASES) if case.code),
+    *(case.name for case in bundled.CASES if case.code),
 }
 # Healthy, though no few seconds of samples can show that.
 UNDECIDED = {
@@ -56,16 +63,14 @@ UNDECIDED = {
 
 
 def test_the_lists_name_real_cases():
-    assert BY_NAME.keys() >= QUICK | UNDECIDED
+    assert BY_NAME.keys() >= QUICK | EXTENDED | UNDECIDED
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=[] if name in QUICK or "demo " in name else pytest.mark.long)
-        for name in NAMES
-    ],
-)
+def tier(name):
+    return [] if name in QUICK else pytest.mark.extended if name in EXTENDED else pytest.mark.long
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=tier(name)) for name in NAMES])
 def test_attach(new_job, name):
     if not (case := BY_NAME[name]).can_run:
         pytest.skip("needs root, or a program that is not installed")
@@ -75,6 +80,7 @@ def test_attach(new_job, name):
     assert len(verdict.findings) <= 1, verdict
 
 
+@pytest.mark.quick_variants("gil-held")
 @pytest.mark.parametrize(
     "code", ["lock-deadlock", "fork-inherited-lock", "gil-held", "worker-lost", "pipe-full"]
 )
@@ -86,6 +92,7 @@ def test_under_the_watchdog(new_job, code):
     assert case.judge(job.latest_incident()) == "right", job.output
 
 
+@pytest.mark.extended
 def test_independent_causes_are_separate_findings(ranks):
     job = ranks("""
         import threading
@@ -122,6 +129,7 @@ def test_a_stuck_mount_is_named_and_does_not_hold_up_the_capture(script):
     assert "data/shard-3.tar" in verdict.cause["summary"]
 
 
+@pytest.mark.extended
 def test_ranks_started_by_hand_with_different_ports_are_still_one_job(new_job):
     job = new_job().write("ready(); dist.init_process_group('gloo')  # culprit", READY + TORCH)
     usual, odd = meeting_point(), meeting_point()

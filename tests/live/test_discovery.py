@@ -36,6 +36,7 @@ def assert_found_from(job, pids, waiting=(0,)):
         assert verdict.cause["waiting_ranks"] == list(waiting)
 
 
+@pytest.mark.extended
 def test_torchrun_from_its_shell_launcher_ranks_and_children(new_job):
     children = "import subprocess; subprocess.Popen(['sleep', '1000'])\n"
     children += "if rank == 0 and os.fork() == 0: time.sleep(1000)\n"
@@ -132,6 +133,7 @@ def test_mpirun(new_job):
     assert_found_from(job, [job.pid, job.processes()[-1].pid])
 
 
+@pytest.mark.extended
 @needs_root
 @needs("slurmctld", "slurmd", "srun", "munged", "ip")
 @pytest.mark.parametrize("through_torchrun", [False, True])

@@ -7,7 +7,7 @@ from catalogue import generated, hidden, lookalikes, tasks
 from harness import watchdog
 
 KILL = ("--timeout", 3, "--on-stall", "kill", "--grace", 1)
-QUICK = [
+IN_CI = [
     "an event that an alarm sets",
     "an event that a native timer sets",
     "a FIFO that an orphan opens late",
@@ -20,10 +20,11 @@ POLLS_A_FILE = """
 """
 
 
+@pytest.mark.quick_variants("a FIFO that an orphan opens late")
 @pytest.mark.parametrize(
     "case",
     [
-        pytest.param(case, id=case.name, marks=[] if case.name in QUICK else pytest.mark.long)
+        pytest.param(case, id=case.name, marks=[] if case.name in IN_CI else pytest.mark.long)
         for case in lookalikes.CASES
     ],
 )
@@ -32,6 +33,7 @@ def test_a_healthy_program_runs_to_its_end(new_job, case):
     assert job.exit_code() == 0, job.output
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", [8, 9, 13, 34, 77, 109])
 def test_a_generated_program_gets_its_known_answer(new_job, seed):
     job = (case := generated.generate(seed)).start(new_job())
@@ -39,6 +41,7 @@ def test_a_generated_program_gets_its_known_answer(new_job, seed):
     assert case.judge(verdict) == "right", (case.name, verdict)
 
 
+@pytest.mark.extended
 def test_a_wait_for_the_unseen_is_left_and_recalled(script):
     job = script(POLLS_A_FILE, prefix=watchdog(*KILL)).wait_for("the stall goes on")
     (job.folder / "prepared").touch()
@@ -58,6 +61,7 @@ def test_a_hang_that_is_only_possible_is_reported_and_left(script):
     assert job.exit_code() == 0
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "name", ["asyncio: a threading lock across an await", "a consumer that died, beside metrics"]
 )
@@ -76,6 +80,7 @@ def test_a_rank_whose_wait_is_about_to_time_out_is_left(ranks):
     assert "ending the job" not in job.output
 
 
+@pytest.mark.extended
 def test_kill_after_ends_a_job_whatever_its_status(script):
     job = script(POLLS_A_FILE, prefix=watchdog("--timeout", 2, "--kill-after", 5, "--grace", 1))
     assert job.exit_code() == 124
@@ -93,6 +98,7 @@ def test_kill_after_spares_a_job_that_advances(script):
     assert script(program, prefix=watchdog("--kill-after", 3)).exit_code() == 0
 
 
+@pytest.mark.extended
 def test_a_worker_that_is_attached_to_is_shown(script):
     job = script("""
         import multiprocessing, queue

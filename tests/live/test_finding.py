@@ -36,6 +36,7 @@ hangscope.cli.main()
 """
 
 
+@pytest.mark.extended
 @needs_root
 @needs("unshare", "nsenter")
 def test_takes_the_only_job_that_has_ranks_and_else_lists_them(new_job):
@@ -65,6 +66,7 @@ def test_takes_the_only_job_that_has_ranks_and_else_lists_them(new_job):
     assert "matches 'nothing'" in attach("--match", "nothing").stderr
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("supervisors", [1, 2])
 def test_a_job_that_only_its_supervisors_may_read(new_job, supervisors):
     job, point = new_job().write(HANG, READY + TORCH + JOINED), meeting_point()

@@ -71,6 +71,7 @@ def test_doctor_warns_of_the_binding_and_accepts_the_fix(srun, new_job):
     fixed.wait_for("ok GPU binding: task 1 sees 2 GPUs", 1)
 
 
+@pytest.mark.extended
 def test_a_task_asks_for_a_gpu_that_it_cannot_see(srun, new_job):
     job = new_job().write(PROGRAM, READY + PRELUDE)
     srun(job, *BOUND, "--label", PYTHON, "train.py", free_port(), "{}").wait_ready(2, 180)
@@ -85,6 +86,7 @@ def test_a_task_asks_for_a_gpu_that_it_cannot_see(srun, new_job):
     assert (logged.blames[0], list(logged.blames[1])) == ("gpu-binding", [1])
 
 
+@pytest.mark.extended
 def test_one_gpu_for_each_task_is_no_finding_where_it_works(srun, new_job):
     job = new_job().write(PROGRAM, READY + PRELUDE)
     srun(job, *BOUND, PYTHON, "train.py", free_port(), "dict(local_device_ids=[0])")

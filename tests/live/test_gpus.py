@@ -27,6 +27,7 @@ def diagnose(job, variables, *states):
     return job.diagnose("--duration", "3", env=variables)
 
 
+@pytest.mark.extended
 def test_tells_the_failed_gpu_from_those_that_spin_waiting_for_it(ranks, tmp_path):
     variables = gpu_variables(tmp_path)
     job = ranks(WAITS_FOR_GPU, env=variables)
@@ -43,6 +44,7 @@ def test_tells_the_failed_gpu_from_those_that_spin_waiting_for_it(ranks, tmp_pat
     assert (slow.status, slow.blames) == ("slow", ("slow-rank", {2: job.line()}))
 
 
+@pytest.mark.quick_variants("100 0 0")
 @pytest.mark.parametrize(
     ("state", "status", "codes"), [(SPINS, "hang", ["device-stalled"]), (COMPUTES, "healthy", [])]
 )
@@ -52,6 +54,7 @@ def test_one_process_that_waits_for_its_gpu(script, tmp_path, state, status, cod
     assert (verdict.status, [finding["code"] for finding in verdict.findings]) == (status, codes)
 
 
+@pytest.mark.extended
 def test_a_late_rank_whose_gpu_is_throttled(ranks, tmp_path):
     variables = {**gpu_variables(tmp_path), "HOT_GPU": "1"}
     steps = "while True: time.sleep(0.1 + 0.1 * (rank == 1)); dist.all_reduce(x)"
@@ -62,6 +65,7 @@ def test_a_late_rank_whose_gpu_is_throttled(ranks, tmp_path):
     assert any("990 MHz" in note for note in cause["evidence"])
 
 
+@pytest.mark.extended
 def test_without_nvml_nothing_is_said_of_gpus(script, tmp_path):
     variables = gpu_variables(tmp_path)
     (tmp_path / "libnvidia-ml.so.1").write_text("no library")

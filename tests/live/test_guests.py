@@ -46,6 +46,7 @@ def saved(job):
     return "".join(path.read_text() for path in job.out.rglob("*.json"))
 
 
+@pytest.mark.quick_variants("input")
 @pytest.mark.parametrize("notebook", ["input()", "while True: pass"])
 def test_only_the_wait_chain_is_kept(serve, script, notebook):
     server, port = serve(PYTHON, notebook=notebook)
@@ -54,6 +55,7 @@ def test_only_the_wait_chain_is_kept(serve, script, notebook):
     assert [word for word in ("private_", "merger", "notebook") if word in saved(job)] == []
 
 
+@pytest.mark.extended
 def test_the_watchdog_keeps_no_more(serve, script):
     job = script(CLIENT, serve(PYTHON)[1], prefix=watchdog("--timeout", 2)).wait_for("hang[")
     assert ("do_GET" in saved(job), "private_" in saved(job)) == (True, False)

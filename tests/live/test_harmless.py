@@ -114,6 +114,7 @@ def test_captures_change_no_result(ranks, count):
     wait_until(lambda: job.output.count("same results") == 2, "the job's end")
 
 
+@pytest.mark.quick_variants("9")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_during_the_pause_leaves_nothing_behind(script, number):
     job = script(MANY_THREADS)
@@ -186,6 +187,7 @@ def test_a_watchdog_that_meets_another_captures_pause_looks_again(script):
     assert (job.incidents, "hangscope" in job.output) == ([], False)
 
 
+@pytest.mark.extended
 def test_the_helpers_of_a_watchdog_are_no_part_of_its_job(script):
     job = script(MANY_THREADS, prefix=watchdog())
     pid = next(member.pid for member in find_job([job.pid]) if "train.py" in member.command[:2])
@@ -203,6 +205,7 @@ def test_the_helpers_of_a_watchdog_are_no_part_of_its_job(script):
     assert {member.pid for member in find_job([job.pid])} == {job.pid, pid}
 
 
+@pytest.mark.extended
 def test_a_victim_that_another_capture_woke_is_not_blamed(ranks):
     job = ranks("""
         model = DDP(torch.nn.Linear(4, 4))
@@ -225,6 +228,7 @@ def test_a_victim_that_another_capture_woke_is_not_blamed(ranks):
     assert (set(finding.ranks), set(finding.waiting_ranks)) == ({1}, {0, 2})
 
 
+@pytest.mark.extended
 def test_a_debugger_that_holds_a_rank_is_named(ranks):
     job = ranks("""
         if rank == 1:
@@ -262,6 +266,7 @@ def test_no_signal_is_lost_to_a_pause(script):
     wait_until(lambda: job.output.count("!") == 600, "every signal", 10)
 
 
+@pytest.mark.quick_variants("kill")
 @pytest.mark.parametrize(
     ("program", "gap"),
     [
@@ -312,6 +317,7 @@ def test_a_process_that_missed_one_deadline_is_sampled_again(script, monkeypatch
     assert len(live.snapshot().processes[0].main_thread.samples) == 2
 
 
+@pytest.mark.extended
 def test_py_spy_is_tried_again_after_one_timeout(script, tmp_path):
     job = script("ready(); time.sleep(1000)")
     program = f'mkdir "$0.ran" && exec sleep 1000; exec {pyspy.find_py_spy()} "$@"'
@@ -321,6 +327,7 @@ def test_py_spy_is_tried_again_after_one_timeout(script, tmp_path):
     assert (verdict.status, verdict.gaps) == ("healthy", "")
 
 
+@pytest.mark.extended
 @needs_root
 @needs("setpriv")
 def test_a_rank_that_may_not_be_read_is_a_suspect_and_not_dead(ranks):
@@ -367,6 +374,7 @@ def test_a_process_that_ends_in_mid_capture_is_a_gap(script):
     assert child.gaps[0].problem == "it ended during the capture"
 
 
+@pytest.mark.extended
 def test_a_process_that_is_ending_is_not_taken_for_one_that_may_not_be_read(script):
     job = script("""
         import ctypes, threading
@@ -380,6 +388,7 @@ def test_a_process_that_is_ending_is_not_taken_for_one_that_may_not_be_read(scri
     assert "denied" not in gaps
 
 
+@pytest.mark.extended
 def test_a_child_that_is_not_python_is_followed_and_is_a_gap(ranks):
     job = ranks(ABSENT.replace("time.sleep(1000)", "os.system('sleep 1000')"))
     verdict = job.diagnose()
@@ -387,6 +396,7 @@ def test_a_child_that_is_not_python_is_followed_and_is_a_gap(ranks):
     assert "(sleep): not a Python process" in verdict.gaps
 
 
+@pytest.mark.extended
 @needs_root
 @needs("unshare")
 def test_a_full_disk_loses_neither_diagnosis_nor_bundle(script, tmp_path):
@@ -401,6 +411,7 @@ def test_a_full_disk_loses_neither_diagnosis_nor_bundle(script, tmp_path):
     assert Verdict(hangscope("analyze", rescued, "--json")).status == "healthy"
 
 
+@pytest.mark.extended
 def test_a_source_file_that_changed_is_not_quoted(script):
     job = script("ready(); time.sleep(1000)")
     job.script.write_text("something else\n" * 5)
@@ -413,6 +424,7 @@ def test_a_source_file_that_changed_is_not_quoted(script):
 SECRETS = ["env-secret-1", "arg-secret-2", "plain-word-3", "local-secret-4", "url-secret-5"]
 
 
+@pytest.mark.quick_variants("options1")
 @pytest.mark.parametrize("options", [[], ["--locals"]])
 def test_no_secret_reaches_the_bundle_or_the_report(script, options):
     job = script(
@@ -445,6 +457,7 @@ def test_a_password_of_a_url_that_an_exception_repeats_is_masked(script):
     assert job.saved_processes()[0]["exception_message"] == "refused *** twice"
 
 
+@pytest.mark.quick_variants("model  ")
 @needs("bash")
 @pytest.mark.parametrize("name", ["model v2.lock", "model  `touch RAN`$(touch RAN)'\n.lock"])
 def test_the_advised_rm_removes_the_lock_and_nothing_else(new_job, name):

@@ -186,6 +186,7 @@ def test_through_a_gateway_and_past_a_dead_one(network, hung, tmp_path):
     assert (verdict.gaps, collectors(network)) == ("", [])
 
 
+@pytest.mark.extended
 def test_a_healthy_job_is_left_alone_until_a_link_is_cut(network, new_job):
     program = "dist.barrier(); ready()\nwhile True:\n    dist.all_reduce(x); time.sleep(0.02)"
     job = new_job().write(program, READY + TORCH + JOINED)
@@ -252,6 +253,7 @@ def lose_a_host_while_it_samples(network, new_job, folder, *hosts):
     return verdict["findings"][0]["culprits"]
 
 
+@pytest.mark.extended
 def test_a_host_that_is_lost_keeps_the_samples_that_it_had_sent(network, hung, new_job):
     (culprit,) = lose_a_host_while_it_samples(network, new_job, hung.folder, "n1", "n2")
     assert (culprit["rank"], culprit["line"]) == (3, hung.line())
@@ -273,6 +275,7 @@ def test_kubernetes(network, hung):
     assert verdict.gaps.startswith("n9: has not started")
 
 
+@pytest.mark.long
 def test_a_pod_that_was_killed_is_the_culprit(network, hung):
     killed = {"name": "pytorch", "state": {"terminated": {"reason": "OOMKilled", "exitCode": 137}}}
     pods = {"n1": {"phase": "Running"}, "n2": {"phase": "Failed", "containerStatuses": [killed]}}
@@ -360,6 +363,7 @@ def test_a_host_that_dies_under_a_running_job(network, new_job):
     assert verdict.cause["summary"].endswith("n4 did not answer")
 
 
+@pytest.mark.long
 def test_names_the_rank_that_slows_a_job(network, new_job):
     program = """
         for step in range(10**6):

@@ -4,6 +4,7 @@ import pytest
 from harness import interpreter
 
 
+@pytest.mark.quick_variants("9")
 @pytest.mark.parametrize("minor", range(9, 16))
 def test_reads_threads_globals_and_attributes(script, minor):
     if (python := interpreter(minor)) is None:
@@ -34,6 +35,7 @@ def test_reads_threads_globals_and_attributes(script, minor):
     assert any("sem_" in symbol or "futex" in symbol for symbol, _ in main["native"])
 
 
+@pytest.mark.quick_variants("13")
 @pytest.mark.parametrize("minor", range(9, 16))
 def test_reads_who_holds_each_kind_of_lock(script, minor):
     if (python := interpreter(minor)) is None:
@@ -65,6 +67,7 @@ def test_reads_who_holds_each_kind_of_lock(script, minor):
     assert f"holds `locks[index]`, taken at train.py:{job.line('taken')}" in str(cause["evidence"])
 
 
+@pytest.mark.quick_variants("11-3000")
 @pytest.mark.parametrize(("minor", "depth"), [(9, 5000), (11, 3000), (11, 5000), (13, 5000)])
 def test_finds_a_deadlock_at_the_end_of_a_deep_stack(script, minor, depth):
     if (python := interpreter(minor)) is None:
@@ -95,6 +98,7 @@ def test_says_what_cannot_be_read_on_a_free_threaded_build(script):
     assert "cannot be read on a free-threaded Python" in job.diagnose().gaps
 
 
+@pytest.mark.extended
 def test_a_deadlock_is_found_among_more_threads_than_are_read(script):
     job = script("""
         import queue, threading

@@ -56,6 +56,7 @@ def on_terminal(new_job):
     os.close(terminal)
 
 
+@pytest.mark.quick_variants("handler")
 @pytest.mark.parametrize("reaction", REACTIONS)
 def test_a_job_that_reacts_finishes_its_checkpoint(script, reaction):
     job = script(REACTIONS[reaction], prefix=watchdog(*GRACE))
@@ -64,6 +65,7 @@ def test_a_job_that_reacts_finishes_its_checkpoint(script, reaction):
     assert "is left alone; a second Ctrl+C kills it" in job.output
 
 
+@pytest.mark.extended
 def test_a_shell_script_around_it_changes_nothing(script):
     wrapper = ["bash", "-c", '"$@"; echo after', "bash"]
     job = script(REACTIONS["except"], prefix=[*watchdog(*GRACE), *wrapper])
@@ -71,6 +73,7 @@ def test_a_shell_script_around_it_changes_nothing(script):
     assert (job.exit_code(), job.output.split()[-2:]) == (0, ["saved", "after"])
 
 
+@pytest.mark.extended
 def test_ranks_under_torchrun_finish_their_checkpoints(new_job):
     job = new_job().write(REACTIONS["except"], READY + TORCH + JOINED)
     job.start([*watchdog(*GRACE), *torchrun(2)]).wait_ready(2)
@@ -87,6 +90,7 @@ def test_a_second_ctrl_c_ends_a_job_that_saves(script):
     assert (job.exit_code(30), job.processes()) == (-signal.SIGINT, [])
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("minor", range(9, 16))
 def test_tells_a_save_from_a_job_that_cannot_react_on_each_python(script, minor):
     if (python := interpreter(minor)) is None:
@@ -99,6 +103,7 @@ def test_tells_a_save_from_a_job_that_cannot_react_on_each_python(script, minor)
     assert "the job does not react to Ctrl+C" in jobs[0].output
 
 
+@pytest.mark.extended
 @needs("setsid")
 def test_a_debugging_session_outlives_ctrl_c(on_terminal):
     job, keyboard = on_terminal("ready(); breakpoint()\nprint('went', 'on')")
@@ -121,6 +126,7 @@ STUBBORN = """
 """
 
 
+@pytest.mark.quick_variants("1000")
 @needs("setsid")
 @pytest.mark.parametrize(("grace", "presses"), [(2, 1), (1000, 2)])
 def test_ends_a_job_that_ignores_it_and_its_orphans(on_terminal, grace, presses):

@@ -35,6 +35,7 @@ def test_the_jobs_sitecustomize_runs_once(tmp_path):
     assert (result.stdout, result.stderr) == ("mine\n", "")
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("start", [[COMMAND], HANGSCOPE], ids=["command", "module"])
 def test_the_jobs_packages_do_not_hide_ours(broken_packages, new_job, start):
     command = [*start, "run", "--on-stall", "kill", "--", PYTHON, "train.py"]

@@ -45,6 +45,7 @@ def settled(job, status="hang"):
     return verdicts[-1]
 
 
+@pytest.mark.long
 def test_a_process_that_was_never_started(processes):
     verdict = settled(processes("count += 1; ready(); join()", 2))
     assert verdict.blames == ("rendezvous-incomplete", {2: None})
@@ -52,6 +53,7 @@ def test_a_process_that_was_never_started(processes):
     assert "num_processes" in verdict.cause["help"][0]
 
 
+@pytest.mark.long
 def test_a_process_with_another_coordinator(processes):
     verdict = settled(processes("port += me == 2; ready(); join()"))
     assert [culprit["rank"] for culprit in verdict.cause["culprits"]] == [2]
@@ -82,6 +84,7 @@ def test_processes_in_different_multihost_calls(processes):
     assert verdict.cause["waiting_ranks"] == [0, 2]
 
 
+@pytest.mark.extended
 def test_a_global_array_that_only_process_0_fetches_while_the_rest_shut_down(processes):
     job = processes("""
         join(); ready()
@@ -96,6 +99,7 @@ def test_a_global_array_that_only_process_0_fetches_while_the_rest_shut_down(pro
     )
 
 
+@pytest.mark.long
 def test_a_jitted_call_with_no_frame_of_jax_is_a_victim(processes):
     job = processes("""
         join(); ready()
@@ -200,6 +204,7 @@ def test_the_demo():
     assert "global array" in verdict.cause["help"][0]
 
 
+@pytest.mark.long
 def test_compiling_is_slow(processes):
     job = processes(
         """
@@ -222,6 +227,7 @@ def test_compiling_is_slow(processes):
     assert "compiling" in verdict.cause["summary"]
 
 
+@pytest.mark.extended
 def test_a_training_loop_is_healthy(processes):
     job = processes(
         """
@@ -235,6 +241,7 @@ def test_a_training_loop_is_healthy(processes):
     assert (verdict.status, verdict.findings) == ("healthy", [])
 
 
+@pytest.mark.extended
 def test_the_watchdog_ends_a_job_whose_failed_process_waits_at_the_shutdown_barrier(processes):
     job = processes(
         """

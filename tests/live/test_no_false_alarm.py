@@ -33,6 +33,7 @@ SLOW = {
 }
 
 
+@pytest.mark.quick_variants("always in one collective")
 @pytest.mark.parametrize("name", ADVANCING)
 def test_is_healthy(ranks, name):
     job = ranks(ADVANCING[name], 2, prelude=JOINED + "ready()\n")
@@ -40,6 +41,7 @@ def test_is_healthy(ranks, name):
     assert (verdict.status, verdict.findings, verdict.exit_code) == ("healthy", [], 0), verdict
 
 
+@pytest.mark.extended
 def test_a_straggler_is_slow(ranks):
     job = ranks(
         "while True: time.sleep(0.4 * rank); dist.barrier()", 2, prelude=JOINED + "ready()\n"
@@ -49,6 +51,7 @@ def test_a_straggler_is_slow(ranks):
     assert [culprit["rank"] for culprit in verdict.cause["culprits"]] == [1]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", SLOW)
 def test_a_rank_at_work_is_slow(ranks, name):
     job = ranks(
@@ -70,6 +73,7 @@ def test_a_rank_at_work_is_slow(ranks, name):
     assert (verdict.blames[0], list(verdict.blames[1])) == ("slow-rank", [0])
 
 
+@pytest.mark.long
 def test_a_rank_that_polls_for_a_slow_ranks_file_is_not_blamed(ranks):
     job = ranks("""
         ready()
@@ -100,6 +104,7 @@ SERVERS = {
 }
 
 
+@pytest.mark.quick_variants("socket")
 @pytest.mark.parametrize("name", SERVERS)
 def test_an_idle_server_is_healthy_and_is_not_paused(new_job, name):
     job = new_job().write(SERVERS[name], READY + "ready()\n").start([PYTHON, "train.py"])
@@ -108,11 +113,13 @@ def test_an_idle_server_is_healthy_and_is_not_paused(new_job, name):
     assert not any("native" in t for p in job.saved_processes() for t in p["threads"])
 
 
+@pytest.mark.extended
 def test_a_wait_that_no_rule_knows_is_not_called_healthy(script):
     verdict = script("import threading; ready(); threading.Event().wait()").diagnose()
     assert (verdict.status, verdict.exit_code) == ("inconclusive", 3)
 
 
+@pytest.mark.extended
 def test_a_rank_that_rank_0_started_is_known_while_it_still_imports(script):
     # As Lightning starts them: with no RANK, and rank 0 as the parent.
     job = script(
@@ -134,6 +141,7 @@ def test_a_rank_that_rank_0_started_is_known_while_it_still_imports(script):
     assert (verdict.status, list(verdict.blames[1])) == ("slow", [1]), verdict
 
 
+@pytest.mark.extended
 def test_a_rank_that_starts_during_the_capture_did_not_stay_away(new_job):
     job = new_job().write("""
         import subprocess, threading

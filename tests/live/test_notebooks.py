@@ -25,6 +25,7 @@ def kernel(script, tmp_path):
     return diagnose
 
 
+@pytest.mark.quick_variants("with")
 @pytest.mark.parametrize(
     "cell",
     [
@@ -40,6 +41,7 @@ def test_a_stuck_cell_is_named_with_its_line(kernel, cell):
     assert verdict.gaps == ""
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("cell", "status"),
     [

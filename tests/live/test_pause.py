@@ -98,6 +98,7 @@ def native_stack(pid):
     return [frame.symbol for frame in frames], switches() != before
 
 
+@pytest.mark.quick_variants("futex without", "epoll_wait", "write")
 @pytest.mark.parametrize("name", [*PAUSED, *READ_ASLEEP])
 def test_a_call_ends_as_it_would_have(script, c_library, name):
     job = start(script, c_library, (PAUSED | READ_ASLEEP)[name])

@@ -66,7 +66,6 @@ CYCLE = """
 """
 
 
-@pytest.mark.long
 def test_actors_on_two_nodes_without_torch(new_job):
     job = new_job().write(CYCLE)
     variables = job.ray_variables()

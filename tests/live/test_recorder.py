@@ -9,6 +9,7 @@ from harness import PYTHON
 from recorder_check import assert_read_as_dumped, read_entries, start_recorded
 
 
+@pytest.mark.quick_variants("2000")
 @pytest.mark.parametrize("capacity", [2000, 7])
 def test_every_entry_is_as_torch_dumps_it_even_when_stopped(new_job, capacity):
     job = start_recorded(new_job(), [PYTHON], "gloo", 5, {"TORCH_FR_BUFFER_SIZE": str(capacity)})

@@ -29,7 +29,7 @@ PROGRAM = """
 @pytest.mark.parametrize(
     ("fault", "nodes", "ending"),
     [
-        ("gpu", ["a", "b"], "COMPLETED"),
+        pytest.param("gpu", ["a", "b"], "COMPLETED", marks=pytest.mark.extended),
         pytest.param("code", ["a"], "FAILED", marks=pytest.mark.long),
     ],
 )

@@ -42,6 +42,7 @@ def start(new_job, hangs, restarts, prefix=None):
     return new_job().write(ATTEMPTS, READY + TORCH).start(command, {"HANGS": str(hangs)})
 
 
+@pytest.mark.extended
 def test_torchrun_starts_the_next_attempt_which_is_watched_too(new_job):
     job = start(new_job, hangs=2, restarts=3)
     assert job.exit_code(240) == 0, job.output
@@ -76,6 +77,7 @@ def test_without_a_launcher_it_is_a_kill(script):
     assert (job.exit_code(), actions(job), job.processes()) == (124, ["killed"], [])
 
 
+@pytest.mark.quick_variants("with an agent")
 @pytest.mark.parametrize("option", ["-u", "-I"], ids=["with an agent", "without"])
 def test_a_loop_in_a_shell_is_a_launcher(new_job, option):
     job = new_job().write("    os.path.exists('again') and sys.exit(time.sleep(1))" + DEADLOCK)
@@ -84,6 +86,7 @@ def test_a_loop_in_a_shell_is_a_launcher(new_job, option):
     assert (job.exit_code(), actions(job)) == (0, ["restarted"]), job.output
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("then", "code"),
     [("upload.py", 124), ("train.py evaluate", 124), ("train.py fit --resume", 0)],
@@ -97,6 +100,7 @@ def test_only_the_same_command_is_a_restart(new_job, then, code):
     assert actions(job) == ["restarted"] + ["killed"] * bool(code)
 
 
+@pytest.mark.extended
 def test_a_page_says_when_what_for_how_long_and_that_it_is_over(script):
     program = """
         import hangscope
@@ -120,6 +124,7 @@ def test_a_page_says_when_what_for_how_long_and_that_it_is_over(script):
     assert (relief["status"], relief["job"]["hosts"]) == ("healthy", stall["job"]["hosts"])
 
 
+@pytest.mark.extended
 @needs_root
 @needs("ip", "nft", "sshd")
 def test_on_many_hosts_one_report_restarts_all(new_job):

@@ -5,18 +5,20 @@ from harness import Verdict, hangscope
 
 from hangscope.demo import scenario_source
 
+SCENARIOS = [
+    ("mismatch", "hang", "collective-mismatch", [0], "dist.all_gather("),
+    ("uneven", "hang", "uneven-work", [2], "dist.barrier()"),
+    ("cycle", "hang", "collective-cycle", [0, 1, 2], "dist.recv("),
+    ("absent", "hang", "rank-absent", [1], "time.sleep("),
+    ("stopped", "hang", "process-stopped", [2], "raise_signal("),
+    ("exited", "hang", "rank-exited", [2], None),
+    ("slow", "slow", "slow-rank", [0], None),
+]
+
 
 @pytest.mark.parametrize(
     ("scenario", "status", "code", "culprits", "text"),
-    [
-        ("mismatch", "hang", "collective-mismatch", [0], "dist.all_gather("),
-        ("uneven", "hang", "uneven-work", [2], "dist.barrier()"),
-        ("cycle", "hang", "collective-cycle", [0, 1, 2], "dist.recv("),
-        ("absent", "hang", "rank-absent", [1], "time.sleep("),
-        ("stopped", "hang", "process-stopped", [2], "raise_signal("),
-        ("exited", "hang", "rank-exited", [2], None),
-        ("slow", "slow", "slow-rank", [0], None),
-    ],
+    [SCENARIOS[0], *(pytest.param(*row, marks=pytest.mark.long) for row in SCENARIOS[1:])],
 )
 def test_names_the_rank_and_line(tmp_path, scenario, status, code, culprits, text):
     live = Verdict(hangscope("demo", scenario, "--json", "--out", tmp_path))

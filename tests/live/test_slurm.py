@@ -108,6 +108,7 @@ def test_captures_the_job_and_not_its_neighbour(cluster, hung, new_job):
     assert hung.started[0].poll() is None
 
 
+@pytest.mark.extended
 def test_a_job_with_the_same_number_in_another_cluster_is_left_out(cluster, hung, new_job):
     place = {"SLURM_CLUSTER_NAME": "other", "SLURMD_NODENAME": "a", "SLURM_JOB_ID": hung.id}
     task = {"RANK": "0", "WORLD_SIZE": "2", **meeting_point(), **place}
@@ -116,6 +117,7 @@ def test_a_job_with_the_same_number_in_another_cluster_is_left_out(cluster, hung
     assert_blames_node_b(Verdict(cluster.attach(hung.id, "--json")), hung)
 
 
+@pytest.mark.extended
 def test_tasks_that_have_none_of_slurms_variables(cluster, new_job):
     job = new_job().write("import torch; ready(); os.read(os.pipe()[0], 1)  # culprit")
     clean = ["env", "-i", PYTHON, "train.py"]
@@ -187,7 +189,10 @@ def test_the_watchdogs_of_a_step_make_one_report(cluster, new_job, shape):
     assert_blames_node_b(job.latest_incident(), job)
 
 
-@pytest.mark.parametrize("has_sbcast", [True, pytest.param(False, marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "has_sbcast",
+    [pytest.param(True, marks=pytest.mark.extended), pytest.param(False, marks=pytest.mark.long)],
+)
 def test_nodes_that_are_bare_and_numbered_out_of_order(new_job, tmp_path, has_sbcast):
     cluster = Cluster(new_job(), nodes=("b", "a"), on_node=hiding(tmp_path))
     sbcast = shutil.which("sbcast") if has_sbcast else "false"

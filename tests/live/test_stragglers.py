@@ -15,6 +15,7 @@ KINDS = [
 ]
 
 
+@pytest.mark.quick_variants("seldom")
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_planted_delay(new_job, kind):
     delay = {"slight": 0.01, "crowded": 0, "balanced stages": 0}.get(kind, 0.2)
@@ -34,6 +35,7 @@ def test_a_job_that_has_just_begun_is_watched_until_it_shows(new_job):
     assert blamed(job.diagnose()) == [1]
 
 
+@pytest.mark.extended
 def test_in_python_and_in_the_other_formats(new_job):
     plan = Plan("sleep", base=0.1, delay=0.2, steps=12)
     job = plan.start(new_job())

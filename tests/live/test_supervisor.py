@@ -128,6 +128,7 @@ DEADLOCK = "import threading; ready(); lock = threading.Lock(); lock.acquire(); 
 PAUSE = "import concurrent.futures as f; ready(); f.wait([f.Future()], timeout=6)"
 
 
+@pytest.mark.quick_variants("ends-closed pipe")
 @pytest.mark.parametrize("stream", ["full disk", "closed pipe"])
 @pytest.mark.parametrize(("program", "code"), [(PAUSE, 0), (DEADLOCK, 124)], ids=["ends", "hangs"])
 def test_a_report_that_cannot_be_written_changes_no_exit_code(script, stream, program, code):
@@ -138,6 +139,7 @@ def test_a_report_that_cannot_be_written_changes_no_exit_code(script, stream, pr
     assert (job.exit_code(), len(job.incidents)) == (code, 1)
 
 
+@pytest.mark.extended
 def test_a_full_pipe_holds_up_no_page_and_no_kill(new_job):
     reader, writer = os.pipe()
     options = "--timeout", 2, "--kill-after", 5, "--notify", "touch paged"
@@ -148,6 +150,7 @@ def test_a_full_pipe_holds_up_no_page_and_no_kill(new_job):
     assert ((job.folder / "paged").exists(), bool(job.incidents)) == (True, True)
 
 
+@pytest.mark.extended
 @needs_root
 @needs("unshare")
 @pytest.mark.skipif(not os.path.exists("/dev/fuse"), reason="needs FUSE")
@@ -171,6 +174,7 @@ open("uploaded", "w")
 """
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("start", ["", "setsid"])
 def test_what_a_page_leaves_in_the_background_is_no_part_of_the_job(new_job, start):
     job = new_job().write("time.sleep(1000)")

@@ -10,6 +10,7 @@ from harness import hangscope, interpreter
 BY_NAME = {case.name.removeprefix("asyncio: "): case for case in tasks.PLAIN}
 
 
+@pytest.mark.quick_variants("two locks in opposite orders-13")
 @pytest.mark.parametrize("minor", [9, 10, 12, 13, 14, 15])
 @pytest.mark.parametrize(
     "name",
@@ -31,6 +32,7 @@ def test_on_every_python(new_job, monkeypatch, minor, name):
     assert BY_NAME[name].judge(verdict) == "right", verdict
 
 
+@pytest.mark.extended
 def test_a_deadlock_is_found_among_ten_thousand_tasks(new_job):
     case = BY_NAME["two locks in opposite orders"]
     crowd = "crowd = [asyncio.create_task(asyncio.sleep(10**4)) for _ in range(10_000)]; a, b ="

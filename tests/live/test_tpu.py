@@ -23,6 +23,7 @@ def test_one_host_of_a_slice_is_told_to_start_the_others(new_job):
     assert re.search(r"--worker=all --command='python\S* train.py'", cause["help"][0])
 
 
+@pytest.mark.extended
 @needs_namespaces
 def test_ctrl_c_ends_the_wait_under_the_watchdog(new_job):
     # A shell that runs the tests in the background has them ignore SIGINT.
@@ -47,6 +48,7 @@ def test_the_watchdog_explains_a_start_that_failed_over_a_stale_lock_file(new_jo
     assert verdict.cause["summary"].endswith("/tmp/libtpu_lockfile is stale")
 
 
+@pytest.mark.quick_variants("exec flock")
 @needs_namespaces
 @pytest.mark.parametrize(
     ("hold", "path"),

@@ -66,6 +66,7 @@ def test_a_signal_that_ends_the_job_ends_run_in_the_same_way(numbers):
     assert for_each(end_by, numbers) == {number: (-number, False) for number in numbers}
 
 
+@pytest.mark.quick_variants("killpg")
 @both_ways
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
 def test_every_signal_that_the_job_handles_arrives_once(script, prefix, send):

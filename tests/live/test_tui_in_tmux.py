@@ -105,6 +105,7 @@ def test_view_reads_a_log_from_a_pipe_and_keys_from_the_terminal(terminal, tmp_p
     assert terminal.is_restored
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("how", ["terminated", "hung up"])
 def test_the_demo_job_ends_with_the_tui_even_in_mid_capture(how, terminal):
     terminal.start("demo", "lock-deadlock", "--tui")

@@ -35,6 +35,7 @@ def under_torchrun(new_job, program, *options, count=2):
     return job.start([*watchdog(*options), *torchrun(count)]).wait_ready(count)
 
 
+@pytest.mark.extended
 def test_a_deadlock_is_ended_long_before_the_timeout(new_job):
     program = """
         dist.barrier()
@@ -69,6 +70,7 @@ def test_chatter_is_no_progress_and_a_stall_is_reported_once(ranks):
     assert (len(job.incidents), job.started[0].poll()) == (1, None)
 
 
+@pytest.mark.extended
 def test_says_when_the_job_recovers(ranks):
     program = """
         dist.barrier()
@@ -115,6 +117,7 @@ DOWNLOAD = """
 """
 
 
+@pytest.mark.quick_variants("a slow start")
 @pytest.mark.parametrize(
     "program", ["ready(); time.sleep(7)", DOWNLOAD], ids=["a slow start", "a slow download"]
 )
@@ -123,6 +126,7 @@ def test_a_plain_script_that_is_only_slow_is_not_killed(script, program):
     assert (job.exit_code(), "hang[" in job.output) == (0, False), job.output
 
 
+@pytest.mark.extended
 def test_a_plain_script_that_stands_still_is_killed(script):
     program = "import threading; ready()\nthreading.Event().wait()  # culprit"
     job = script(program, prefix=watchdog("--timeout", 2, *KILL))
@@ -130,6 +134,7 @@ def test_a_plain_script_that_stands_still_is_killed(script):
     assert job.latest_incident().blames == ("no-progress", {None: job.line()})
 
 
+@pytest.mark.extended
 def test_attach_sees_through_the_supervisor(script):
     program = (
         "import threading; ready()\nwith (lock := threading.Lock()):\n    lock.acquire()  # culprit"
@@ -197,6 +202,7 @@ def test_uses_the_record_of_a_rank_that_ended_before_the_stall(new_job):
     assert "its last collective was broadcast #2" in str(verdict.cause["evidence"])
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("failure", "summary"),
     [("1 / 0", "rank 1 raised ZeroDivisionError"), ("os.kill(os.getpid(), 9)", "rank 1 ")],
@@ -219,6 +225,7 @@ def test_a_crash_captures_the_other_ranks(new_job, failure, summary):
     assert "/" not in failure or verdict.cause["waiting_ranks"] == [0]
 
 
+@pytest.mark.extended
 def test_a_rank_that_ends_early_is_named_while_it_is_torn_down(new_job):
     program = """
         dist.barrier()
@@ -272,6 +279,7 @@ def test_an_exception_that_spawn_catches_is_still_a_crash(new_job):
     assert (verdict.status, verdict.blames) == ("failed", ("rank-exited", {1: job.line()}))
 
 
+@pytest.mark.extended
 def test_a_job_that_ends_well_has_no_incident(new_job):
     job = under_torchrun(new_job, "dist.barrier(); ready(); time.sleep(2 + rank)")
     assert (job.exit_code(), job.out.exists(), "hangscope" in job.output) == (0, False, False)
@@ -292,6 +300,7 @@ def test_sigterm_captures_first_and_still_arrives(new_job):
     assert job.latest_incident().blames == ("rank-absent", {1: job.line()})
 
 
+@pytest.mark.extended
 def test_a_job_that_catches_sigterm_is_still_watched(script):
     program = """
         import signal, threading
@@ -309,6 +318,7 @@ def test_a_job_that_catches_sigterm_is_still_watched(script):
     assert job.latest_incident().blames == ("lock-deadlock", {None: job.line()})
 
 
+@pytest.mark.quick_variants("ends")
 @pytest.mark.parametrize(
     "rest", ["sys.exit(3)", "time.sleep(8); sys.exit(3)"], ids=["ends", "goes on"]
 )
@@ -328,6 +338,7 @@ def test_a_job_that_wakes_during_its_report_keeps_its_exit_code(script, rest):
     assert json.loads((job.folder / "notified").read_text())["incident"]["action"] == "reported"
 
 
+@pytest.mark.extended
 def test_a_watch_outlives_a_sigterm_to_the_whole_job(script):
     program = """
         import hangscope, signal, threading
@@ -348,6 +359,7 @@ def test_a_watch_outlives_a_sigterm_to_the_whole_job(script):
     job.wait_for("hangscope: no progress").wait_for("hang[lock-deadlock]")
 
 
+@pytest.mark.extended
 def test_a_stall_is_saved_though_sigterm_ends_the_job_at_once(script):
     program = "import threading; ready()\nthreading.Event().wait()"
     job = script(program, prefix=watchdog("--timeout", 1000))
@@ -358,6 +370,7 @@ def test_a_stall_is_saved_though_sigterm_ends_the_job_at_once(script):
     assert job.saved_processes()[0]["threads"][0]["stacks"][0][0]["line"] == 3
 
 
+@pytest.mark.extended
 def test_a_report_begins_on_a_line_of_its_own(script):
     program = "ready(); os.write(2, b'\\r 42%|####  |'); time.sleep(1000)"
     job = script(program, prefix=watchdog())
@@ -365,6 +378,7 @@ def test_a_report_begins_on_a_line_of_its_own(script):
     assert "|\nhangscope: captured on request" in job.wait_for("more:").output
 
 
+@pytest.mark.extended
 def test_captures_on_request_and_keeps_few(script):
     job = script("ready(); time.sleep(1000)", prefix=watchdog("--keep", 2))
     seen = []
@@ -375,6 +389,7 @@ def test_captures_on_request_and_keeps_few(script):
     wait_until(lambda: job.incidents == [seen[0], seen[2]], "the oldest but one to go", 5)
 
 
+@pytest.mark.quick_variants("time.sleep")
 @needs_root
 @needs("setpriv")
 @pytest.mark.parametrize("hang", ["time.sleep(1000)", "while True: ctypes.PyDLL(None).pause()"])
