@@ -1,12 +1,22 @@
-"""Waits that are a program's normal state."""
+"""Telling which waits are a program's normal state."""
 
 from __future__ import annotations
+
+import re
 
 from hangscope.analyzers import motion
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.thread import ThreadNode
-from hangscope.frames import EVENT_LOOPS, EXECUTOR_THREAD, THREAD_JOIN, has_own_code, loop_start
+from hangscope.frames import (
+    EVENT_LOOPS,
+    EXECUTOR_THREAD,
+    THREAD_JOIN,
+    has_own_code,
+    is_library,
+    loop_start,
+)
 from hangscope.frameworks import IDLE_THREADS, REQUEST_WAITS
+from hangscope.model.capture import Purpose
 from hangscope.patterns import FramePattern
 
 _SERVER_LOOPS = [
@@ -18,6 +28,11 @@ _DEBUGGERS = [FramePattern("bdb.py"), FramePattern("pdb.py")]
 _TIMER = FramePattern("threading.py", "run", calling="wait")
 _LONG_REQUEST = 1.0  # seconds
 _PARKED = [FramePattern("queue.py", "get"), FramePattern("threading.py", "wait")]
+# Where a capture keeps only a line's text, as those of earlier formats do, this says its purpose.
+_SPELLINGS = {
+    "park": re.compile(r"\bEvent\(\)\.wait\(\)|\bpause\(\)"),
+    "prompt": re.compile(r"\b(input|readline)\("),
+}
 
 
 def _accepts(thread: ThreadNode) -> bool:
@@ -25,13 +40,13 @@ def _accepts(thread: ThreadNode) -> bool:
     kinds = {descriptor.kind for descriptor in thread.record.descriptors}
     if "listener" in kinds or (kinds == {"client"} and not thread.is_in_write):
         return True
-    # Its listener may be a native thread's, as with ZeroMQ. A connection marks a client.
+    # Its listener may be a library's native thread's. A connection marks a client.
     is_selecting = thread.syscall in ("epoll_wait", "poll", "select") and "connection" not in kinds
     return is_selecting and thread.is_in(*_SERVER_LOOPS)
 
 
 def is_serving(thread: ThreadNode) -> bool:
-    """Whether a thread waits for a server's next request, itself or through another thread."""
+    """Return whether a thread waits for a server's next request, itself or through another."""
     if thread.is_alive and (thread.is_in(*REQUEST_WAITS) or thread.rests):
         return True
     if thread.record.is_request or thread.record.title:
@@ -44,21 +59,37 @@ def is_serving(thread: ThreadNode) -> bool:
     if joining := THREAD_JOIN.find(thread.stack.library):
         joined = thread.job.thread(thread.process, tid := joining.integer("tid"))
         return bool(servers if tid is None else joined and joined.frames and _accepts(joined))
-    is_parked = _is_in_own_pause(thread) or thread.is_in(*_PARKED)
+    if thread.awaits_future and (future := thread.record.handoff):
+        return any(future.key in server.record.runs for server in servers)
     is_owed = any(_owes(other, thread) for other in thread.siblings if other not in servers)
-    return is_parked and bool(servers) and not is_owed
+    return bool(servers) and _may_await_a_server(thread) and not is_owed
+
+
+def _may_await_a_server(thread: ThreadNode) -> bool:
+    """Return whether it is in a wait that a request may end, and not one for a certain result."""
+    if _is_in_own_pause(thread):
+        return True
+    handoff = thread.record.handoff
+    if handoff and handoff.kind not in ("queue item", "event", "condition"):
+        return False
+    # A library that waits on a queue or an event of its own does so for work that it has begun.
+    callers = [f for f in thread.stack.library if not any(p.matches(f) for p in _PARKED)]
+    return thread.is_in(*_PARKED) and not (callers and is_library(callers[-1].file))
 
 
 def _owes(other: ThreadNode, waiter: ThreadNode) -> bool:
-    """It has one thing to do, and then to end this wait; a watcher or a consumer goes round."""
+    """Return whether it is to end this wait once its work is done; a consumer's never is."""
     handoff, loop = waiter.record.handoff, other.innermost_loop
     if not (handoff and other.user_frames and handoff.key in other.record.may_release):
         return False
-    return loop is None or other.is_in_idle_loop or (loop[1].only_waits and not loop[1].endless)
+    if loop is None or other.is_in_idle_loop or loop[1].retries:
+        return True
+    is_finite = loop[1].kind == "for" and other.motion is Motion.BLOCKED and not is_parked(other)
+    return is_finite or (loop[1].only_waits and not loop[1].endless)
 
 
 def owes_an_answer(thread: ThreadNode) -> bool:
-    """Whether a server that seems idle has long had a request, and no handler shows for it."""
+    """Return whether a server that seems idle has long had a request, with no handler for it."""
     is_owing = (thread.process.owes_for or 0.0) > _LONG_REQUEST and is_serving(thread)
     return is_owing and not any(other.is_request for other in thread.process.threads)
 
@@ -68,8 +99,8 @@ def is_timer(thread: ThreadNode) -> bool:
 
 
 def only_stays_alive(thread: ThreadNode) -> bool:
-    """In a wait or loop that has no way out, and does nothing that another thread could notice."""
-    if thread.user_frames and (_is_in_own_pause(thread) or "Event().wait()" in line_text(thread)):
+    """Return whether it is in a wait or loop with no way out, which no other thread can notice."""
+    if thread.user_frames and (_is_in_own_pause(thread) or _has_purpose(thread, "park")):
         return not thread.process.handles_alarm and (thread.loop is None or thread.loop.endless)
     loop = thread.loop
     if loop is None or not loop.endless or thread.issued_collectives:
@@ -86,13 +117,13 @@ def runs_event_loop(thread: ThreadNode) -> bool:
 
 
 def has_tasks(thread: ThreadNode) -> bool:
-    """It runs an event loop that is free, and whose tasks speak for it."""
+    """Return whether it runs an event loop that is free, and whose tasks speak for it."""
     is_free = thread.stack.shows(loop_start) == len(thread.frames)
     return is_free and bool(thread.frames and thread.tasks)
 
 
 def holds_up_its_loop(thread: ThreadNode) -> bool:
-    """It has been in one callback throughout, and none of its loop's other tasks has run."""
+    """Return whether it has been in one callback throughout, while no other task has run."""
     if (since := thread.record.holds_loop_since) is not None:
         is_within = len(thread.samples) > 1 and since <= thread.samples[0].at
     elif thread.record.task or not 0 < thread.stack.shows(loop_start) < len(thread.frames):
@@ -105,14 +136,14 @@ def holds_up_its_loop(thread: ThreadNode) -> bool:
 
 
 def is_in_bare_event_loop(thread: ThreadNode) -> bool:
-    """One that watches no network socket: it may serve through another thread, or await a task."""
+    """Return whether it is in an event loop that watches no network socket and shows no task."""
     kinds = {descriptor.kind for descriptor in thread.record.descriptors}
     is_bare = not (kinds & {"listener", "client", "connection"} or thread.tasks)
     return is_bare and thread.is_in(*EVENT_LOOPS) and not thread.is_in(*REQUEST_WAITS)
 
 
 def is_sleeping(thread: ThreadNode) -> bool:
-    """In a `time.sleep` of the user's own; a library sleeps because it waits for something."""
+    """Return whether it is in a sleep of the user's own. A library sleeps to wait for something."""
     is_still = thread.motion in (Motion.BLOCKED, Motion.POLLING)
     is_bare_task = thread.record.task is not None and not thread.user_frames
     is_own = bool(thread.frames) and (is_bare_task or not thread.stack.library)
@@ -131,24 +162,31 @@ def is_in_debugger(thread: ThreadNode) -> bool:
 
 
 def _is_in_own_pause(thread: ThreadNode) -> bool:
-    """As opposed to a native library's."""
-    return thread.syscall == "pause" and "pause" in (line_text(thread) or "pause")
+    """Return whether the user's code has called `pause`, and not a native library."""
+    return thread.syscall == "pause" and (not line_text(thread) or _has_purpose(thread, "park"))
 
 
 def line_text(thread: ThreadNode) -> str:
     return (thread.location.text if thread.location else None) or ""
 
 
+def _has_purpose(thread: ThreadNode, purpose: Purpose) -> bool:
+    frames = thread.user_frames or thread.frames
+    site = thread.job.site(thread.process, frames[-1]) if frames else None
+    if site is None or site.stale:
+        return False
+    return site.purpose == purpose or _SPELLINGS[purpose].search(site.text) is not None
+
+
 def is_at_prompt(thread: ThreadNode) -> bool:
-    """As opposed to a filter, which reads its input until there is no more."""
-    text = line_text(thread)
+    """Return whether it asks for one line of input, whereas a filter reads all that there is."""
     is_terminal = any(descriptor.kind == "terminal" for descriptor in thread.record.descriptors)
-    asks = "input(" in text or "readline(" in text or bool(thread.stack.library)
+    asks = _has_purpose(thread, "prompt") or bool(thread.stack.library)
     return is_reading_input(thread) and (is_terminal or asks)
 
 
 def is_parked(thread: ThreadNode) -> bool:
-    """Whether a thread only waits to be handed something, as an idle pool's or tqdm's does."""
+    """Return whether a thread only waits to be handed something, as an idle pool's does."""
     if thread.is_in(*IDLE_THREADS):
         return True
     if thread.is_in(EXECUTOR_THREAD):
@@ -157,7 +195,7 @@ def is_parked(thread: ThreadNode) -> bool:
 
 
 def is_idle(thread: ThreadNode) -> bool:
-    """Whether a thread does nothing that the user wrote, or only waits for new work."""
+    """Return whether a thread does nothing that the user wrote, or only waits for new work."""
     record = thread.record
     if record.is_request or record.title:
         return False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from hangscope.analyzers import frameworks, idling, motion
+from hangscope.analyzers.calls import current_call
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.liveness import Kind, State
 from hangscope.analyzers.motion import Motion
@@ -21,6 +22,7 @@ _PLAIN_WAITS = [
 
 
 def state_of(thread: ThreadNode, wait: Wait | None) -> State:
+    """Return the state that a thread has by itself, given what it is known to wait for."""
     job = thread.job
     if not thread.is_alive:
         return State.STUCK
@@ -28,12 +30,11 @@ def state_of(thread: ThreadNode, wait: Wait | None) -> State:
         thread.is_main and not thread.frames and thread.is_python
     ):
         is_in_step = thread.is_main and thread.rank is not None and thread.rank in _in_step(job)
-        is_busy = thread.process.role == "worker" and thread.motion.is_work
-        return State.ADVANCING if is_in_step or is_busy else State.UNKNOWN
-    # Past a watchdog's timeout, using a core or a GPU at one line no longer passes for progress.
-    computing = State.UNKNOWN if job.is_overdue else State.ADVANCING
+        is_working = thread.process.role == "worker" and thread.shows_progress
+        return State.ADVANCING if is_in_step or is_working else State.UNKNOWN
     if thread.awaits_working_device:
-        return computing
+        # Past a watchdog's timeout, a device that works on one call no longer passes for progress.
+        return State.UNKNOWN if job.is_overdue else State.ADVANCING
     if keeps_others_alive(thread) or (thread.motion.is_work and thread.rests):
         return State.IDLE
     if wait and thread.motion.is_work:  # it spins in that wait
@@ -41,9 +42,9 @@ def state_of(thread: ThreadNode, wait: Wait | None) -> State:
     if thread.motion.is_work:
         if thread.is_in_idle_loop:
             return State.STUCK
-        if thread.may_be_livelocked or (thread.motion is Motion.SPINNING and thread.spins_in_wait):
+        if thread.motion is Motion.SPINNING and thread.spins_in_wait:
             return State.UNKNOWN
-        return State.ADVANCING if thread.motion is Motion.ADVANCING else computing
+        return State.ADVANCING if _gets_somewhere(thread) else State.UNKNOWN
     if not wait and thread.spins_in_wait:
         return State.UNKNOWN
     if idling.is_serving(thread):
@@ -55,13 +56,28 @@ def state_of(thread: ThreadNode, wait: Wait | None) -> State:
     return _of_waiter(thread, wait) if wait else _of_sleeper(thread)
 
 
+def _gets_somewhere(thread: ThreadNode) -> bool:
+    is_fed = thread.motion is Motion.ADVANCING and _is_fed(thread)
+    return thread.shows_progress or is_fed or _completes_transfers(thread)
+
+
+def _completes_transfers(thread: ThreadNode) -> bool:
+    """Return whether it keeps waking in uncounted calls that move data between ranks."""
+    call = current_call(thread) if motion.keeps_waking(thread.samples) else None
+    return call is not None and call.is_transferring([thread])
+
+
 def is_on_its_way(thread: ThreadNode) -> bool:
-    """Whether it goes on by itself: it is at work, or in a short sleep."""
-    return state_of(thread, None) is State.ADVANCING and not is_served(thread)
+    """Return whether it may go on by itself, since it is at work or in a short sleep."""
+    state = state_of(thread, None)
+    is_computing = state is State.UNKNOWN and thread.motion.is_work and not thread.may_be_livelocked
+    return (is_computing and not thread.spins_in_wait) or (
+        state is State.ADVANCING and not is_served(thread)
+    )
 
 
 def _in_step(job: Job) -> RankSet:
-    """The ranks of each group in which some rank has been completing collectives."""
+    """Return the ranks of each group in which some rank has been completing collectives."""
 
     def work_out() -> RankSet:
         groups = {g.key: g.ranks for main in job.main_threads for g in main.advancing_groups}
@@ -71,8 +87,13 @@ def _in_step(job: Job) -> RankSet:
 
 
 def is_served(thread: ThreadNode) -> bool:
-    """It keeps waking from a wait that has no timeout, so it keeps getting what it waits for."""
-    if thread.motion is not Motion.POLLING or thread.syscall is None or thread.wakes_in is not None:
+    """Return whether it shows nothing else, but keeps getting what it waits for."""
+    return thread.motion is Motion.POLLING and _is_fed(thread)
+
+
+def _is_fed(thread: ThreadNode) -> bool:
+    """Return whether it keeps waking from a wait that has no timeout, and so gets what it wants."""
+    if thread.syscall is None or thread.wakes_in is not None:
         return False
     is_fruitless = thread.loop is not None and (thread.loop.only_waits or thread.loop.retries)
     is_fruitless |= frameworks.is_polling(thread.frames)
@@ -88,13 +109,13 @@ def _of_waiter(thread: ThreadNode, wait: Wait) -> State:
 
 
 def is_between_rounds(thread: ThreadNode) -> bool:
-    """Whether its wait is only the pause of a loop that works, as in `while not stop.wait(60)`."""
+    """Return whether its wait is only a working loop's pause, as in `while not stop.wait(60)`."""
     loop = thread.loop
     return thread.wakes_in is not None and bool(loop and loop.periodic and not loop.only_waits)
 
 
 def is_yet_to_wake(thread: ThreadNode) -> bool:
-    """Whether its wait has a timeout that has not been seen to pass, after which it may go on."""
+    """Return whether its wait has a timeout that has yet to pass, after which it may go on."""
     left, loop = thread.wakes_in, thread.loop
     if left is None or left > _WORTH_AWAITING or thread.motion is not Motion.BLOCKED:
         return False
@@ -105,7 +126,7 @@ def is_yet_to_wake(thread: ThreadNode) -> bool:
 
 
 def _of_sleeper(thread: ThreadNode) -> State:
-    """Of a thread that waits for nobody, as far as is known."""
+    """Return the state of a thread that waits for nobody, as far as is known."""
     loop, left = thread.loop, thread.wakes_in
     if left is None:
         return State.UNKNOWN if thread.syscall is None and thread.has_run else State.STUCK
@@ -115,7 +136,10 @@ def _of_sleeper(thread: ThreadNode) -> State:
     if loop and not loop.is_bounded:
         if loop.only_waits and not loop.endless:
             return State.STUCK  # it polls, for others to act
-        is_round = is_sleep and (loop.periodic or thread.has_counted) and not loop.retries
+        # A loop that has an end to reach, and was seen to go round, has to show something for it.
+        is_owing = not loop.endless and motion.keeps_waking(thread.samples)
+        is_round = is_sleep and not loop.retries
+        is_round &= thread.has_counted or (loop.periodic and not is_owing)
         return State.IDLE if is_round and left <= LONGEST_NAP else State.UNKNOWN
     if thread.is_due:
         return State.ADVANCING if is_sleep else State.UNKNOWN
@@ -126,7 +150,7 @@ def _of_sleeper(thread: ThreadNode) -> State:
 
 
 def keeps_others_alive(thread: ThreadNode) -> bool:
-    """It is a main thread with nothing left to do, beside threads or children that have."""
+    """Return whether it is a main thread with nothing left to do, beside others that have work."""
     is_parked = thread.is_main and not thread.record.title and idling.only_stays_alive(thread)
     return is_parked and any(map(_is_occupied, thread.relatives))
 
@@ -135,5 +159,5 @@ def _is_occupied(other: ThreadNode) -> bool:
     if other.is_python and not (other.user_frames or idling.is_serving(other)):
         return False
     if other.motion.is_work:
-        return not (other.is_in_idle_loop or other.may_be_livelocked)
+        return _gets_somewhere(other)
     return (idling.is_serving(other) and not idling.owes_an_answer(other)) or is_served(other)

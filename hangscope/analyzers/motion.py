@@ -1,4 +1,4 @@
-"""Telling from samples whether a thread is stuck, waiting in a loop, or getting work done."""
+"""Telling from a thread's samples whether it stood still, waited in a loop, or moved."""
 
 from __future__ import annotations
 
@@ -19,11 +19,13 @@ _READING_BYTES_PER_SECOND = 1 << 15
 
 
 class Motion(Enum):
+    """How a thread moved. Whether that was progress, `ThreadNode.shows_progress` says."""
+
     UNKNOWN = "unknown"  # too few samples
     BLOCKED = "blocked"  # never ran
     POLLING = "polling"  # woke, and went back to waiting
     SPINNING = "spinning"  # used a core at one line: one long operation, or a busy wait
-    ADVANCING = "advancing"
+    ADVANCING = "advancing"  # changed its stack or its variables, or moved data
 
     @property
     def is_work(self) -> bool:
@@ -40,22 +42,49 @@ def cpu_share(samples: Sequence[Sample]) -> float:
 
 
 def has_run(samples: Sequence[Sample]) -> bool:
-    first, last = samples[0], samples[-1]
-    counters_work = last.cpu_ns or last.switches  # they stay zero in some sandboxes
-    return (
-        first.cpu_ns != last.cpu_ns
-        or first.switches != last.switches
-        or "R" in [sample.state for sample in samples]
-        or (not counters_work and has_moved(samples))
-    )
+    return not _has_slept(samples) or (not _has_counters(samples) and has_moved(samples))
 
 
 def has_moved(samples: Sequence[Sample]) -> bool:
-    return len({(s.stack, s.variables) for s in samples if s.stack is not None}) > 1
+    return _has_changed_stack(samples) or has_changed_variables(samples)
+
+
+def has_changed_variables(samples: Sequence[Sample]) -> bool:
+    """Return whether it changed one of the user's. While it slept, only another thread can have."""
+    has_changed = len({s.variables for s in samples if s.stack is not None}) > 1
+    return has_changed and not (_has_counters(samples) and _has_slept(samples))
+
+
+def has_counted(samples: Sequence[Sample]) -> bool:
+    """Return whether one of the user's integers is among the variables that it changed."""
+    steps = pairwise(sample for sample in samples if sample.stack is not None)
+    return has_changed_variables(samples) and any(
+        then.counts != now.counts and then.variables != now.variables for then, now in steps
+    )
+
+
+def has_changed_library_state(samples: Sequence[Sample]) -> bool:
+    """Return whether its library's variables changed as it worked, and not as it polled."""
+    counts = {sample.counts for sample in samples if sample.stack is not None}
+    return len(counts) > 1 and (_has_changed_stack(samples) or is_busy(samples))
+
+
+def _has_changed_stack(samples: Sequence[Sample]) -> bool:
+    return len({sample.stack for sample in samples if sample.stack is not None}) > 1
+
+
+def _has_counters(samples: Sequence[Sample]) -> bool:
+    return bool(samples[-1].cpu_ns or samples[-1].switches)  # they stay zero in some sandboxes
+
+
+def _has_slept(samples: Sequence[Sample]) -> bool:
+    first, last = samples[0], samples[-1]
+    is_same = first.cpu_ns == last.cpu_ns and first.switches == last.switches
+    return is_same and "R" not in [sample.state for sample in samples]
 
 
 def keeps_waking(samples: Sequence[Sample]) -> bool:
-    """More often than a pause or a signal would explain, and still towards the end."""
+    """Return whether it woke more often than a pause or signal would explain, and until the end."""
     steps = [after.switches - before.switches for before, after in pairwise(samples)]
     is_often = sum(map(bool, steps)) > 1 and (
         sum(steps) > _WAKINGS_OF_A_PAUSE or has_moved(samples)
@@ -64,7 +93,7 @@ def keeps_waking(samples: Sequence[Sample]) -> bool:
 
 
 def only_ticks(samples: Sequence[Sample]) -> bool:
-    """Whether it sleeps again and again, and does next to nothing in between."""
+    """Return whether it sleeps again and again, and does next to nothing in between."""
     wakings = samples[-1].switches - samples[0].switches
     seconds = (samples[-1].cpu_ns - samples[0].cpu_ns) / 1e9
     return wakings >= _FEWEST_POLLS and seconds < _LONGEST_TURN * wakings
@@ -75,7 +104,7 @@ def is_busy(samples: Sequence[Sample]) -> bool:
         return True
     wakings = samples[-1].switches - samples[0].switches
     seconds = (samples[-1].cpu_ns - samples[0].cpu_ns) / 1e9
-    # A library's timer thread, such as gloo's, may be caught awake in most of its few samples.
+    # A library's timer thread may be caught awake in most of its few samples.
     is_native = all(sample.stack is None for sample in samples)
     if is_native and wakings >= _FEWEST_POLLS and seconds < _LONGEST_TICK * wakings:
         return False
@@ -88,7 +117,7 @@ def is_busy(samples: Sequence[Sample]) -> bool:
 
 
 def bytes_written(samples: Sequence[Sample]) -> int:
-    """Zero where it is no more than chatter."""
+    """Return how much it wrote, or zero where that is no more than chatter."""
     if not samples:
         return 0
     written = samples[-1].written_bytes - samples[0].written_bytes
@@ -118,10 +147,10 @@ def without_running(samples: Sequence[Sample]) -> Motion:
 
 
 def classify(samples: Sequence[Sample], *, loop: Block | None, communicates: bool) -> Motion:
-    """Of a thread that has run.
+    """Return the motion of a thread that has run.
 
-    `loop` is the `while`, or the loop of retries, that it never left. `communicates`: its process
-    issued a collective.
+    `loop` is the `while`, or the loop of retries, that it never left. `communicates` says that its
+    process issued a collective.
     """
     if span(samples) <= 0:
         return Motion.UNKNOWN

@@ -59,7 +59,7 @@ class ThreadNode(Node):
 
     @property
     def rests(self) -> bool:
-        """Between requests, in a way that its library's rules know."""
+        """Whether it is between requests, in a way that its library's rules know."""
         return any(rule(self) for rule in self.job.rules.serves)
 
     @property
@@ -91,20 +91,20 @@ class ThreadNode(Node):
 
     @property
     def awaits_future(self) -> bool:
-        """One of concurrent.futures."""
+        """Whether it waits for a future of the standard library's executors."""
         return (
             self.record.task.awaits_executor if self.record.task else self.is_in(known.FUTURE_WAIT)
         )
 
     @cached_property
     def loop_thread(self) -> ThreadNode | None:
-        """Of a task: the thread that runs it."""
+        """The thread that runs it, if it is a task."""
         task = self.record.task
         return self.job.thread(self.process, task.loop) if task else None
 
     @cached_property
     def tasks(self) -> list[ThreadNode]:
-        """Those of the event loop that it runs."""
+        """The tasks of the event loop that it runs."""
         return self.job.threads_by(self.process, _own_loop, self.record.tid)
 
     @property
@@ -157,12 +157,49 @@ class ThreadNode(Node):
 
     @property
     def has_counted(self) -> bool:
-        """Whether some integer of the user's has changed."""
-        return len({sample.counts for sample in self.samples if sample.stack is not None}) > 1
+        """Whether it has changed one of the user's integers."""
+        return motion.has_counted(self.samples)
+
+    @cached_property
+    def shows_progress(self) -> bool:
+        """Whether it was seen to get somewhere, which using a core or changing its stack is not.
+
+        Progress is a collective, data moved, or state that this very thread has changed.
+        """
+        if not self.motion.is_work:
+            return False
+        if self._has_output or (self.motion is Motion.ADVANCING and not self._is_judged_by_samples):
+            return True
+        if self.is_in_idle_loop or self._goes_round_in_vain:
+            return False
+        if motion.has_changed_variables(self.samples) and not self._has_stopped_counting:
+            return True
+        if self._has_changed_lines:
+            return self.enclosing_loop is None  # it cannot come back to the line that it has left
+        return motion.has_changed_library_state(self.samples)
+
+    @property
+    def _is_judged_by_samples(self) -> bool:
+        return not self.is_recorded and self._known_motion is None
+
+    @property
+    def _has_changed_lines(self) -> bool:
+        """Whether it was seen at different lines of the user's own code."""
+        seen = {sample.stack for sample in self.samples if sample.stack is not None}
+        stacks = (known.user_frames(self.record.stacks[index]) for index in seen)
+        return len({tuple(frame.position for frame in stack) for stack in stacks}) > 1
+
+    @property
+    def _has_stopped_counting(self) -> bool:
+        """Whether its loop is to end by a count that stands still, whatever else changes."""
+        if not (self.enclosing_loop and self.loop and self.loop.is_bounded and self.loop.counters):
+            return False
+        values = map(self.enclosing_loop[0].integer, self.loop.counters)
+        return None not in values and not self.has_counted
 
     @cached_property
     def samples(self) -> list[Sample]:
-        """Those of the period under judgement, or the fewest that cover it."""
+        """The samples of the period under judgement, or the fewest that cover it."""
         samples, period = self.record.samples, self.job.period
         if period is not None:
             for first in range(len(samples) - 2, 0, -1):
@@ -172,7 +209,7 @@ class ThreadNode(Node):
 
     @property
     def user_frames(self) -> list[Frame]:
-        """Where it stands; or where it issued the operation that holds it up, and then ran on."""
+        """The user's frames where it stands, or where it issued the operation that holds it up."""
         return self.issued_from or self.running_frames
 
     def stand_at(self, frames: list[Frame]) -> None:
@@ -217,7 +254,7 @@ class ThreadNode(Node):
 
     @cached_property
     def enclosing_loop(self) -> tuple[Frame, Block] | None:
-        """The innermost that it was within at every sample."""
+        """The innermost loop that it was within at every sample, and that loop's frame."""
         seen = {sample.stack for sample in self.samples if sample.stack is not None}
         for owner, loop in reversed(self._loops):
             stacks = (self.record.stacks[index] for index in seen)
@@ -244,20 +281,21 @@ class ThreadNode(Node):
             return Motion.BLOCKED
         if self.is_recorded:
             return self._recorded_motion
-        told = list(filter(None, [rule(self) for rule in self.job.rules.motions]))
-        sampled = told[0] if told else self._sampled_motion
+        sampled = self._known_motion or self._sampled_motion
         return Motion.UNKNOWN if self.is_paused and not sampled.is_work else sampled
+
+    @cached_property
+    def _known_motion(self) -> Motion | None:
+        """The motion that follows from more than its own samples, where any does."""
+        if told := next(filter(None, (rule(self) for rule in self.job.rules.motions)), None):
+            return told
+        is_advancing = self._is_newborn or (self.is_main and self._works_through_its_queue)
+        return Motion.ADVANCING if is_advancing or (self.has_run and self._awaits_newborn) else None
 
     @property
     def _sampled_motion(self) -> Motion:
-        if self._is_newborn:
-            return Motion.ADVANCING
-        if self.is_main and self._works_through_its_queue:
-            return Motion.ADVANCING
         if not self.has_run:  # most threads, and cheap
             return motion.without_running(self.samples)
-        if self._awaits_newborn:
-            return Motion.ADVANCING
         if self._is_in_polling_code:
             return Motion.POLLING
         return motion.classify(
@@ -268,7 +306,7 @@ class ThreadNode(Node):
 
     @property
     def _recorded_motion(self) -> Motion:
-        """People save a stack because a job is stuck; only two that differ say otherwise."""
+        """The motion in saved stacks. They are saved because a job is stuck, unless two differ."""
         if motion.has_moved(self.samples[-2:]) and not self.process.groups:
             return Motion.ADVANCING
         return Motion.BLOCKED if self.has_stack or self.process.groups else Motion.UNKNOWN
@@ -284,7 +322,7 @@ class ThreadNode(Node):
 
     @property
     def _is_newborn(self) -> bool:
-        """A child or task that began while its parent was watched has not had time to be stuck."""
+        """Whether it began while its parent was watched, and so has had no time to be stuck."""
         if self.record.task:
             born_at, watched = self.record.task.born_at, self.job.main(self.process).samples
             return (
@@ -298,7 +336,7 @@ class ThreadNode(Node):
 
     @property
     def _awaits_newborn(self) -> bool:
-        """A build starts one child after another, and the latest may be too new to be captured."""
+        """Whether it waits for a child too new to be captured, as a build often does."""
         awaits_any = self.syscall in ("wait4", "waitid") or self.is_in(*POOL_WAITS)
         call = known.SUBPROCESS_WAIT.find(self.frames)
         pid = call.integer("pid") if call else None
@@ -308,14 +346,15 @@ class ThreadNode(Node):
         return not any(pid in (None, child.inner_pid or child.pid) for child in children)
 
     def _has_seen_end(self, child: Process) -> bool:
-        """Only a live process is sampled, so a zombie with samples of this period died in it."""
+        """Return whether a child ended while this thread was watched."""
+        # Only a live process is sampled, so a zombie with samples of this period died in it.
         looks = [sample.at for thread in child.threads for sample in thread.samples[-1:]]
         has_died = child.state == "zombie" and max(looks, default=-1.0) >= self.samples[0].at
         return has_died or child.state == "ended"
 
     @cached_property
     def advancing_groups(self) -> list[Group]:
-        """Those on which its process issued a collective while it was watched."""
+        """The groups on which its process issued a collective while it was watched."""
         return [group for group in self.process.groups if self._changes(group.issued)]
 
     def _changes(self, series: list[tuple[float, int]]) -> bool:
@@ -324,7 +363,7 @@ class ThreadNode(Node):
 
     @property
     def _works_through_its_queue(self) -> bool:
-        """Its GPU does."""
+        """Whether its GPU starts or ends the operations that its process has queued."""
         queues = [g.activity for g in self.process.groups if g.activity and g.is_queued]
         return any(map(self._changes, queues))
 
@@ -353,7 +392,7 @@ class ThreadNode(Node):
         if self.cannot_leave_its_loop:
             return True
         frame, loop = self.enclosing_loop
-        is_frozen = len({s.variables for s in self.samples if s.stack is not None}) == 1
+        is_frozen = not motion.has_changed_variables(self.samples)
         is_read = bool(loop.tested) and all(frame.integer(name) is not None for name in loop.tested)
         if loop.only_computes and is_read and is_frozen:
             return True
@@ -362,7 +401,13 @@ class ThreadNode(Node):
 
     @property
     def may_be_livelocked(self) -> bool:
-        """Whether it spins in a loop that retries, or only moves things about, with no result."""
+        """Whether it goes round a loop, and nothing shows that this gets it anywhere."""
+        is_going_round = self.motion is Motion.ADVANCING and self.enclosing_loop is not None
+        return self._goes_round_in_vain or (is_going_round and not self.shows_progress)
+
+    @property
+    def _goes_round_in_vain(self) -> bool:
+        """Whether its loop only retries or moves things about, so that no count is progress."""
         loop = self.loop if self.motion.is_work else None
         if loop is None or loop.is_bounded or self._has_output:
             return False
@@ -370,16 +415,16 @@ class ThreadNode(Node):
 
     @property
     def siblings(self) -> list[ThreadNode]:
-        """The other threads of its process; of a crowd that stands alike, only a few."""
+        """The other threads of its process, with only a few of a crowd that stands alike."""
         return [thread for thread in self.job.representatives(self.process) if thread is not self]
 
     @property
     def all_siblings(self) -> list[ThreadNode]:
-        """With whole crowds, so only for a rule that few threads of a process reach."""
+        """All other threads of its process. It is costly, so few threads should ask for it."""
         return [thread for thread in self.job.threads(self.process) if thread is not self]
 
     @cached_property
     def relatives(self) -> list[ThreadNode]:
-        """Whoever may be working for it: its process's other threads, descendants and orphans."""
+        """The threads that may be working for it: its siblings, descendants and orphans."""
         others = (*self.job.descendants(self.process), *self.job.orphans(self.process))
         return [*self.siblings, *dict.fromkeys(map(self.job.main, others))]

@@ -4,27 +4,26 @@ from __future__ import annotations
 
 import ast
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from enum import Flag, auto
-from functools import cached_property
 from typing import NamedTuple
 
+from hangscope.collectors.spelling import SCOPES, Source, called_name, calls_in, walk
 from hangscope.model.capture import Block
 
-SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 LOOPS = (ast.For, ast.AsyncFor, ast.While)
 Loop = ast.For | ast.AsyncFor | ast.While
 
-# Calls, by the last part of their names.
+# Functions of libraries, by the last part of their names.
 _CLOCKS = re.compile(r"time|monotonic|perf_counter|(time|monotonic|perf_counter)_ns|now|utcnow")
 _MEMORY_PROBES = re.compile(
     r"len|abs|min|max|any|all|bool|isinstance|is_set|is_alive|is_completed|done|ready|locked|empty"
     r"|full|qsize|poll"
 )
-_OTHER_PROBES = re.compile(r"exists|isfile|isdir|(is|has|should)_\w+|\w+_(ready|done|finished)")
+_OTHER_PROBES = re.compile(r"exists|is_?(file|dir)")
 _SENSES = re.compile(
-    f"{_CLOCKS.pattern}|{_OTHER_PROBES.pattern}|len|qsize|full|wait|poll|random|uniform"
+    f"{_CLOCKS.pattern}|{_OTHER_PROBES.pattern}|is_alive|is_completed"
+    "|len|qsize|full|wait|poll|random|uniform"
 )
 _CHATTER = re.compile(r"sleep|wait|print|flush|debug|info|warning|sched_yield")
 _BOOKKEEPING = re.compile(
@@ -32,7 +31,6 @@ _BOOKKEEPING = re.compile(
     r"|task_done|acquire|release|items|keys|values|list|deque|random|uniform"
 )
 _TAKES = re.compile(r"get|recv(_\w+|from)?|read(line)?|accept|next|pop(left)?|heappop")
-_ATTEMPT = re.compile(r"_|attempts?|retry|retries|tries|trial")
 _DEEPEST_CALL = 3
 
 
@@ -51,44 +49,49 @@ class _Exit(NamedTuple):
 
 
 class Loops:
-    """Those of one file."""
+    """Describes the loops of one file."""
 
-    def __init__(self, body: Sequence[ast.stmt]) -> None:
-        self._nodes = body
-
-    @cached_property
-    def _functions(self) -> dict[str, list[ast.FunctionDef | ast.AsyncFunctionDef]]:
-        functions = defaultdict(list)
-        for node in _walk(self._nodes, skipping=(ast.expr,)):
-            if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
-                functions[node.name].append(node)
-        return functions
-
-    @cached_property
-    def _shared_names(self) -> set[str]:
-        nodes = _walk(self._nodes, skipping=(ast.expr,))
-        return {
-            name for n in nodes if isinstance(n, (ast.Global, ast.Nonlocal)) for name in n.names
-        }
+    def __init__(self, source: Source) -> None:
+        self._source = source
 
     def block(self, loop: Loop, line: int) -> Block:
-        own = _walk(loop.body, skipping=SCOPES + LOOPS)
         block = Block("for", loop.lineno, loop.body[-1].end_lineno or line)
+        loop = self._source.plain(loop)
+        own = walk(loop.body, skipping=SCOPES + LOOPS)
         block.skippable = any(isinstance(n, ast.Continue) and n.lineno < line for n in own)
-        body, exits = list(_walk(loop.body)), list(_exits(loop.body))
+        body, exits = list(walk(loop.body)), list(_exits(loop.body))
         if isinstance(loop, ast.While):
             self._describe_while(block, loop, body, exits)
-            return block
-        block.counters = [name.id for name in ast.walk(loop.target) if isinstance(name, ast.Name)]
-        if exits and any(_name(call) == "sleep" for call in _calls(body)):
-            block.pauses = True
-            block.only_waits = self._effects(body) in _Effect.ASKS | _Effect.WAITS | _Effect.SENSES
-            is_attempt = all(map(_ATTEMPT.fullmatch, block.counters))
-            tests = [test for way in exits for test in way.tests]
-            is_tried = any(way.is_on_success for way in exits) or _tests_a_result(tests, body)
-            block.retries = block.only_waits or (is_attempt and is_tried)
-            block.tests_outside = block.retries and _tests_outside(exits, body)
+        else:
+            block.counters = [n.id for n in ast.walk(loop.target) if isinstance(n, ast.Name)]
+            self._describe_for(block, body, exits)
         return block
+
+    def _describe_for(self, block: Block, body: list[ast.AST], exits: list[_Exit]) -> None:
+        block.pauses = bool(exits) and self._pauses(body)
+        # A further turn of a loop that ends on its first success shows only one more failure.
+        block.retries = any(way.is_on_success for way in exits)
+        if block.pauses:
+            block.only_waits = self._effects(body) in _Effect.ASKS | _Effect.WAITS | _Effect.SENSES
+            tests = [test for way in exits for test in way.tests]
+            is_alike = not _works_on(block.counters, body)
+            block.retries |= block.only_waits or (is_alike and _tests_a_result(tests, body))
+        block.tests_outside = block.retries and _tests_outside(exits, body)
+
+    def _pauses(self, nodes: Sequence[ast.AST]) -> bool:
+        """Whether it pauses, itself or in a function that does nothing else."""
+        return any(
+            _is_pause(call)
+            or (
+                self._effect_of_call(call, True, 0) in _Effect.WAITS | _Effect.SENSES
+                and any(map(_is_pause, self._code_behind(call)))
+            )
+            for call in calls_in(nodes)
+        )
+
+    def _code_behind(self, call: ast.Call) -> list[ast.AST]:
+        functions = self._source.functions_behind(call)
+        return [node for function in functions for node in walk(function.body)]
 
     def _describe_while(
         self, block: Block, loop: ast.While, body: list[ast.AST], exits: list[_Exit]
@@ -98,7 +101,7 @@ class Loops:
         exits = [*exits, *([] if is_forever else [_Exit(_parts(loop.test))])]
         tests = [test for way in exits for test in way.tests]
         nodes = [*ast.walk(loop.test), *body]
-        effects, pauses = self._effects(nodes, can_leave=leaves), list(filter(_is_pause, nodes))
+        effects, pauses = self._effects(nodes, can_leave=leaves), self._pauses(nodes)
         counted = _counted(body)
         counting = [test for test in tests if _is_counting(test, counted, body)]
         others = [test for test in tests if test not in counting]
@@ -109,20 +112,19 @@ class Loops:
         block.kind, block.endless = "while", is_forever and not leaves
         block.does_nothing = effects in _Effect.ASKS | _Effect.STORES
         block.only_waits = effects in _Effect.ASKS | _Effect.WAITS
-        block.pauses = bool(pauses)
+        block.pauses, block.counters = pauses, sorted(filter(str.isidentifier, counted))
         block.is_light = _Effect.WORKS not in effects
-        block.only_computes = not _calls(nodes) and _Effect.STORES not in effects
+        block.only_computes = not calls_in(nodes) and _Effect.STORES not in effects
         stored = {ast.unparse(n) for n in body if isinstance(getattr(n, "ctx", None), ast.Store)}
         read = {ast.unparse(n) for n in ast.walk(loop.test) if isinstance(n, ast.expr)}
         block.ignores_its_test = block.does_nothing and not leaves and not stored & read
-        is_tried = any(way.is_on_success for way in exits) or _tests_a_result(others, body)
-        block.retries = is_tried and not takes and (bool(pauses) or not counted)
+        is_failing = any(way.is_on_success for way in exits) or _notes_success(others, body)
+        is_tried = is_failing or _tests_a_result(others, body)
+        block.retries = is_tried and not takes and (is_failing or pauses or not counted)
         is_waiting = block.retries or (block.only_waits and bool(others and pauses))
         block.is_bounded = takes or (bool(counting) and not is_waiting)
         each_turn = [loop.test, *(s.value for s in loop.body if isinstance(s, ast.Expr))]
-        block.periodic = not block.retries and any(
-            node in pauses for part in each_turn for node in ast.walk(part)
-        )
+        block.periodic = not block.retries and self._pauses(list(walk(each_turn)))
         block.tested = sorted({name for test in others for name in _names(test)} - {"self"})
         block.tests_outside = _tests_outside([_Exit(others), *exits[:-1]], body) or is_tried
         block.steps = None if leaves else self._steps(loop.test, body)
@@ -142,15 +144,14 @@ class Loops:
             elif depth and isinstance(node, (ast.AugAssign, *LOOPS)):
                 found |= _Effect.SHUFFLES
             elif isinstance(getattr(node, "ctx", None), ast.Store):
-                is_own = isinstance(node, ast.Name) and node.id not in self._shared_names
+                is_own = isinstance(node, ast.Name) and node.id not in self._source.shared_names
                 found |= _Effect(0) if is_own else _Effect.SHUFFLES if depth else _Effect.STORES
         return found
 
     def _effect_of_call(self, call: ast.Call, can_leave: bool, depth: int) -> _Effect:
-        name = _name(call)
-        if (defined := self._functions.get(name)) and depth < _DEEPEST_CALL:
-            bodies = [node for function in defined for node in _walk(function.body)]
-            return self._effects(bodies, depth=depth + 1)
+        name = called_name(call)
+        if depth < _DEEPEST_CALL and (code := self._code_behind(call)):
+            return self._effects(code, depth=depth + 1)
         # A loop that takes items without ever leaving serves a queue, however wastefully.
         is_try = (can_leave and name == "get_nowait") or _is_yield(call)
         if is_try or _MEMORY_PROBES.fullmatch(name) or _OTHER_PROBES.fullmatch(name):
@@ -179,24 +180,7 @@ class Loops:
         is_changed = any(store not in added for store in changes) or any(
             store.id in steps for store in stores
         )
-        return None if is_changed or (tested | steps) & self._shared_names else sorted(steps)
-
-
-def _walk(
-    nodes: Sequence[ast.AST], skipping: tuple[type[ast.AST], ...] = SCOPES
-) -> Iterator[ast.AST]:
-    for node in nodes:
-        if not isinstance(node, skipping):
-            yield node
-            yield from _walk(list(ast.iter_child_nodes(node)), skipping)
-
-
-def _calls(nodes: Sequence[ast.AST]) -> list[ast.Call]:
-    return [node for node in nodes if isinstance(node, ast.Call)]
-
-
-def _name(call: ast.Call) -> str:
-    return str(getattr(call.func, "attr", None) or getattr(call.func, "id", ""))
+        return None if is_changed or (tested | steps) & self._source.shared_names else sorted(steps)
 
 
 def _names(test: ast.expr) -> set[str]:
@@ -209,18 +193,20 @@ def _senses_time(node: ast.AST) -> bool:
     """Whether one turn may differ from the last through it, though nobody else has acted."""
     if isinstance(node, ast.Call):
         is_timed = any(keyword.arg == "timeout" for keyword in node.keywords)
-        return is_timed or _SENSES.fullmatch(_name(node)) is not None
+        return is_timed or _SENSES.fullmatch(called_name(node)) is not None
     return isinstance(node, ast.AugAssign) and not isinstance(node.target, ast.Name)
 
 
 def _is_yield(call: ast.Call) -> bool:
-    return _name(call) == "sched_yield" or ast.unparse(call).endswith("sleep(0)")
+    return called_name(call) == "sched_yield" or ast.unparse(call).endswith("sleep(0)")
 
 
 def _is_pause(node: ast.AST) -> bool:
     if not isinstance(node, ast.Call) or _is_yield(node):
         return False
-    return _name(node) == "sleep" or (_name(node) == "wait" and bool(node.args or node.keywords))
+    return called_name(node) == "sleep" or (
+        called_name(node) == "wait" and bool(node.args or node.keywords)
+    )
 
 
 def _is_light(node: ast.AST) -> bool:
@@ -247,26 +233,63 @@ def _exits(
         if isinstance(node, (ast.Return, ast.Raise, ast.Break)):
             yield from [] if is_nested and isinstance(node, ast.Break) else [way]
         elif isinstance(node, ast.If):
-            under = way._replace(tests=[*way.tests, *_parts(node.test)])
+            under = _Exit([*way.tests, *_parts(node.test)])
             yield from _exits([*node.body, *node.orelse], under, is_nested=is_nested)
-        elif isinstance(node, ast.Try):
-            tried = way._replace(is_on_success=bool(node.handlers))
-            for inner in _exits([*node.body, *node.orelse], tried, is_nested=is_nested):
-                yield inner._replace(is_on_success=tried.is_on_success and inner.tests == way.tests)
-            yield from _exits([*node.handlers, *node.finalbody], way, is_nested=is_nested)
+        elif isinstance(node, (ast.Try, ast.With)) and _catches(node):
+            tried = way._replace(is_on_success=True)
+            attempt = [*node.body, *getattr(node, "orelse", ())]
+            for inner in _exits(attempt, tried, is_nested=is_nested):
+                yield inner._replace(is_on_success=inner.tests == way.tests == [])
+            if isinstance(node, ast.Try):
+                yield from _exits([*node.handlers, *node.finalbody], way, is_nested=is_nested)
+                if not way.tests and all(
+                    isinstance(handler.body[-1], ast.Continue) for handler in node.handlers
+                ):
+                    way = tried  # what follows is reached only by a turn that has succeeded
         elif not isinstance(node, (*SCOPES, ast.expr)):
             children = list(ast.iter_child_nodes(node))
             yield from _exits(children, way, is_nested=is_nested or isinstance(node, LOOPS))
 
 
+def _catches(node: ast.AST) -> bool:
+    if isinstance(node, ast.With):
+        managers = [item.context_expr for item in node.items]
+        return any(called_name(call) == "suppress" for call in calls_in(managers))
+    return isinstance(node, ast.Try) and bool(node.handlers)
+
+
+def _notes_success(tests: Sequence[ast.expr], body: Sequence[ast.AST]) -> bool:
+    """Whether it goes on while a variable is unset, and sets that once nothing has raised."""
+    attempts = [node for node in body if isinstance(node, (ast.Try, ast.With)) and _catches(node)]
+    flags = {
+        ast.unparse(target)
+        for attempt in attempts
+        for node in (*attempt.body, *getattr(attempt, "orelse", ()))
+        if isinstance(node, ast.Assign)
+        for target in node.targets
+    }
+    unset = {form for flag in flags for form in (f"not {flag}", f"{flag} is None")}
+    return bool(tests) and ast.unparse(tests[-1]) in unset
+
+
+def _works_on(counters: Sequence[str], body: Sequence[ast.AST]) -> bool:
+    """Whether a `for` hands its variable to a call that does more than pause or report."""
+    calls = calls_in(body)
+    chatter = {node for c in calls if _CHATTER.fullmatch(called_name(c)) for node in ast.walk(c)}
+    chatter |= {node for n in body if isinstance(n, ast.Raise) for node in ast.walk(n)}
+    return any(
+        _names(call).intersection(counters)
+        for call in calls
+        if call not in chatter and not _MEMORY_PROBES.fullmatch(called_name(call))
+    )
+
+
 def _counted(body: Sequence[ast.AST]) -> set[str]:
     """What the loop counts up or down, or fills."""
     counted = {ast.unparse(node.target) for node in body if isinstance(node, ast.AugAssign)}
-    for node in body:
-        if isinstance(node, ast.Assign) and isinstance(node.value, ast.BinOp):
-            counted |= {ast.unparse(node.value.left)} & set(map(ast.unparse, node.targets))
-        elif isinstance(node, ast.Call) and _name(node) in ("append", "extend", "add"):
-            counted.add(f"len({ast.unparse(node.func).rpartition('.')[0]})")
+    for call in calls_in(body):
+        if called_name(call) in ("append", "extend", "add"):
+            counted.add(f"len({ast.unparse(call.func).rpartition('.')[0]})")
     return counted
 
 
@@ -276,7 +299,7 @@ def _is_counting(test: ast.expr, counted: set[str], body: Sequence[ast.AST]) -> 
     for node in body:
         if isinstance(node, ast.Assign) and names & set(map(ast.unparse, node.targets)):
             nodes += ast.walk(node.value)
-    is_timed = any(_CLOCKS.fullmatch(_name(call)) for call in _calls(nodes))
+    is_timed = any(_CLOCKS.fullmatch(called_name(call)) for call in calls_in(nodes))
     return is_timed or any(ast.unparse(n) in counted for n in ast.walk(test) if _is_value(n))
 
 
@@ -289,14 +312,14 @@ def _tests_a_result(tests: Sequence[ast.expr], body: Sequence[ast.AST]) -> bool:
     results = {
         target.id
         for node in body
-        if isinstance(node, ast.Assign) and _calls(list(ast.walk(node.value)))
+        if isinstance(node, ast.Assign) and calls_in(list(ast.walk(node.value)))
         for targets in node.targets
         for target in ast.walk(targets)
         if isinstance(target, ast.Name) and isinstance(target.ctx, ast.Store)
     }
     for test in tests:
         is_end_of_input = ast.unparse(test) in {f"{name} is None" for name in results}
-        called = (_name(call) for call in _calls(list(ast.walk(test))))
+        called = (called_name(call) for call in calls_in(list(ast.walk(test))))
         asks = any(not (_MEMORY_PROBES.fullmatch(name) or name == "wait") for name in called)
         if asks or (_names(test) & results and not is_end_of_input):
             return True
@@ -314,13 +337,13 @@ def _takes_input(loop: ast.While, body: Sequence[ast.AST]) -> bool:
     plain = [s for s in first if isinstance(s, (ast.Assign, ast.Expr))]
     refilled = {
         ast.unparse(call.func).rpartition(".")[0]
-        for call in _calls(body)
-        if _name(call).startswith(("put", "append", "heappush"))
+        for call in calls_in(body)
+        if called_name(call).startswith(("put", "append", "heappush"))
     }
     return any(
-        _TAKES.fullmatch(_name(call))
-        and not (_name(call) == "get" and (call.args or call.keywords))
-        and not (_name(call).startswith("read") and any(map(_is_pause, body)))  # as `tail -f`
+        _TAKES.fullmatch(called_name(call))
+        and not (called_name(call) == "get" and (call.args or call.keywords))
+        and not (called_name(call).startswith("read") and any(map(_is_pause, body)))  # as `tail -f`
         and ast.unparse(call.func).rpartition(".")[0] not in refilled
-        for call in _calls(list(_walk([loop.test, *plain])))
+        for call in calls_in(list(walk([loop.test, *plain])))
     )

@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import re
 import warnings
 from collections.abc import Sequence
 from functools import cached_property
 from importlib.util import decode_source
 
-from hangscope.collectors.loops import LOOPS, SCOPES, Loops
+from hangscope.collectors.loops import LOOPS, Loops
 from hangscope.collectors.redact.code import mask_file
-from hangscope.model.capture import Block, Site
+from hangscope.collectors.spelling import SCOPES, Function, Source, called_name, walk
+from hangscope.collectors.stores import stores_of
+from hangscope.model.capture import Block, Purpose, Site
 from hangscope.plugins.threads.lock_sites import LockSites, lock_sites
 
 _LONGEST_LINE = 300
-_RANK = re.compile(r"(?i)rank|(process|proc|host)_?(index|id)|is_(main|master|primary|lead|chief)")
+# The functions, attributes, keywords and environment variables by which libraries give a rank.
+_RANK = re.compile(
+    r"(?i)(\w+_)?(rank|procid|ordinal)|(local_)?process_(index|id)|host_id"
+    r"|is_(\w+_)?(main_process|zero)"
+)
 
 
 class Outline:
@@ -32,7 +39,8 @@ class Outline:
                 self._body = ast.parse(text).body
         except (SyntaxError, ValueError, RecursionError):
             pass  # the job's Python may be newer than ours; its lines can still be shown
-        self._loops = Loops(self._body)
+        self._source = Source(self._body)
+        self._loops = Loops(self._source)
 
     @cached_property
     def _lines(self) -> list[str]:
@@ -49,51 +57,124 @@ class Outline:
     def site(self, line: int, function: str) -> Site | None:
         if not 1 <= line <= len(self._lines):
             return None
-        blocks: list[Block] = []
-        for node in _enclosing(self._body, line, function):
+        site = Site(self._lines[line - 1].rstrip()[:_LONGEST_LINE])
+        with contextlib.suppress(RecursionError):  # of a very long expression
+            self._describe(site, line, *_enclosing(self._body, line, function))
+        return site
+
+    def _describe(
+        self, site: Site, line: int, function: Function | None, path: list[ast.AST]
+    ) -> None:
+        for node in path:
             if isinstance(node, LOOPS):
-                blocks.append(self._loops.block(node, line))
+                site.blocks.append(self._loops.block(node, line))
             elif isinstance(node, ast.If):
-                blocks += _branches(node, line)
-        return Site(self._lines[line - 1].rstrip()[:_LONGEST_LINE], blocks)
+                site.blocks += self._branches(node, line)
+        # Outside a loop, only a function's code can run again.
+        loops = [node for node in reversed(path) if isinstance(node, LOOPS)]
+        around: Sequence[ast.AST] = loops or (function.body if function else ())
+        site.stores = stores_of(self._source, around, function)
+        calls = map(self._source.plain, self.calls_at(line))
+        site.purpose = max(map(self._purpose, calls), default="")
+
+    def _purpose(self, call: ast.Call) -> Purpose:
+        name = called_name(call)
+        if name == "wait" and isinstance(call.func, ast.Attribute):
+            is_timed = call.args or call.keywords
+            return "park" if not is_timed and self._is_unused_event(call.func.value) else ""
+        return "park" if name == "pause" else "prompt" if name in ("input", "readline") else ""
+
+    def _is_unused_event(self, event: ast.expr) -> bool:
+        """Whether it is an Event that the file only makes and waits for, so that nobody sets it."""
+        if isinstance(event, ast.Name):
+            uses = [n for n in self._nodes if isinstance(n, ast.Name) and n.id == event.id]
+            made = (
+                n.value for n in self._nodes if isinstance(n, ast.Assign) and n.targets == uses[:1]
+            )
+            event = self._source.plain(next(made, event)) if len(uses) == 2 else event
+        return isinstance(event, ast.Call) and called_name(event) == "Event"
+
+    def _branches(self, node: ast.If, line: int) -> list[Block]:
+        parts = list(ast.walk(node.test))
+        tests_rank = _gives_rank(node.test, self._rank_variables)
+        is_periodic = any(isinstance(part, ast.Mod) for part in parts) and not any(
+            isinstance(part, ast.BoolOp) for part in parts
+        )
+        return [
+            Block(
+                "if",
+                branch[0].lineno,
+                branch[-1].end_lineno or line,
+                node.lineno,
+                periodic=is_periodic and not tests_rank,
+                tests_rank=tests_rank,
+            )
+            for branch in (node.body, node.orelse)
+            if any(_spans(statement, line) for statement in branch)
+        ]
+
+    @cached_property
+    def _nodes(self) -> list[ast.AST]:
+        return list(walk(self._body, skipping=()))
+
+    @cached_property
+    def _rank_variables(self) -> set[str]:
+        """The variables that are handed to a library as a rank, or are worked out from one."""
+        found = {
+            node.value.id
+            for node in self._nodes
+            if isinstance(node, ast.keyword) and isinstance(node.value, ast.Name)
+            if _RANK.fullmatch(node.arg or "")
+        }
+        for node in self._source.statements:
+            for target, value in _assignments(node):
+                if isinstance(target, ast.Name) and _gives_rank(value, found, into_calls=False):
+                    found.add(target.id)
+        return found
 
 
-def _enclosing(body: Sequence[ast.AST], line: int, function: str) -> list[ast.AST]:
-    """The statements around a line within its function, outermost first."""
-    path: list[ast.AST] = []
+def _assignments(node: ast.AST) -> list[tuple[ast.expr, ast.expr]]:
+    match node:
+        case ast.Assign(targets=[ast.Tuple(elts=targets)], value=ast.Tuple(elts=values)):
+            return list(zip(targets, values, strict=False))
+        case ast.Assign(targets=[target, *_], value=value):
+            return [(target, value)]
+        case ast.AnnAssign(target=target, value=ast.expr() as value):
+            return [(target, value)]
+    return []
+
+
+def _gives_rank(node: ast.AST, variables: set[str], *, into_calls: bool = True) -> bool:
+    """Without `into_calls`, a model that is made for a rank, say, does not count as that rank."""
+    match node:
+        case ast.Name(id=name):
+            return name in variables
+        case ast.Attribute(attr=name) if _RANK.fullmatch(name):
+            return True
+        case ast.Constant(value=str(name)):
+            return name.isupper() and _RANK.fullmatch(name) is not None
+        case ast.Call() if _RANK.fullmatch(called_name(node)):
+            return True
+        case ast.Call() if not (into_calls or called_name(node) in ("int", "get", "getenv")):
+            return False
+    return any(_gives_rank(n, variables, into_calls=into_calls) for n in ast.iter_child_nodes(node))
+
+
+def _enclosing(
+    body: Sequence[ast.AST], line: int, name: str
+) -> tuple[Function | None, list[ast.AST]]:
+    """Return a line's function, and the statements around it within that, outermost first."""
+    function, path = None, list[ast.AST]()
     while node := next((node for node in body if _spans(node, line)), None):
-        if isinstance(node, SCOPES) and function == "<module>" and node.lineno == line:
+        if isinstance(node, SCOPES) and name == "<module>" and node.lineno == line:
             break
+        function = node if isinstance(node, Function) else function
         path = [] if isinstance(node, SCOPES) else [*path, node]
         body = [child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.expr)]
-    return path
-
-
-def _branches(node: ast.If, line: int) -> list[Block]:
-    return [
-        Block(
-            "if",
-            branch[0].lineno,
-            branch[-1].end_lineno or line,
-            node.lineno,
-            periodic=_periodic(node.test),
-            tests_rank=_RANK.search(ast.unparse(node.test)) is not None,
-        )
-        for branch in (node.body, node.orelse)
-        if any(_spans(statement, line) for statement in branch)
-    ]
+    return function, path
 
 
 def _spans(node: ast.AST, line: int) -> bool:
     if isinstance(node, ast.match_case):  # the one statement-like node without a position
         return any(_spans(statement, line) for statement in node.body)
     return getattr(node, "lineno", 0) <= line <= (getattr(node, "end_lineno", None) or 0)
-
-
-def _periodic(test: ast.expr) -> bool:
-    nodes = list(ast.walk(test))
-    return (
-        any(isinstance(node, ast.Mod) for node in nodes)
-        and not any(isinstance(node, ast.BoolOp) for node in nodes)
-        and "rank" not in ast.unparse(test).lower()
-    )

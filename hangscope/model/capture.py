@@ -33,6 +33,8 @@ PeerActivity = Literal["working", "sleeping", "unknown", "still"]
 HandoffKind = Literal[
     "queue item", "queue space", "queue tasks", "future", "event", "condition", "barrier"
 ]
+# A line that parks waits for ever on purpose. One that prompts reads a line of input.
+Purpose = Literal["", "park", "prompt"]
 
 SHORT_WAIT = 30.0  # a wait that ends within this many seconds is no hang
 
@@ -79,11 +81,11 @@ class Sample(Record, array_like=True):
     read_bytes: int = 0
     written_bytes: int = 0
     stack: int | None = None  # an index into Thread.stacks
-    variables: int = 0  # goes up when the user's variables have changed
+    variables: int = 0  # goes up when the thread has changed one of the user's variables
     holds_gil: bool = False
     writes: int = 0
     socket_bytes: int = 0  # through the TCP connections on which it waits
-    counts: int = 0  # goes up when one of the user's integers has changed
+    counts: int = 0  # goes up when one of those is an integer, or a library's variable has changed
 
 
 class Syscall(Record):
@@ -450,7 +452,7 @@ class Block(Record):
     start: int  # of an `if`, the lines of the branch alone
     end: int
     header: int = 0  # the line of the `if` itself
-    counters: list[str] = []  # the variables that a `for` binds
+    counters: list[str] = []  # the variables that a `for` binds, or in which a `while` counts
     endless: bool = False  # a `while True` with no way out
     # An `if` such as `step % 10 == 0`, which all ranks take alike; a `while` that always pauses.
     periodic: bool = False
@@ -479,6 +481,8 @@ class Site(Record):
     text: str
     blocks: list[Block] = []  # outermost first, within the enclosing function
     stale: bool = False  # the file changed after the process began
+    stores: list[str] = []  # the globals and attributes to which the code around it assigns
+    purpose: Purpose = ""
 
 
 class Incident(Record):

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 from hangscope import frames as known
@@ -31,15 +33,36 @@ _JOINED = [
     (known.SUBPROCESS_WAIT, "pid", "pid"),
 ]
 _XLA_LOADERS = [XLA_NEXT_BATCH, XLA_LOADER]
-_STEP_NAMES = {"step", "global_step", "epoch", "iteration", "iter_num", "batch_idx"}
 _SMALL_INTEGER = re.compile(r"-?\d{1,9}")
-_NUMBER = re.compile(r"-?\d[\d.e+-]*")
+_INTEGER = re.compile(r"-?\d+")
+_FLOAT = re.compile(r"-?\d[\d.e+-]*")
+
+
+@dataclass(eq=False)
+class Fingerprint:
+    """Holds the state of the user's variables, to be compared with that of the next sample.
+
+    Two differ only if a variable that both have differs, since a call that has come or gone is a
+    change of the stack and not of state.
+    """
+
+    values: dict[Hashable, Hashable]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Fingerprint) and all(
+            other.values.get(key, value) == value for key, value in self.values.items()
+        )
+
+    def __hash__(self) -> int:
+        return 0
 
 
 class Reading(NamedTuple):
+    """Only the stack is saved. Of the rest, a sample keeps whether it has changed."""
+
     stack: list[Frame]
-    fingerprint: Hashable  # changes when the user's variables do
-    integers: dict[Hashable, str]  # the user's, by frame and name; never saved
+    fingerprint: Hashable  # changes when this thread changes one of the user's variables
+    integers: dict[Hashable, str]  # the integers among those, and the variables of library frames
 
 
 @dataclass
@@ -51,11 +74,12 @@ class StackReader:
     site_of: Callable[[Frame], Site | None]
     redactor: Redactor
     keep_all: bool
+    _globals: dict[str, dict[str, int]] = field(default_factory=dict, init=False)  # by file
 
     def read(self, spied: list[SpyFrame]) -> Reading:
         stack = [Frame(frame.filename, frame.line, frame.name) for frame in reversed(spied)]
         own = {id(frame) for frame in known.user_frames(stack)}
-        fingerprint: list[Hashable] = []
+        state: dict[Hashable, Hashable] = {}
         integers: dict[Hashable, str] = {}
         for index, (frame, raw) in enumerate(zip(stack, reversed(spied), strict=True)):
             variables = {variable.name: variable for variable in raw.locals or ()}
@@ -66,37 +90,60 @@ class StackReader:
             if index and XLA_SPAWNED.matches(stack[index - 1]):
                 first = next((value for name, value in values.items() if name != "self"), "")
                 _keep_integers(frame, {"ordinal": first.lstrip("-")}, {"ordinal"})
+            marks = {name: _mark(variable) for name, variable in variables.items()}
             with contextlib.suppress(Unreadable):
-                if id(frame) not in own:
+                if id(frame) in own:
+                    marks |= self._read_own_variables(frame, variables, values)
+                else:
                     self._keep_library_variables(frame, variables)
-                    continue
-                # Another thread may fill a list while this one waits, so only identity counts.
-                fingerprint += [
-                    variable.repr if _NUMBER.fullmatch(variable.repr or "") else variable.addr
-                    for variable in variables.values()
-                ]
-                fingerprint += self._keep_counters(frame, values)
-                for name, value in values.items():
-                    if value.isdecimal():
-                        integers[index, frame.function, name] = value
-        return Reading(stack, tuple(fingerprint), integers)
+            for name, mark in marks.items():
+                key = index, frame.function, name
+                if id(frame) in own:
+                    state[key] = mark
+                    if _INTEGER.fullmatch(mark):
+                        integers[key] = mark
+                elif not _is_float(mark):  # a library that waits keeps the time left in one
+                    integers[key] = mark
+        return Reading(stack, Fingerprint(state), integers)
 
-    def _keep_counters(self, frame: Frame, values: dict[str, str]) -> list[Hashable]:
-        site = self.site_of(frame)
-        names = _STEP_NAMES.union(*map(_telling_names, site.blocks)) if site else set()
-        addresses: list[Hashable] = []
-        if frame.function == "<module>" and self.interpreter:
-            script = self.interpreter.module("__main__")
-            for name, address in script.items():
-                if (number := self.interpreter.integer(address)) is not None:
-                    values[name] = str(number)
-                    addresses.append(number)
-                elif name in names:
-                    addresses.append(address)
-                elif is_secret_name(name):
-                    self.redactor.learn([(name, self.interpreter.string(address) or "")])
+    def _read_own_variables(
+        self, frame: Frame, variables: dict[str, SpyLocal], values: dict[str, str]
+    ) -> dict[str, str]:
+        """Keep the frame's loop counters, and return the marks of what else its code stores to."""
+        site, python = self.site_of(frame), self.interpreter
+        script = self._script if frame.function == "<module>" else {}
+        for name, address in script.items():
+            if python and (number := python.integer(address)) is not None:
+                values[name] = str(number)
+            elif python and is_secret_name(name):
+                self.redactor.learn([(name, python.string(address) or "")])
+        names = {name for block in site.blocks for name in _telling_names(block)} if site else ()
         _keep_integers(frame, values, {name for name in names if not is_secret_name(name)})
-        return addresses
+        if python is None:
+            return {}
+        if site is None or site.stale:
+            # With no source to say who stores to a global, only a lone thread is known to.
+            is_alone = bool(script) and _has_one_thread(python)
+            return {name: values[name] for name in script if is_alone and name in values}
+        if not site.stores:
+            return {}
+        scope = self._globals_of(python, frame.file) | {n: v.addr for n, v in variables.items()}
+        found = {path: _follow(python, scope, path) for path in site.stores}
+        return {path: _mark_at(python, address) for path, address in found.items() if address}
+
+    @cached_property
+    def _script(self) -> dict[str, int]:
+        return self.interpreter.module("__main__") if self.interpreter else {}
+
+    def _globals_of(self, python: Interpreter, file: str) -> dict[str, int]:
+        """Find a module by its file. Code of no known module, such as a cell, is the script's."""
+        if file not in self._globals:
+            parts = file.removesuffix(".py").removesuffix("/__init__").split("/")
+            names = [".".join(parts[-count:]) for count in range(1, len(parts))]
+            modules = chain([self._script], map(python.module, names))
+            own = (m for m in modules if "__file__" in m and python.string(m["__file__"]) == file)
+            self._globals[file] = next(own, self._script)
+        return self._globals[file]
 
     def _keep_library_variables(self, frame: Frame, variables: dict[str, SpyLocal]) -> None:
         for pattern, names in _LIBRARY_INTEGERS:
@@ -127,10 +174,50 @@ class StackReader:
                 frame.locals["ranks"] = str(RankSet(m for m in members if m is not None))
 
 
+def _mark(variable: SpyLocal) -> str:
+    """Return what changes when a variable is given another value.
+
+    Another thread may fill a list while this one waits, so of such objects only identity counts.
+    """
+    text = variable.repr or ""
+    return text if text.startswith('"') or _FLOAT.fullmatch(text) else f"@{variable.addr}"
+
+
+def _mark_at(python: Interpreter, address: int) -> str:
+    if (number := python.number(address)) is not None:
+        return str(number)
+    return f"@{address}" if (text := python.string(address)) is None else f'"{text}"'
+
+
+def _is_float(mark: str) -> bool:
+    return bool(_FLOAT.fullmatch(mark)) and not _INTEGER.fullmatch(mark)
+
+
+def _follow(python: Interpreter, scope: Mapping[str, int], path: str) -> int | None:
+    """Return the object at a dotted path of attributes, keys and indexes."""
+    root, *parts = path.split(".")
+    address = scope.get(root)
+    with contextlib.suppress(Unreadable, IndexError):
+        if address and python.type_name(address) == "cell":
+            address = python.memory.word(address + 16)
+        for part in parts:
+            if address and part.isdecimal():
+                address = python.elements(address)[int(part)]
+            elif address:
+                address = (python.attributes(address) or python.names(address)).get(part)
+        return address
+    return None
+
+
+def _has_one_thread(python: Interpreter) -> bool:
+    started = python.module("threading").get("_active")
+    return started is None or len(python.items(started)) <= 1
+
+
 def _telling_names(block: Block) -> list[str]:
     """Those whose values say how far a loop has come, or whether it can end."""
     is_decidable = block.steps is not None or block.only_computes
-    return [*block.tested, *(block.steps or ())] if is_decidable else block.counters
+    return [*block.counters, *([*block.tested, *(block.steps or ())] if is_decidable else ())]
 
 
 def _keep_integers(frame: Frame, values: Mapping[str, str], names: set[str]) -> None:

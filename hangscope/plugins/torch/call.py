@@ -10,6 +10,7 @@ from hangscope.analyzers.thread import ThreadNode
 from hangscope.plugins.torch.facts import GLOO_WORKER_THREAD
 
 _TRANSFER_SHARE = 0.05  # of a core; gloo's idle socket loop takes a tenth of this
+_GLOO_THREADS = (GLOO_WORKER_THREAD, "gloo_tcp_loop")
 
 
 class TorchCall(Call):
@@ -28,10 +29,20 @@ class TorchCall(Call):
         return self.label == "batch_isend_irecv" and self.group.is_queued and is_first
 
     def is_transferring(self, members: Iterable[ThreadNode]) -> bool:
-        return self.group.backend in ("gloo", "") and any(
-            motion.cpu_share(other.samples) > _TRANSFER_SHARE
-            or (other.record.name == GLOO_WORKER_THREAD and motion.has_run(other.samples))
-            for thread in members
-            for other in thread.siblings
-            if not other.frames and other.samples
-        )
+        """Return whether gloo's own threads are moving data for these ranks."""
+        is_gloo = self.group.backend in ("gloo", "") and self.operation != DEVICE
+        return is_gloo and any(map(_is_moving_data, members))
+
+
+def _is_moving_data(member: ThreadNode) -> bool:
+    native = [other for other in member.siblings if not other.frames and other.samples]
+    # Older versions do not name their threads. Gloo's sleep between messages, and NCCL's proxy, an
+    # OpenMP team or any other thread that only spins does not.
+    own = [other for other in native if other.record.name in _GLOO_THREADS] or [
+        other for other in native if other.samples[-1].switches > other.samples[0].switches
+    ]
+    return any(
+        motion.cpu_share(other.samples) > _TRANSFER_SHARE
+        or (other.record.name == GLOO_WORKER_THREAD and motion.has_run(other.samples))
+        for other in own
+    )
