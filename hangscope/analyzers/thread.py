@@ -411,7 +411,9 @@ class ThreadNode(Node):
         loop = self.loop if self.motion.is_work else None
         if loop is None or loop.is_bounded or self._has_output:
             return False
-        return loop.is_light or (loop.retries and self.motion is Motion.ADVANCING)
+        # One long attempt, such as a whole training run, is judged by what it does.
+        is_one_attempt = bool(loop.counters) and not (self.has_counted or self._has_changed_lines)
+        return loop.is_light or (loop.retries and not is_one_attempt)
 
     @property
     def siblings(self) -> list[ThreadNode]:

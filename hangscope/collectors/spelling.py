@@ -108,15 +108,12 @@ class Source(ast.NodeTransformer):
 
     def visit_Assign(self, node: ast.Assign) -> ast.AST:
         self.generic_visit(node)
-        match node:
-            case ast.Assign(
-                targets=[ast.Name() | ast.Attribute() | ast.Subscript() as target],
-                value=ast.BinOp(left=left, op=op, right=right),
-            ):
-                orders = [(left, right), *[(right, left)] * isinstance(op, (ast.Add, ast.Mult))]
-                for same, other in orders:
-                    if ast.unparse(same) == ast.unparse(target):
-                        return ast.copy_location(ast.AugAssign(target, op, other), node)
+        target, value = node.targets[0], node.value
+        if len(node.targets) > 1 or not isinstance(value, ast.BinOp):
+            return node
+        for step in _steps_from(ast.unparse(target), value):
+            if isinstance(target, (ast.Name, ast.Attribute, ast.Subscript)):
+                return ast.copy_location(ast.AugAssign(target, value.op, step), node)
         return node
 
     def visit_While(self, node: ast.While) -> ast.AST:
@@ -136,6 +133,16 @@ def _by_name(nodes: Sequence[ast.AST]) -> dict[str, list[Function]]:
         if isinstance(node, Function):
             functions.setdefault(node.name, []).append(node)
     return functions
+
+
+def _steps_from(name: str, value: ast.BinOp) -> Iterator[ast.expr]:
+    """Yield what an expression adds to a variable, such as `a + b` for `x + a + b`."""
+    if ast.unparse(value.left) == name:
+        yield value.right
+    elif ast.unparse(value.right) == name and isinstance(value.op, (ast.Add, ast.Mult)):
+        yield value.left
+    elif isinstance(value.left, ast.BinOp):
+        yield from (ast.BinOp(s, value.op, value.right) for s in _steps_from(name, value.left))
 
 
 def _negated(test: ast.expr) -> ast.expr:

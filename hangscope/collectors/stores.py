@@ -5,13 +5,15 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator, Sequence
 
-from hangscope.collectors.spelling import Function, Source, calls_in, walk
+from hangscope.collectors.spelling import Function, Source, called_name, calls_in, walk
 
+LENGTH = "#"  # the last part of a path that stands for the length of a container
+_RESIZERS = ("append", "appendleft", "extend", "insert", "add", "pop", "popleft", "remove")
 _DEEPEST_CALL, _MOST_STORES = 3, 24
 
 
 def stores_of(source: Source, around: Sequence[ast.AST], function: Function | None) -> list[str]:
-    """Return the globals and attributes that these statements, and what they call, assign to.
+    """Return the globals and attributes that these statements, and what they call, change.
 
     Each is a dotted path from a variable, such as `self.state.step`. The local variables of
     `function` are left out, since nobody else can change them.
@@ -34,13 +36,14 @@ def _stores(
         is_store = isinstance(getattr(node, "ctx", None), ast.Store) and node not in resets
         if is_store and (path := _path(node)) and ("." in path or shared is None or path in shared):
             yield path
-    calls = calls_in(code) if depth < _DEEPEST_CALL else []
-    for call in {ast.unparse(call.func): call for call in calls}.values():
-        for function in source.functions_behind(call):
+    for call in {ast.unparse(call.func): call for call in calls_in(code)}.values():
+        receiver = [call.func.value] if isinstance(call.func, ast.Attribute) else []
+        if called_name(call) in _RESIZERS:
+            yield from (f"{path}.{LENGTH}" for path in map(_path, receiver) if path)
+        for function in source.functions_behind(call) if depth < _DEEPEST_CALL else ():
             if isinstance(function, ast.AsyncFunctionDef):  # any thread may run the coroutine
                 continue
             parameters = [parameter.arg for parameter in function.args.args]
-            receiver = [call.func.value] if isinstance(call.func, ast.Attribute) else []
             given = dict(zip(parameters, map(_path, [*receiver, *call.args]), strict=False))
             inner = list(walk(function.body))
             for path in _stores(source, inner, _globals_of(function), depth + 1):

@@ -21,6 +21,7 @@ _LONGEST_STRING = 4096
 _MOST_CONTENTS, _MOST_FIELDS = 256, 24
 _STRING_HEAD = struct.Struct("=8xQQ8xB")
 _DEQUE_BLOCK = 64
+_LENGTHS = {"list": 16, "bytearray": 16, "collections.deque": 16, "dict": 16, "set": 24}
 _DELETED = (1 << 64) - 1  # the hash of a set's former entry
 # tp_flags
 _INLINE_VALUES, _MANAGED_DICT, _HOLDS_REFERENCES = 1 << 2, 1 << 4, 1 << 14
@@ -131,6 +132,11 @@ class Interpreter:
         if kind == "list":
             return self.memory.words(self.memory.word(address + 24), size)
         return self.memory.words(address + self.layout.tuple_items, size)
+
+    def length(self, address: int) -> int | None:
+        """Return how many items a built-in container has, and None for any other object."""
+        offset = _LENGTHS.get(self.type_name(address))
+        return self.memory.word(address + offset) if offset else None
 
     def members(self, address: int) -> list[int]:
         """Of a set, list or tuple."""

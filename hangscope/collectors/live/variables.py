@@ -13,8 +13,9 @@ from typing import NamedTuple
 from hangscope import frames as known
 from hangscope.collectors.redact import Redactor, is_secret_name
 from hangscope.collectors.spy_format import SpyFrame, SpyLocal
+from hangscope.collectors.stores import LENGTH
 from hangscope.memory.objects import Interpreter
-from hangscope.memory.reader import Unreadable
+from hangscope.memory.reader import UNEXPECTED, Unreadable
 from hangscope.model.capture import Block, Frame, Group, Site
 from hangscope.model.ranks import RankSet
 from hangscope.plugins.torch.facts import C10D, SPAWNER
@@ -128,8 +129,7 @@ class StackReader:
         if not site.stores:
             return {}
         scope = self._globals_of(python, frame.file) | {n: v.addr for n, v in variables.items()}
-        found = {path: _follow(python, scope, path) for path in site.stores}
-        return {path: _mark_at(python, address) for path, address in found.items() if address}
+        return {path: mark for path in site.stores if (mark := _mark_of(python, scope, path))}
 
     @cached_property
     def _script(self) -> dict[str, int]:
@@ -183,29 +183,27 @@ def _mark(variable: SpyLocal) -> str:
     return text if text.startswith('"') or _FLOAT.fullmatch(text) else f"@{variable.addr}"
 
 
-def _mark_at(python: Interpreter, address: int) -> str:
-    if (number := python.number(address)) is not None:
-        return str(number)
-    return f"@{address}" if (text := python.string(address)) is None else f'"{text}"'
-
-
 def _is_float(mark: str) -> bool:
     return bool(_FLOAT.fullmatch(mark)) and not _INTEGER.fullmatch(mark)
 
 
-def _follow(python: Interpreter, scope: Mapping[str, int], path: str) -> int | None:
-    """Return the object at a dotted path of attributes, keys and indexes."""
+def _mark_of(python: Interpreter, scope: Mapping[str, int], path: str) -> str | None:
+    """Return the mark of what lies at a dotted path of attributes, keys and indexes."""
     root, *parts = path.split(".")
-    address = scope.get(root)
-    with contextlib.suppress(Unreadable, IndexError):
-        if address and python.type_name(address) == "cell":
+    with contextlib.suppress(*UNEXPECTED, IndexError):
+        address = scope[root]
+        if python.type_name(address) == "cell":
             address = python.memory.word(address + 16)
         for part in parts:
-            if address and part.isdecimal():
+            if part == LENGTH:
+                return str(python.length(address))
+            if part.isdecimal():
                 address = python.elements(address)[int(part)]
-            elif address:
-                address = (python.attributes(address) or python.names(address)).get(part)
-        return address
+            else:
+                address = (python.attributes(address) or python.names(address))[part]
+        if (number := python.number(address)) is not None:
+            return str(number)
+        return f"@{address}" if (text := python.string(address)) is None else f'"{text}"'
     return None
 
 
