@@ -1,5 +1,7 @@
 """Causes that no program of the catalogue has. The corpus keeps these tests' captures as scenes."""
 
+from pathlib import Path
+
 import psutil
 import pytest
 from catalogue.services import mpi
@@ -30,6 +32,11 @@ def test_a_log_shows(tmp_path, name):
     text, expected = LOGS[name]
     (log := tmp_path / "job.log").write_text(text)
     assert blames(log) == expected
+
+
+def test_a_saved_torch_xla_job_whose_replica_threads_share_a_group():
+    saved = Path(__file__).parents[1] / "bundles" / "torch-xla-2.1"
+    assert blames(saved) == ("hang", ("xla-threads-share-group", [0, 1]))
 
 
 @long
