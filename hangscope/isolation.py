@@ -14,17 +14,42 @@ _CARRIED = "HANGSCOPE_ENVIRONMENT"
 _IGNORED = "HANGSCOPE_IGNORED_SIGNALS"  # likewise, as the mask that /proc shows
 # The words before this Python's own, where it is a container's and runs outside it.
 LOADER: list[str] = []
+# In a helper, its parent's `installation_folders`, which it could not work out under -S.
+INHERITED_FOLDERS: list[str] = []
+_PACKAGE_ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
 
 def put_own_packages_first() -> None:
     """PYTHONPATH stays as a last resort, since a cluster's modules may provide hangscope by it."""
-    entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    foreign = [os.path.abspath(entry) for entry in entries if entry]
+    foreign = _pythonpath()
     if not sys.flags.ignore_environment:
         for entry in set(foreign).intersection(sys.path):
             if not _is_own(entry):
                 sys.path.remove(entry)
     sys.path += [entry for entry in foreign if entry not in sys.path]
+
+
+def installation_folders() -> list[str]:
+    """Return the folders in which plug-ins are looked for: hangscope's, and its site-packages.
+
+    The job's PYTHONPATH and the working folder are not among them, or else a job could choose code
+    for hangscope to run, perhaps as root.
+    """
+    if INHERITED_FOLDERS:
+        return INHERITED_FOLDERS
+    foreign = _pythonpath()
+    sites = [
+        folder
+        for folder in map(os.path.abspath, filter(None, sys.path))
+        if os.path.basename(folder) in ("site-packages", "dist-packages")
+        if folder not in foreign or _is_own(folder)
+    ]
+    return list(dict.fromkeys([_PACKAGE_ROOT, *sites]))
+
+
+def _pythonpath() -> list[str]:
+    entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    return [os.path.abspath(entry) for entry in entries if entry]
 
 
 def _is_own(folder: str) -> bool:
@@ -42,12 +67,14 @@ def python_command(module: str, *arguments: object) -> list[str]:
     program = (
         "import os, sys; "
         "sys.path[:] = filter(None, sys.path + sys.argv.pop(1).split(os.pathsep)); "
+        "from hangscope.isolation import INHERITED_FOLDERS; "
+        "INHERITED_FOLDERS += sys.argv.pop(1).split(os.pathsep); "
         f"import {module} as program; program.main(*sys.argv[1:])"
     )
-    package_root = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
     # The first entry is a script's own folder, whose modules could hide our packages.
-    search_path = os.pathsep.join([package_root, *sys.path[1:], *sys.path[:1]])
-    return [*LOADER, sys.executable, options, "-c", program, search_path, *map(str, arguments)]
+    search_path = [_PACKAGE_ROOT, *sys.path[1:], *sys.path[:1]]
+    paths = map(os.pathsep.join, (search_path, installation_folders()))
+    return [*LOADER, sys.executable, options, "-c", program, *paths, *map(str, arguments)]
 
 
 def runs_module(command: list[str], module: str) -> bool:

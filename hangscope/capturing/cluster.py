@@ -10,15 +10,16 @@ from collections.abc import Callable, Mapping
 from msgspec.structs import replace
 
 from hangscope import hostnames
+from hangscope.collectors.bootstrap.commands import commands
 from hangscope.collectors.hosts import choice, wire
 from hangscope.collectors.hosts.failures import Failure
 from hangscope.collectors.hosts.fleet import Fleet
 from hangscope.collectors.hosts.messages import PROTOCOL, Offer, Report, Request
 from hangscope.collectors.hosts.transport import Transport, users_command
-from hangscope.collectors.parcel.commands import commands
 from hangscope.errors import HangscopeError
 from hangscope.model.capture import Capture, Gap
 from hangscope.model.diagnosis import Diagnosis
+from hangscope.plugins.loading import third_party_readers
 from hangscope.verdict import (
     diagnose,
     needs_more_samples,
@@ -49,6 +50,7 @@ def capture_cluster(
         choice.check_pattern(match)
         scope = replace(transport.scope, match=match)
         request = Request(PROTOCOL, scope, _PATIENCE, duration, keep_locals, native, __version__)
+        request.plugins = list(map(str, third_party_readers()))
         word = wire.pack(request).decode()
         if remote_command is None:
             command, *transport.without_shell = commands(word, *transport.programs())
@@ -65,6 +67,7 @@ def capture_cluster(
     if not (capture := fleet.capture()).processes:
         raise fleet.error()
     _note_latecomers(fleet, capture)
+    _note_missing_plugins(fleet, request, capture)
     share_native_stacks(capture)
     return without_bystanders(capture)
 
@@ -133,3 +136,14 @@ def _note_latecomers(fleet: Fleet, capture: Capture) -> None:
         problem = f"{hostnames.fold(late)}: not sampled at the same time as the other hosts"
         remedy = "if the job still moves, attach again with a longer --duration"
         capture.hosts[0].gaps.append(Gap(problem, remedy))
+
+
+def _note_missing_plugins(fleet: Fleet, request: Request, capture: Capture) -> None:
+    """Add a gap for each plug-in that some of the job's hosts lack, as with --remote-command."""
+    busy = {host.name for host in capture.hosts if host.pids}
+    found = {name: answer for name, answer in fleet.found().items() if name in busy}
+    for plugin in request.plugins:
+        if lacking := [name for name in found if plugin not in found[name].plugins]:
+            problem = f"{hostnames.fold(lacking)}: the plug-in {plugin} did not run there"
+            remedy = "install it beside hangscope there, with all that it imports"
+            capture.hosts[0].gaps.append(Gap(problem, remedy))

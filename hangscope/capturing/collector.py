@@ -32,6 +32,7 @@ from hangscope.collectors.live.host import describe_host
 from hangscope.collectors.live.member import Member
 from hangscope.errors import HangscopeError
 from hangscope.model.capture import Capture, Gap, Host
+from hangscope.plugins.loading import third_party_readers
 from hangscope.system.helpers import Helpers
 from hangscope.version import __version__
 
@@ -96,7 +97,7 @@ def _leave() -> None:
 
 
 def serve(word: str, *, needs_same_version: bool = False) -> None:
-    """Where the same version is needed and this is not it, it leaves the input for another."""
+    """If the same version and plug-ins are needed and not here, leave the input for another."""
     link = _Link()
     signal.signal(signal.SIGTERM, _end_quietly)
     try:
@@ -106,6 +107,8 @@ def serve(word: str, *, needs_same_version: bool = False) -> None:
         if wanted.protocol != PROTOCOL:
             raise HangscopeError(f"it has hangscope {__version__}", "leave out --remote-command")
         request: Request = wire.unpack(word.encode(), Request)
+        if needs_same_version and not _has_plugins(request):
+            raise SystemExit(2)
         link.open(request.patience)
         _collect(request, link)
     except HangscopeError as error:
@@ -114,6 +117,13 @@ def serve(word: str, *, needs_same_version: bool = False) -> None:
         problem = f"the collector failed ({type(error).__name__}: {error})"
         link.send(Failed(problem, "run `hangscope doctor` there"))
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
+def _has_plugins(request: Request) -> bool:
+    try:
+        return set(request.plugins) <= set(map(str, third_party_readers()))
+    except HangscopeError:  # not even the built-in ones
+        return False
 
 
 def _end_quietly(*_: object) -> None:
@@ -126,6 +136,7 @@ def _collect(request: Request, link: _Link) -> None:
     programs = search.find_programs(request.scope)
     offers = search.offers_of(programs, request.scope)
     found = Found(os.urandom(6).hex(), search.process_table(), [offer for offer, _ in offers])
+    found.plugins = list(map(str, third_party_readers()))
     link.send(found)
     order = link.orders.get()
     watch = order if isinstance(order, Watch) else _own_choice(found, request)

@@ -1,1 +1,1 @@
-"""All that is known of each library, a folder for each. `registry` lists them."""
+"""All that is known of each library, a folder for each. Third parties import `api`."""

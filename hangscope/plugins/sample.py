@@ -1,34 +1,65 @@
-"""What a plug-in's reader is given of one live process, at one sample."""
+"""What a plug-in's reader is given of one live process."""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from hangscope.memory.frames import LiveFrame, outer_frames, thread_states
 from hangscope.memory.objects import Interpreter
+from hangscope.memory.process import ProcessMemory
 from hangscope.model.capture import Descriptor, Frame, Site, Thread
+from hangscope.model.facts import HasFacts
 from hangscope.patterns import FramePattern
+
+
+class UnsavedSource(NamedTuple):
+    """Source code that is in no file, such as a notebook's cell."""
+
+    name: str  # to show in place of the file's
+    text: bytes
+
+
+@dataclass(eq=False, kw_only=True)
+class LiveProcess(HasFacts):
+    """A process for as long as it is observed. Its facts are saved in its record."""
+
+    pid: int = field(init=False)
+    memory: ProcessMemory = field(init=False)  # raises Unreadable where it could not be opened
+    interpreter: Interpreter | None = None
+    environment: dict[str, str] = field(default_factory=dict)
+    threads: Collection[Thread] = ()  # as of the latest sample
+    exception_message: str = ""  # of one that has ended its program
+    has_finished_python: bool = False  # it runs on in native code, so no stacks are missing
+    sources: dict[str, UnsavedSource] = field(default_factory=dict)  # by their frames' file name
+    facts: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
 class ProcessSample:
+    """One look at a process whose Python objects and frames can be read."""
+
+    process: LiveProcess
     python: Interpreter
-    pid: int
     at: float
     threads: Mapping[int, Thread]  # by `threading.get_ident()`
     tids: Mapping[int, int]  # as the host knows them, by those that the process knows
     stacks: list[tuple[Thread, list[LiveFrame]]]  # its tasks join its threads here
     is_listening: bool
-    uses_zeromq: bool
     describe: Callable[[int], Descriptor]
     site: Callable[[Frame], Site | None]
     calls_at: Callable[[Frame], list[ast.Call]]
     futures: dict[int, list[int]] = field(default_factory=dict)  # concurrent ones, by awaiting task
     contexts: dict[int, int] = field(default_factory=dict)  # of contextvars, by task
 
+    @property
+    def pid(self) -> int:
+        return self.process.pid
+
     def threads_in(self, pattern: FramePattern) -> list[Thread]:
+        """Return the threads and tasks that have a frame which matches."""
         tasks = (thread for thread, _ in self.stacks if thread.task)
         return [
             thread
@@ -48,7 +79,7 @@ class ProcessSample:
         return [*self.stacks, *outer]
 
     def frames_in(self, pattern: FramePattern) -> Iterator[tuple[Thread, LiveFrame]]:
-        """The innermost of each thread's that match."""
+        """Yield each thread that has a matching frame, with the innermost such frame."""
         for thread, frames in self.read_callers() if self.threads_in(pattern) else ():
             if live := next((f for f in reversed(frames) if pattern.matches(f.frame)), None):
                 yield thread, live

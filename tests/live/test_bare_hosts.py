@@ -11,7 +11,7 @@ import pytest
 from harness import HANGSCOPE, JOINED, READY, TORCH, Job, interpreter, wait_until
 from network import Network, hiding, needs_network
 
-from hangscope.collectors.parcel import packing
+from hangscope.collectors.bootstrap import packing
 
 pytestmark = needs_network
 HANG = """

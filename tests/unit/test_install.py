@@ -10,7 +10,7 @@ import pytest
 from harness import hangscope, needs
 from left_behind import timeouts
 
-from hangscope.collectors.parcel import packing
+from hangscope.collectors.bootstrap import packing
 from hangscope.errors import missing_package
 from hangscope.version import __version__
 

@@ -48,12 +48,12 @@ class Fleet:
         self._transport, self._progress = transport, progress
         self._told_at = self._joined_at = time.monotonic()
         self._native, self._decoder = native, ProcessDecoder()
-        self._courier: Uploader | None = None
+        self._uploader: Uploader | None = None
 
     def close(self) -> None:
         self._transport.close()
-        if self._courier:
-            self._courier.close()
+        if self._uploader:
+            self._uploader.close()
 
     def start(self, command: Sequence[str]) -> None:
         allow_many_files()
@@ -82,9 +82,9 @@ class Fleet:
         while True:
             self.listen(_REVIEW_SECONDS)
             now = time.monotonic()
-            if self._courier:
-                self._courier.advance()
-                began = now if self._courier.is_awaited else began
+            if self._uploader:
+                self._uploader.advance()
+                began = now if self._uploader.is_awaited else began
             awaited = [r for r in self.remotes.values() if not (r.is_done or has_answered(r))]
             if not self.remotes and now > began + timeout:
                 raise HangscopeError(
@@ -186,10 +186,10 @@ class Fleet:
     def _send_collector(self, remote: Remote) -> None:
         from hangscope.collectors.hosts.uploader import Uploader
 
-        self._courier = self._courier or Uploader(
+        self._uploader = self._uploader or Uploader(
             self._transport, self.remotes, native=self._native
         )
-        self._courier.serve(remote)
+        self._uploader.serve(remote)
 
     def found(self) -> dict[str, Found]:
         """Raises HangscopeError if no host has answered."""

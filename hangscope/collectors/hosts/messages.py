@@ -37,6 +37,7 @@ class Request(Struct, omit_defaults=True):
     keep_locals: bool = False
     native: bool = True
     version: str = ""
+    plugins: list[str] = []  # the third-party ones that it should have, as "name version"
 
 
 class Likeness(IntEnum):
@@ -108,6 +109,7 @@ class Found(_Message):
     collector: str  # a random name
     process_table: str  # the same for collectors that see the same processes
     offers: list[Offer]
+    plugins: list[str] = []  # the third-party ones that it has, as in the Request
 
 
 class Part(_Message):

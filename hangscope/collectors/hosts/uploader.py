@@ -15,12 +15,12 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from hangscope.collectors.bootstrap import packing
+from hangscope.collectors.bootstrap.receiver import HEADER, PIECE
+from hangscope.collectors.bootstrap.wheels import Platform
 from hangscope.collectors.hosts.failures import Failure
 from hangscope.collectors.hosts.remote import Remote
 from hangscope.collectors.hosts.transport import Transport
-from hangscope.collectors.parcel import packing
-from hangscope.collectors.parcel.receiver import HEADER, PIECE
-from hangscope.collectors.parcel.wheels import Platform
 from hangscope.errors import HangscopeError
 
 Result = TypeVar("Result")

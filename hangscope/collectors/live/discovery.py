@@ -21,7 +21,7 @@ _HANGSCOPE = re.compile(r"[ /.]hangscope (attach|run|view|analyze)\b|hangscope\.
 _COLLECTOR = (
     "hangscope-collector",
     '"hangscope-collector"',
-)  # in the commands of `parcel.commands`
+)  # in the commands of `bootstrap.commands`
 # Children that are not the job's. Asked after the processes are listed, so that none is missed.
 Spared = Callable[[], Collection[int | None]]
 

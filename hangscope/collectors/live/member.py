@@ -7,13 +7,14 @@ import re
 from dataclasses import dataclass, field
 
 from hangscope import frameworks
+from hangscope.collectors.live.readers import PluginReaders
 from hangscope.memory.objects import Interpreter
 from hangscope.memory.process import ProcessMemory
 from hangscope.memory.reader import Unreadable
 from hangscope.model.capture import Frame, Role
-from hangscope.plugins.jax.read import JaxState, read_jax
-from hangscope.plugins.ray.facts import RayProcess
-from hangscope.plugins.ray.read import read_ray
+from hangscope.plugins.jax.facts import JAX_STATE, JaxState
+from hangscope.plugins.ray.facts import RAY_PROCESS, RayProcess
+from hangscope.plugins.sample import LiveProcess
 from hangscope.plugins.torch.read import TorchWorld, read_world
 from hangscope.system import procfs
 
@@ -26,19 +27,15 @@ _LAUNCHER = re.compile(
 
 
 @dataclass(eq=False)
-class Member:
+class Member(LiveProcess):
     stat: procfs.Stat
     command: list[str] = field(default_factory=list)
     first_environment: dict[str, str] = field(default_factory=dict)
-    environment: dict[str, str] = field(default_factory=dict)
     network: str = ""  # its network namespace
     folder: str = ""
     is_python: bool = False
     is_denied: bool = False
-    interpreter: Interpreter | None = None
     world: TorchWorld | None = None
-    jax: JaxState | None = None
-    ray: RayProcess | None = None
     is_guest: bool = False  # no part of the job, which waits for it
     is_orphan: bool = False  # it has outlived its parent
     main_stack: list[Frame] = field(default_factory=list)  # known once it has been sampled
@@ -50,11 +47,16 @@ class Member:
 
     def __post_init__(self) -> None:
         self.first_name = self.stat.name  # another one means that it has run exec since
-        self.memory = ProcessMemory(self.pid)
+        self.pid, self.memory = self.stat.pid, ProcessMemory(self.stat.pid)
+        self.readers = PluginReaders()
 
     @property
-    def pid(self) -> int:
-        return self.stat.pid
+    def jax(self) -> JaxState | None:
+        return self.fact(JAX_STATE)
+
+    @property
+    def ray(self) -> RayProcess | None:
+        return self.fact(RAY_PROCESS)
 
     @property
     def title(self) -> str:
@@ -109,8 +111,8 @@ def inspect(stat: procfs.Stat) -> Member:
                 member.interpreter = interpreter = Interpreter(memory)
                 member.environment = interpreter.environment() or member.environment
                 member.world = read_world(interpreter)
-                member.jax = read_jax(interpreter)
-                member.ray = read_ray(pid, interpreter, None)
+                member.readers.choose(interpreter)
+                member.readers.run("before_stacks", member, interpreter)
     except PermissionError:
         member.is_denied = not procfs.is_ending(pid)
     except OSError:

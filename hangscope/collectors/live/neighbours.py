@@ -16,6 +16,7 @@ from hangscope.collectors.live.syscalls import read_syscall
 from hangscope.frames import PROCESS_MESSAGE, user_frames
 from hangscope.memory.process import ProcessMemory
 from hangscope.model.capture import SHORT_WAIT, Peer, PeerActivity, Thread
+from hangscope.plugins.sockets.facts import is_zeromq_thread
 from hangscope.system import procfs
 
 _BUSY_SHARE = 0.05  # of a core
@@ -104,11 +105,6 @@ class Neighbours:
         if now.switches.items() & then.switches.items() if is_above else now.switches:
             return "sleeping"
         return "unknown" if _has_timers(pid) else "still"
-
-
-def is_zeromq_thread(thread: Thread) -> bool:
-    """libzmq keeps all connections on threads of its own."""
-    return thread.name.startswith("ZMQbg/IO")
 
 
 def _stands(pid: int, thread: Thread) -> bool:

@@ -10,14 +10,12 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from hangscope.collectors.live import deep_stacks, pyspy
-from hangscope.collectors.live.accelerator import read_accelerator
 from hangscope.collectors.live.agent_client import AGENT_FILE, AgentClient
 from hangscope.collectors.live.depths import Depths
 from hangscope.collectors.live.descriptors import describe, has_attended_terminal, pipe_ends
 from hangscope.collectors.live.last_dump import LastDump
 from hangscope.collectors.live.member import Member
 from hangscope.collectors.live.native import is_unwinder
-from hangscope.collectors.live.neighbours import is_zeromq_thread
 from hangscope.collectors.live.profiler import Profiler
 from hangscope.collectors.live.program import ProgramState
 from hangscope.collectors.live.sockets import Sockets, Tables, read_sockets
@@ -38,12 +36,9 @@ from hangscope.model.capture import Descriptor, Gap, Group, ProcessState, Thread
 from hangscope.plugins.asyncio.watch import TaskWatch
 from hangscope.plugins.files.read import blocking_lock
 from hangscope.plugins.gpu.read import GpuWatch
-from hangscope.plugins.jax.facts import XLA_WAIT, Accelerator
-from hangscope.plugins.jax.read import read_jax
-from hangscope.plugins.mpi.read import is_finalizing
-from hangscope.plugins.notebooks.read import read_cells
-from hangscope.plugins.ray.read import read_ray
+from hangscope.plugins.loading import installed
 from hangscope.plugins.sample import ProcessSample
+from hangscope.plugins.sockets.facts import is_zeromq_thread
 from hangscope.plugins.threads.read import read_stacks
 from hangscope.plugins.torch.facts import C10D
 from hangscope.plugins.torch.read import read_world
@@ -90,8 +85,6 @@ class Observer:
         self.has_attended_terminal = False
         self.caught_signals: set[int] = set()
         self.has_timers = False
-        self.is_finalizing_mpi = False
-        self.zeromq_peers: list[int] = []
         self.tasks = TaskWatch()
         self.times = TimeWatch()
         self.owes_for: float | None = None
@@ -104,7 +97,6 @@ class Observer:
         self.is_ending = False
         self.is_unresponsive = False  # its last sample has not returned, and may yet
         self._shared = shared
-        self.accelerator: Accelerator | None = None
         self.versions: dict[str, str] = {}
         self._memory = member.memory
         self._group_watch = GroupWatch()
@@ -170,13 +162,17 @@ class Observer:
                 thread.syscall = read_syscall(pid, tid, memory)
             if self.member.is_python:
                 self._read_python(memory, looks, at)
+                self.member.threads = list(self.threads.values())
                 self._look_again_at_pollers(memory)
                 self._depths.note(self.member.stat, self.threads.values())
             tables = self._shared.socket_tables.setdefault(self.member.network, {})
             self.sockets = read_sockets(pid, tables)
             self._read_waits(memory, looks, at)
-            self._read_devices(memory)
+            if self.member.is_python:
+                self.member.exception_message = self.program.exception_message
+                self.member.readers.run("after_stacks", self.member)
             if memory:
+                self._look_at_gpus(memory)
                 self._read_times()
 
     def _read_times(self) -> None:
@@ -197,30 +193,23 @@ class Observer:
                 return
             time.sleep(_SECOND_LOOK_SECONDS)
 
-    def _read_devices(self, memory: ProcessMemory | None) -> None:
-        member, shared = self.member, self._shared
-        self.accelerator = read_accelerator(
-            member,
-            member.interpreter if memory else None,
-            self.threads.values(),
-            self.program.exception_message,
-            shared.redactor,
-        )
-        if memory and any(name.startswith("libcuda.so") for name in memory.libraries):
+    def _look_at_gpus(self, memory: ProcessMemory) -> None:
+        if any(name.startswith("libcuda.so") for name in memory.libraries):
             self.uses_cuda = True
-            shared.gpus.look()
+            self._shared.gpus.look()
 
     def _read_waits(
         self, memory: ProcessMemory | None, looks: dict[int, procfs.ThreadLook], at: float
     ) -> None:
         member, shared, pid = self.member, self._shared, self.member.pid
+        lasting = {name for name, kind in installed().fact_kinds.items() if kind.is_lasting}
         for tid, thread in self.threads.items():
             thread.lock = thread.handoff = thread.file_lock = thread.peer = None
             thread.holds, thread.serves, thread.descriptors = [], [], []
             thread.may_release, thread.mentions, thread.is_reach_known = [], [], False
             thread.runs, thread.queued, thread.pipes = [], [], {}
             thread.awaits, thread.clients = [], []
-            thread.facts = {k: v for k, v in thread.facts.items() if k in ("ray_wait", "engine")}
+            thread.facts = {name: fact for name, fact in thread.facts.items() if name in lasting}
             thread.title = ""
             thread.is_request = thread.awaits_channel = False
             if thread.stacks or tid == pid or is_zeromq_thread(thread):
@@ -238,14 +227,13 @@ class Observer:
         if memory and member.interpreter and self._by_ident:
             since = member.stat.started_at
             look = ProcessSample(
+                member,
                 member.interpreter,
-                pid,
                 at,
                 self._by_ident,
                 tids={look.inner_tid: tid for tid, look in looks.items()},
                 stacks=read_stacks(member.interpreter, self._by_ident),
                 is_listening=bool(self.sockets.listeners),
-                uses_zeromq=any(map(is_zeromq_thread, self.threads.values())),
                 describe=self._describe,
                 site=lambda frame: shared.sources.site(frame, pid, since),
                 calls_at=lambda frame: shared.sources.calls_at(frame, pid, since),
@@ -268,8 +256,6 @@ class Observer:
             for thread in filter(_awaits_other_process, self._by_ident.values()):
                 shared.awaited_pipes |= {d.target: pid for d in thread.descriptors}
                 shared.is_signal_awaited |= bool(thread.lock and thread.lock.is_signal)
-            for wait in filter(None, (thread.fact(XLA_WAIT) for thread in self._by_ident.values())):
-                wait.name = shared.redactor.text(wait.name)
             shared.is_shared_lock_wanted |= any(
                 t.lock and t.lock.is_shared for t in self._by_ident.values()
             )
@@ -310,11 +296,13 @@ class Observer:
         if not self.is_ending:
             member.is_denied = memory is None
         interpreter = self._read_frameworks(memory, at) if memory else None
+        member.readers.choose(interpreter)
         if interpreter:
             self.versions = read_versions(interpreter, self.versions)
-            for cell in read_cells(interpreter, self._shared.sources.in_memory):
-                self._shared.sources.in_memory[cell.file] = cell.source
-                self._shared.redactor.rename(cell.file, cell.name)
+            member.readers.run("before_stacks", member, interpreter)
+            for file, source in member.sources.items():
+                self._shared.sources.in_memory[file] = source.text
+                self._shared.redactor.rename(file, source.name)
         elif memory:
             self.is_free_threaded = is_free_threaded(memory)
         spied = None
@@ -326,7 +314,6 @@ class Observer:
                 # Once, a crowded host may be to blame.
                 error.is_final |= error.is_late and bool(self.spy_error and self.spy_error.is_late)
                 self.spy_error = error
-        self.is_finalizing_mpi = bool(memory and not spied and is_finalizing(memory))
         if witness and interpreter is None:
             member.world = witness.world(member.pid)
         # Not for a dump that merely failed once: the fallback is the less harmless way.
@@ -390,8 +377,6 @@ class Observer:
             if world is None and self.member.world:
                 self.member.world.groups = {}
             self.member.world = world or self.member.world
-            self.member.jax = read_jax(interpreter)
-            self.member.ray = read_ray(self.member.pid, interpreter, self.member.ray)
         return self.member.interpreter
 
     def _read_issuing_lines(self) -> None:

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
 import signal
+from collections.abc import Callable, Mapping
+from typing import Any
 
-from msgspec.structs import replace
+from msgspec import Struct
+from msgspec.structs import asdict, replace
 
 from hangscope.collectors.live import identity
-from hangscope.collectors.live.neighbours import is_zeromq_thread
 from hangscope.collectors.live.observer import Observer
 from hangscope.collectors.masking import masked_group
-from hangscope.collectors.redact import Redactor
+from hangscope.collectors.redact import MASK, Redactor
 from hangscope.model.capture import Gap, Process, Thread
-from hangscope.plugins.jax.facts import ACCELERATOR
-from hangscope.plugins.mpi.facts import IS_FINALIZING
-from hangscope.plugins.ray.facts import RAY_PROCESS
-from hangscope.plugins.sockets.facts import ZEROMQ_PEERS
+from hangscope.model.codec import to_builtins
+from hangscope.plugins.loading import installed
+from hangscope.plugins.sockets.facts import is_zeromq_thread
 from hangscope.plugins.torch.read_operations import recorder_gaps
 
 _USER_SIGNALS = {signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD, signal.SIGIO}
@@ -28,7 +30,9 @@ def process_record(
     groups = [masked_group(group, redactor) for group in observer.groups]
     is_read = member.role == "rank" and observer.state == "alive" and not member.is_denied
     history, profile = observer.times.records(redactor)
-    record = Process(
+    gaps = [*gaps, *observer.gaps, *(recorder_gaps(groups) if is_read else ())]
+    gaps += (Gap(redactor.text(gap.problem), gap.remedy) for gap in member.readers.gaps.values())
+    return Process(
         history=history,
         profile=profile,
         host=host,
@@ -72,14 +76,9 @@ def process_record(
         listening=[redactor.address(address) for address in sockets.listening],
         unanswered=sockets.unanswered,
         versions={name: version for name, version in observer.versions.items() if version},
-        gaps=[*gaps, *observer.gaps, *(recorder_gaps(groups) if is_read else ())],
+        gaps=gaps,
+        facts=_saved_facts(member.facts, redactor),
     )
-    ray = member.ray and replace(member.ray, session=member.ray.session.rpartition("/")[2])
-    record.note(RAY_PROCESS, ray)
-    record.note(ZEROMQ_PEERS, observer.zeromq_peers or None)
-    record.note(IS_FINALIZING, observer.is_finalizing_mpi or None)
-    record.note(ACCELERATOR, observer.accelerator)
-    return record
 
 
 def _thread_record(thread: Thread, redactor: Redactor) -> Thread:
@@ -115,4 +114,36 @@ def _thread_record(thread: Thread, redactor: Redactor) -> Thread:
         ],
         peer=thread.peer and replace(thread.peer, name=redactor.text(thread.peer.name)),
         file_lock=lock and replace(lock, path=redactor.path(lock.path)),
+        facts=_saved_facts(thread.facts, redactor),
     )
+
+
+def _saved_facts(facts: Mapping[str, Any], redactor: Redactor) -> dict[str, Any]:
+    """Mask the strings in each fact. One of the wrong type is kept, for the diagnosis to report."""
+    saved = {}
+    for name, stored in facts.items():
+        kind = installed().fact_kinds.get(name)
+        if kind is None or (value := kind.parse(stored)) is None:
+            saved[name] = _masked(stored, redactor.message)
+        elif kind.is_saved:
+            mask = redactor.address if kind.has_ids else redactor.message
+            saved[name] = to_builtins(_masked(value, mask))
+    return saved
+
+
+def _masked(value: Any, mask: Callable[[str], str]) -> Any:
+    """Copy a value with its strings masked, but not the names of a record's fields."""
+    if type(value) is str:  # a member of an enum stays
+        return mask(value)
+    if isinstance(value, bytes | bytearray):
+        return MASK.encode()
+    if isinstance(value, dict):
+        return {_masked(key, mask): _masked(item, mask) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [_masked(item, mask) for item in value]
+    if isinstance(value, Struct):
+        return replace(value, **{name: _masked(part, mask) for name, part in asdict(value).items()})
+    if dataclasses.is_dataclass(value):
+        return {f.name: _masked(getattr(value, f.name), mask) for f in dataclasses.fields(value)}
+    stored = to_builtins(value)
+    return _masked(stored, mask) if isinstance(stored, dict) else value

@@ -19,6 +19,8 @@ from hangscope.collectors.live.profiler import Profiler
 from hangscope.collectors.live.records import process_record
 from hangscope.frames import has_own_code, user_frames
 from hangscope.model.capture import Capture, Crash, Gap, Site, Thread
+from hangscope.plugins.loading import installed
+from hangscope.plugins.sockets.facts import ZEROMQ_PEERS
 from hangscope.plugins.threads.read import MOST_THREADS
 from hangscope.system import procfs
 from hangscope.system.deadline import call_within, map_within
@@ -107,7 +109,8 @@ class LiveCapture:
         awaited: set[int] = set()
         for observer in self._observers.values():
             for thread in filter(lambda t: has_own_code(t.frames), observer.threads_and_tasks):
-                awaited.update(observer.zeromq_peers if thread.awaits_channel else ())
+                if thread.awaits_channel:
+                    awaited.update(observer.member.fact(ZEROMQ_PEERS, []))
                 if thread.peer and [d.ends is not None for d in thread.descriptors] == [True]:
                     awaited.add(thread.peer.pid)
         awaited -= self._tried_as_guests | self._observers.keys()
@@ -124,7 +127,7 @@ class LiveCapture:
         threads = {pid: o.threads_and_tasks for pid, o in self._observers.items()}
         self._neighbours.look(threads, {pipe for pipe, modes in ends.items() if len(modes) == 2})
         for pid, peers in self._neighbours.zeromq_peers.items():
-            self._observers[pid].zeromq_peers = peers
+            self._observers[pid].member.note(ZEROMQ_PEERS, peers or None)
 
     def trim(self, seconds: float) -> None:
         """Keep only the samples that cover the last `seconds`."""
@@ -189,7 +192,10 @@ class LiveCapture:
             exited_ranks=identity.exited_ranks(self._members),
             sites=self.sites(),
             gpus=self._shared.gpus.seen(),
-            gaps=[Gap(redactor.path(gap.problem), gap.remedy) for gap in sources.gaps],
+            gaps=[
+                *(Gap(redactor.path(gap.problem), gap.remedy) for gap in sources.gaps),
+                *installed().gaps,
+            ],
         )
         processes = [
             process_record(o, redactor, host.name, self._began_at, self._sampling_gaps(o))
@@ -200,7 +206,7 @@ class LiveCapture:
     def _sampling_gaps(self, observer: Observer) -> list[Gap]:
         member = observer.member
         is_transient = member.is_guest or (member.ray is not None and member.role == "worker")
-        if observer.is_finalizing_mpi or (is_transient and observer.state == "ended"):
+        if member.has_finished_python or (is_transient and observer.state == "ended"):
             return []
         if observer.state == "ended":
             return [Gap("it ended during the capture", "see the job's log for why")]

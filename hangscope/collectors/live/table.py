@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 from hangscope.collectors.live.member import Member, inspect
+from hangscope.plugins.loading import installed
 from hangscope.system import procfs
 from hangscope.system.deadline import map_within
 
@@ -21,6 +22,7 @@ class Table:
     """This host's processes at one moment. Each is inspected only when it is asked for."""
 
     def __init__(self, known: Mapping[int, Member] | None = None) -> None:
+        installed()  # now, or each of the threads that inspect processes would load the plug-ins
         self.stats = {pid: stat for pid in procfs.numbered("/proc") if (stat := procfs.stat(pid))}
         self._children: dict[int, list[int]] = defaultdict(list)
         for stat in self.stats.values():

@@ -10,34 +10,15 @@ from hangscope import frames as known
 from hangscope.collectors.live.member import Member
 from hangscope.collectors.live.program import ProgramState, read_program
 from hangscope.collectors.sources import Sources
-from hangscope.memory.process import ProcessMemory
 from hangscope.memory.reader import UNEXPECTED
 from hangscope.model.capture import Thread
 from hangscope.plugins.asyncio.watch import TaskWatch
 from hangscope.plugins.files.read import polled_lock
-from hangscope.plugins.jax.facts import XLA_WAIT
-from hangscope.plugins.jax.read_waits import coordination_wait, note_runtime_waits
-from hangscope.plugins.mpi.read import note_mpi_calls
-from hangscope.plugins.notebooks.read import note_cells
-from hangscope.plugins.pytest.read import note_tests
-from hangscope.plugins.ray.read import note_calls
 from hangscope.plugins.sample import ProcessSample
-from hangscope.plugins.servers.read import note_engines, note_rings
-from hangscope.plugins.sockets.read import note_connections
 from hangscope.plugins.threads.read import note_waits
 from hangscope.plugins.threads.read_handoffs import ended_workers
 from hangscope.plugins.threads.read_locks import LockReader
 from hangscope.plugins.threads.read_reach import note_reach
-
-_READERS = [
-    note_connections,
-    note_calls,
-    note_mpi_calls,
-    note_engines,
-    note_rings,
-    note_tests,
-    note_cells,
-]
 
 
 def read_waits(
@@ -60,22 +41,14 @@ def read_waits(
     with contextlib.suppress(*UNEXPECTED):  # a frame may be freed as it is read
         tasks.sample(look, locks)
     note_waits(stacks, locks, wants_holds=wants_holds)
-
-    for note in _READERS:
-        with contextlib.suppress(*UNEXPECTED):
-            note(look)
+    member.readers.run("threads", look)
     for thread, live in stacks:
-        syscall = thread.syscall.name if thread.syscall else None
         with contextlib.suppress(*UNEXPECTED):
-            if syscall == "futex" and member.jax and not (thread.lock or thread.handoff):
-                thread.note(XLA_WAIT, coordination_wait(python, live[-1]))
-            elif syscall == "sleep":
+            if thread.syscall and thread.syscall.name == "sleep":
                 thread.file_lock = polled_lock(member.pid, python, live, sites_of)
             is_waiting = thread.handoff or thread.lock or _polled_names([thread], sources)
             if is_waiting or known.PROCESS_MESSAGE.find(thread.frames):
                 program.ended_workers += ended_workers(python, live, threads.keys())
-    if member.jax and isinstance(python.memory, ProcessMemory):
-        note_runtime_waits(python.memory, threads.values())
     polled = _polled_names([*threads.values(), *tasks.records], sources)
     note_reach(python, stacks, polled, pipe_ends, is_awaited=is_awaited)
     return program

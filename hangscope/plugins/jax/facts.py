@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any, Literal
+
+from msgspec.structs import replace
 
 from hangscope.model.capture import FileLock, Record
-from hangscope.model.facts import FactKind
+from hangscope.model.facts import FactKind, HasFacts
 from hangscope.model.ranks import RankSet
 
 
@@ -29,5 +31,22 @@ class Accelerator(Record):
     has_group_per_thread: bool = False  # torch.distributed is patched for such threads
 
 
+class JaxState(Record):
+    """Which of a job's processes this is, by which the ranks of a JAX job are told apart."""
+
+    process_id: int | None = None  # None before `jax.distributed.initialize`
+    process_count: int | None = None
+    coordinator: str | None = None
+    has_joined: bool = False
+
+
+JAX_STATE = FactKind("jax", JaxState, is_saved=False)
 XLA_WAIT = FactKind("xla_wait", XlaWait)
 ACCELERATOR = FactKind("accelerator", Accelerator)
+
+
+def update_accelerator(process: HasFacts, **changes: Any) -> None:
+    """Set some fields of the fact, which the readers of JAX, torch_xla and TPUs fill together."""
+    found = replace(process.fact(ACCELERATOR, Accelerator()), **changes)
+    is_of_interest = process.fact(JAX_STATE) or found != Accelerator()
+    process.note(ACCELERATOR, found if is_of_interest else None)

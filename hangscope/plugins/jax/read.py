@@ -6,42 +6,50 @@ Holds for JAX 0.4.28 to 0.11.
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass, field
 
 from hangscope.memory.objects import Interpreter
-from hangscope.memory.reader import Unreadable, looks_like_pointer
+from hangscope.memory.reader import UNEXPECTED, Unreadable, looks_like_pointer
 from hangscope.model.ranks import MAX_RANK
+from hangscope.plugins.jax.facts import JAX_STATE, Accelerator, JaxState, update_accelerator
+from hangscope.plugins.jax.read_waits import note_coordination_waits, note_runtime_waits
+from hangscope.plugins.plugin import Readers
+from hangscope.plugins.sample import LiveProcess
 
 _FLAG_SLOTS = 3
 
 
-@dataclass
-class JaxState:
-    process_id: int | None = None  # None before `jax.distributed.initialize`
-    process_count: int | None = None
-    coordinator: str | None = None
-    has_joined: bool = False
-    backends: list[str] = field(default_factory=list)
-    backend_errors: list[str] = field(default_factory=list)
-    wanted_gpus: list[int] = field(default_factory=list)
-    is_tpu_host: bool = False
-
-
-def read_jax(python: Interpreter) -> JaxState | None:
-    """None where the process has not imported JAX. Raises Unreadable."""
+def note_jax(process: LiveProcess, python: Interpreter) -> None:
+    """Note which of the job's processes this is, and what JAX has made of its devices."""
     if not any("/jaxlib/" in library.path for library in python.memory.libraries.values()):
-        return None
-    state, bridge = JaxState(), python.module("jax._src.xla_bridge")
+        return
+    devices = _read_devices(python)
+    process.note(JAX_STATE, _read_state(python, has_backends=bool(devices.backends)))
+    update_accelerator(
+        process,
+        backends=devices.backends,
+        backend_errors=devices.backend_errors,
+        wanted_gpus=devices.wanted_gpus,
+        is_tpu_host=devices.is_tpu_host,
+    )
+
+
+def _read_devices(python: Interpreter) -> Accelerator:
+    devices, bridge = Accelerator(), python.module("jax._src.xla_bridge")
     with contextlib.suppress(KeyError):  # JAX is half imported
-        state.backends = list(python.names(bridge["_backends"]))
+        devices.backends = list(python.names(bridge["_backends"]))
         errors = python.names(bridge["_backend_errors"])
-        state.backend_errors = [
+        devices.backend_errors = [
             f"Unable to initialize backend '{name}': {python.string(error) or ''}"
             for name, error in errors.items()
         ]
-        state.wanted_gpus = _indices(python, bridge["CUDA_VISIBLE_DEVICES"])
+        devices.wanted_gpus = _indices(python, bridge["CUDA_VISIBLE_DEVICES"])
     if flag := python.module("jax._src.cloud_tpu_init").get("running_in_cloud_tpu_vm"):
-        state.is_tpu_host = python.is_true(flag)
+        devices.is_tpu_host = python.is_true(flag)
+    return devices
+
+
+def _read_state(python: Interpreter, *, has_backends: bool) -> JaxState:
+    state = JaxState()
     with contextlib.suppress(KeyError):
         # These are the class's defaults, and so no attributes, until `initialize` sets them.
         own = python.attributes(python.module("jax._src.distributed")["global_state"])
@@ -49,7 +57,7 @@ def read_jax(python: Interpreter) -> JaxState | None:
         if number is not None and count is not None and 0 <= number < count < MAX_RANK:
             state.process_id, state.process_count = number, count
             state.coordinator = python.string(own["coordinator_address"])
-            state.has_joined = "preemption_sync_manager" in own or bool(state.backends)
+            state.has_joined = "preemption_sync_manager" in own or has_backends
     return state
 
 
@@ -61,3 +69,10 @@ def _indices(python: Interpreter, flag: int) -> list[int]:
             if all(part.isdecimal() for part in parts):
                 return list(map(int, parts))
     return []
+
+
+READERS = Readers(
+    before_stacks=[note_jax],
+    threads=[note_coordination_waits, note_runtime_waits],
+    ignored_errors=UNEXPECTED,
+)

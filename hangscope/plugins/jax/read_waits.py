@@ -10,15 +10,15 @@ from __future__ import annotations
 import bisect
 import contextlib
 import re
-from collections.abc import Iterable
 
 from hangscope.memory.frames import LiveFrame
 from hangscope.memory.objects import Interpreter
 from hangscope.memory.process import ProcessMemory
-from hangscope.memory.reader import Unreadable
+from hangscope.memory.reader import UNEXPECTED, Unreadable
 from hangscope.model.capture import Thread
 from hangscope.model.ranks import RankSet
 from hangscope.plugins.jax.facts import XLA_WAIT, XlaWait
+from hangscope.plugins.sample import ProcessSample
 from hangscope.system import procfs
 
 _CODE = re.compile(r"^(\w+)-(\w+) r-x.* (/.*)", re.MULTILINE)
@@ -30,7 +30,20 @@ _KEY_WAITS = {"blocking_key_value_get", "blocking_key_value_get_bytes"}
 _LONGEST_NAME = 200
 
 
-def coordination_wait(python: Interpreter, frame: LiveFrame) -> XlaWait | None:
+def note_coordination_waits(sample: ProcessSample) -> None:
+    """Mark the threads that wait at a barrier, or for a key, of the coordination service."""
+    for thread, frames in sample.stacks:
+        with contextlib.suppress(*UNEXPECTED):
+            if _waits_natively(thread):
+                thread.note(XLA_WAIT, _coordination_wait(sample.python, frames[-1]))
+
+
+def _waits_natively(thread: Thread) -> bool:
+    is_asleep = thread.syscall is not None and thread.syscall.name == "futex"
+    return is_asleep and not (thread.lock or thread.handoff)
+
+
+def _coordination_wait(python: Interpreter, frame: LiveFrame) -> XlaWait | None:
     """The arguments of a call that is under way are still on its caller's evaluation stack."""
     is_barrier = "wait_at_barrier" in frame.code.names
     if not is_barrier and _KEY_WAITS.isdisjoint(frame.code.names):
@@ -55,13 +68,13 @@ def _members(python: Interpreter, arguments: list[int]) -> RankSet:
     return RankSet()
 
 
-def note_runtime_waits(memory: ProcessMemory, threads: Iterable[Thread]) -> None:
-    """Marks the Python threads that sleep in a call which XLA's code made."""
+def note_runtime_waits(sample: ProcessSample) -> None:
+    """Mark the Python threads that sleep in a call which XLA's code made."""
+    memory = sample.process.memory
     sleepers = [
         thread
-        for thread in threads
-        if thread.stacks and thread.syscall and thread.syscall.name == "futex"
-        if not (thread.lock or thread.handoff or thread.fact(XLA_WAIT))
+        for thread in sample.threads.values()
+        if thread.stacks and _waits_natively(thread) and not thread.fact(XLA_WAIT)
     ]
     mapped = _CODE.findall(procfs.read(f"/proc/{memory.pid}/maps")) if sleepers else []
     code = [(int(a, 16), int(b, 16), path) for a, b, path in mapped if not _SYSTEM.search(path)]

@@ -7,9 +7,11 @@ import contextlib
 
 from hangscope.memory.frames import LiveFrame
 from hangscope.memory.objects import Interpreter
-from hangscope.memory.reader import Memory, Unreadable
-from hangscope.plugins.mpi.facts import MPI_CALL, OPERATIONS, MpiCall
-from hangscope.plugins.sample import ProcessSample
+from hangscope.memory.process import ProcessMemory
+from hangscope.memory.reader import UNEXPECTED, Unreadable
+from hangscope.plugins.mpi.facts import IS_FINALIZING, MPI_CALL, OPERATIONS, MpiCall
+from hangscope.plugins.plugin import Readers
+from hangscope.plugins.sample import LiveProcess, ProcessSample
 
 _PREFIX = "mpi4py.MPI."
 _OF_CLASS = ("waitall", "waitany")  # called on `Request` itself
@@ -89,11 +91,23 @@ def _argument(
     return number if number is not None and number >= 0 else None
 
 
-def is_finalizing(memory: Memory) -> bool:
+def note_finalizing(process: LiveProcess) -> None:
     """mpi4py calls MPI_Finalize after Python has shut down, and that waits for all ranks."""
-    if not any(name.startswith("MPI.") for name in memory.libraries):
+    has_stacks = any(thread.samples[-1].stack is not None for thread in process.threads)
+    process.has_finished_python = not has_stacks and _has_only_mpi_left(process.memory)
+    process.note(IS_FINALIZING, process.has_finished_python or None)
+
+
+def _has_only_mpi_left(memory: ProcessMemory) -> bool:
+    library = next((own for name, own in memory.libraries.items() if name.startswith("MPI.")), None)
+    if library is None or not memory.words_or_none(library.base, 1):  # closed to us, or gone
         return False
     with contextlib.suppress(Unreadable):
         Interpreter(memory)
         return False
     return True
+
+
+READERS = Readers(
+    threads=[note_mpi_calls], after_stacks=[note_finalizing], ignored_errors=UNEXPECTED
+)

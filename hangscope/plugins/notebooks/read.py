@@ -2,20 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Container, Iterator
-from typing import NamedTuple
-
 from hangscope.memory.objects import Interpreter
 from hangscope.memory.reader import UNEXPECTED
 from hangscope.plugins.notebooks.facts import RUNNING
-from hangscope.plugins.sample import ProcessSample
-
-
-class Cell(NamedTuple):
-    file: str
-    name: str  # to show in its place
-    source: bytes
+from hangscope.plugins.plugin import Readers
+from hangscope.plugins.sample import LiveProcess, ProcessSample, UnsavedSource
 
 
 def _numbers(python: Interpreter) -> dict[str, int]:
@@ -31,17 +22,16 @@ def _numbers(python: Interpreter) -> dict[str, int]:
     )
 
 
-def read_cells(python: Interpreter, known: Container[str]) -> Iterator[Cell]:
-    with contextlib.suppress(*UNEXPECTED):
-        numbers = {file: number for file, number in _numbers(python).items() if file not in known}
-        for key, entry in python.items(python.module("linecache")["cache"]) if numbers else ():
-            if (file := python.string(key) or "") in numbers:
-                lines = (
-                    python.string(line) or "\n"
-                    for line in python.elements(python.elements(entry)[2])
-                )
-                name = f"{file.rpartition('/')[0]}/In[{numbers[file]}]"
-                yield Cell(file, name, "".join(lines).encode(errors="replace"))
+def note_sources(process: LiveProcess, python: Interpreter) -> None:
+    """Read the text of each cell that has run since the last sample."""
+    numbers = {file: n for file, n in _numbers(python).items() if file not in process.sources}
+    for key, entry in python.items(python.module("linecache")["cache"]) if numbers else ():
+        if (file := python.string(key) or "") in numbers:
+            lines = (
+                python.string(line) or "\n" for line in python.elements(python.elements(entry)[2])
+            )
+            name = f"{file.rpartition('/')[0]}/In[{numbers[file]}]"
+            process.sources[file] = UnsavedSource(name, "".join(lines).encode(errors="replace"))
 
 
 def note_cells(look: ProcessSample) -> None:
@@ -51,3 +41,6 @@ def note_cells(look: ProcessSample) -> None:
             (numbers[frame.file] for frame in thread.frames if frame.file in numbers), None
         )
         thread.title = "a cell" if number is None else f"cell {number}"
+
+
+READERS = Readers(before_stacks=[note_sources], threads=[note_cells], ignored_errors=UNEXPECTED)

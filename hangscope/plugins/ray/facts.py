@@ -25,13 +25,14 @@ class RayDemand(Record):
 
 
 class RayProcess(Record):
-    session: str
+    session: str  # the name of its folder
     job: str = ""
     is_driver: bool = False
     actor: str = ""
     demand: RayDemand | None = None
 
 
-RAY_PROCESS = FactKind("ray", RayProcess)
-RAY_WAIT = FactKind("ray_wait", RayWait)
-RAY_CALL = FactKind("ray_call", str)  # the id of the task that a thread runs
+RAY_PROCESS = FactKind("ray", RayProcess, has_ids=True)
+RAY_WAIT = FactKind("ray_wait", RayWait, is_lasting=True, has_ids=True)
+RAY_CALL = FactKind("ray_call", str, has_ids=True)  # the id of the task that a thread runs
+RAY_FOLDER = FactKind("ray_folder", str, is_saved=False)  # the path of the session's

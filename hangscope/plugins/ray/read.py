@@ -15,10 +15,18 @@ from hangscope.memory.objects import Interpreter
 from hangscope.memory.reader import UNEXPECTED
 from hangscope.model.capture import Syscall, Thread
 from hangscope.patterns import FramePattern, bare_name
-from hangscope.plugins.ray.facts import RAY_CALL, RAY_WAIT, RayProcess, RayWait
+from hangscope.plugins.plugin import Readers
+from hangscope.plugins.ray.facts import (
+    RAY_CALL,
+    RAY_FOLDER,
+    RAY_PROCESS,
+    RAY_WAIT,
+    RayProcess,
+    RayWait,
+)
 from hangscope.plugins.ray.read_demand import read_demand
 from hangscope.plugins.ray.workers import GET, GROUP_WAIT, RAY, WAIT
-from hangscope.plugins.sample import ProcessSample
+from hangscope.plugins.sample import LiveProcess, ProcessSample
 from hangscope.system import procfs
 
 _CORE_LOG = re.compile(r"(.+)/logs/python-core-(driver|worker)-([\da-f]{8})")
@@ -40,13 +48,16 @@ def core_log(pid: int) -> re.Match[str] | None:
     return next(filter(None, map(_CORE_LOG.match, links)), None)
 
 
-def read_ray(pid: int, python: Interpreter, before: RayProcess | None) -> RayProcess | None:
+def note_process(process: LiveProcess, python: Interpreter) -> None:
+    """Note the session and job to which a driver or worker belongs, and the actor that it is."""
     if not (worker := python.module("ray._private.worker").get("global_worker")):
-        return None
-    if before is None and (log := core_log(pid)):
-        before = RayProcess(log[1], log[3] if log[2] == "driver" else "", log[2] == "driver")
-    if before is None:
-        return None
+        return
+    if (before := process.fact(RAY_PROCESS)) is None:
+        if (log := core_log(process.pid)) is None:
+            return
+        process.note(RAY_FOLDER, log[1])
+        is_driver = log[2] == "driver"
+        before = RayProcess(log[1].rpartition("/")[2], log[3] if is_driver else "", is_driver)
     found = RayProcess(before.session, before.job, before.is_driver)
     with contextlib.suppress(*UNEXPECTED):
         fields = python.attributes(worker)
@@ -55,8 +66,9 @@ def read_ray(pid: int, python: Interpreter, before: RayProcess | None) -> RayPro
         if python.type_name(fields["_cached_job_id"]).endswith("JobID"):
             found.job = _id(python, fields["_cached_job_id"], _JOB_BYTES)
     found.job = found.job or found.actor[-2 * _JOB_BYTES :]
-    found.demand = read_demand(f"/proc/{pid}/root{found.session}") if found.is_driver else None
-    return found
+    if found.is_driver:
+        found.demand = read_demand(f"/proc/{process.pid}/root{process.fact(RAY_FOLDER)}")
+    process.note(RAY_PROCESS, found)
 
 
 def _id(python: Interpreter, address: int, size: int) -> str:
@@ -154,3 +166,6 @@ def _in_context(look: ProcessSample, task: Thread) -> Iterator[int]:
         items = python.memory.words(node + 32, min(python.memory.word(node + 16), 64))
         found += (item for item in items if python.kind_of(item) == "hamt_bitmap_node")
         yield from items
+
+
+READERS = Readers(before_stacks=[note_process], threads=[note_calls], ignored_errors=UNEXPECTED)

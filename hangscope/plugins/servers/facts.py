@@ -23,5 +23,5 @@ class Engine(Record):
     idle_since: float | None = None  # the time of the first sample since which it has run none
 
 
-RINGS = FactKind("rings", list[Ring])
-ENGINE = FactKind("engine", Engine)
+RINGS = FactKind("rings", list[Ring], has_ids=True)
+ENGINE = FactKind("engine", Engine, is_lasting=True)

@@ -10,6 +10,7 @@ from hangscope.memory.objects import Interpreter
 from hangscope.memory.reader import UNEXPECTED
 from hangscope.model.capture import Thread
 from hangscope.patterns import FramePattern
+from hangscope.plugins.plugin import Readers
 from hangscope.plugins.sample import ProcessSample
 from hangscope.plugins.servers.facts import ENGINE, RINGS, Engine, Ring
 
@@ -97,3 +98,6 @@ def _ring(python: Interpreter, queue: int, is_awaited: bool) -> Ring:
             number for number, has_read in enumerate(flags[1:]) if flags[0] and not has_read
         ]
     return ring
+
+
+READERS = Readers(threads=[note_engines, note_rings], ignored_errors=UNEXPECTED)

@@ -11,7 +11,9 @@ from hangscope.memory.objects import Interpreter
 from hangscope.memory.reader import UNEXPECTED
 from hangscope.model.capture import Thread
 from hangscope.patterns import FramePattern
+from hangscope.plugins.plugin import Readers
 from hangscope.plugins.sample import ProcessSample
+from hangscope.plugins.sockets.facts import is_zeromq_thread
 
 # Where servers call the user's code for one request.
 _HANDLERS = [
@@ -59,10 +61,11 @@ def _descriptor(python: Interpreter, address: int, depth: int = 4) -> int | None
 
 
 def note_connections(look: ProcessSample) -> None:
+    uses_zeromq = any(map(is_zeromq_thread, look.process.threads))
     for thread, frames in look.stacks:
         is_polling = thread.syscall is not None and thread.syscall.name == "poll"
         targets = {descriptor.target for descriptor in thread.descriptors}
-        thread.awaits_channel |= look.uses_zeromq and is_polling and targets == {_EVENTFD}
+        thread.awaits_channel |= uses_zeromq and is_polling and targets == {_EVENTFD}
         if look.is_listening and not (thread.task and thread.task.exception):
             with contextlib.suppress(*UNEXPECTED):
                 _note_clients(look, thread, frames)
@@ -87,3 +90,6 @@ def _note_clients(look: ProcessSample, thread: Thread, frames: list[LiveFrame]) 
     is_reading = any(client.number in awaited for client in thread.clients)
     is_asked = thread.tid != look.pid and any(client.is_unanswered for client in thread.clients)
     thread.is_request = (is_handler or is_asked) and not is_reading
+
+
+READERS = Readers(threads=[note_connections], ignored_errors=UNEXPECTED)

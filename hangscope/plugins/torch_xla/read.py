@@ -4,7 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from hangscope.memory.reader import UNEXPECTED
 from hangscope.model.capture import Frame, Thread
+from hangscope.plugins.jax.facts import update_accelerator
+from hangscope.plugins.plugin import Readers
+from hangscope.plugins.sample import LiveProcess
 from hangscope.plugins.torch_xla.facts import (
     XLA_LOADER,
     XLA_NEXT_BATCH,
@@ -14,7 +18,17 @@ from hangscope.plugins.torch_xla.facts import (
 )
 
 
-def number_replicas(threads: Collection[Thread]) -> int:
+def note_replicas(process: LiveProcess) -> None:
+    """Give each replica its rank, and note whether each has process groups of its own."""
+    replicas = _number_replicas(process.threads)
+    update_accelerator(process, replicas=replicas, has_group_per_thread=False)
+    if replicas > 1 and (python := process.interpreter):
+        world = python.module("torch.distributed.distributed_c10d")["_world"]
+        is_patched = python.type_name(world) == "ThreadLocalWorld"
+        update_accelerator(process, has_group_per_thread=is_patched)
+
+
+def _number_replicas(threads: Collection[Thread]) -> int:
     """How many replicas the process started. One alone is no rank apart from its process."""
     starters = (XLA_REPLICAS.find(thread.frames) for thread in threads)
     starter = next(filter(None, starters), None)
@@ -42,3 +56,6 @@ def _ordinal(thread: Thread, first: int) -> int:
 def _callees(frames: list[Frame]) -> list[Frame]:
     pairs = zip(frames, frames[1:], strict=False)
     return [callee for caller, callee in pairs if XLA_SPAWNED.matches(caller)]
+
+
+READERS = Readers(after_stacks=[note_replicas], ignored_errors=UNEXPECTED)

@@ -2,15 +2,43 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections.abc import Mapping
+from functools import partial
 
+from hangscope.log_patterns import recognise
+from hangscope.memory.reader import UNEXPECTED
 from hangscope.model.capture import FileLock
-from hangscope.plugins.tpu.facts import TPU_LOCK_FILE, tpu_chips
+from hangscope.plugins.jax.facts import ACCELERATOR, Accelerator, update_accelerator
+from hangscope.plugins.plugin import Readers
+from hangscope.plugins.sample import LiveProcess
+from hangscope.plugins.tpu.facts import TPU_LOCK_FILE, starts_tpu, tpu_chips
 from hangscope.system import procfs
+from hangscope.system.deadline import call_within
 
 _CHIP = re.compile(r"/dev/(?:accel|vfio/)(\d+)")  # vfio since v5
+_DEADLINE = 1.5
+
+
+def note_holder(process: LiveProcess) -> None:
+    """Note who holds the TPU, where the process is starting it or was refused it."""
+    is_starting = any(starts_tpu(thread.frames, process.environment) for thread in process.threads)
+    if is_starting and process.interpreter:  # torch_xla sets the slice's variables just before
+        with contextlib.suppress(*UNEXPECTED):
+            process.environment = process.interpreter.environment() or process.environment
+    errors = [process.exception_message, *process.fact(ACCELERATOR, Accelerator()).backend_errors]
+    holder = None
+    if is_starting or any(map(_says_tpu_is_held, filter(None, errors))):
+        holder = call_within(_DEADLINE, partial(find_tpu_holder, process.pid, process.environment))
+    update_accelerator(process, tpu_holder=holder)
+
+
+def _says_tpu_is_held(error: str) -> bool:
+    from hangscope.plugins.tpu.logs import PATTERNS  # which brings in the whole engine
+
+    return any(kind in ("tpu held", "tpu lock") for kind, _ in recognise(error, PATTERNS))
 
 
 def find_tpu_holder(pid: int, variables: Mapping[str, str]) -> FileLock | None:
@@ -69,3 +97,6 @@ def _has_lock_open(pid: int, file: os.stat_result) -> bool:
     links = (f"/proc/{pid}/fd/{number}" for number in procfs.numbered(f"/proc/{pid}/fd"))
     found = (_identity(link) for link in links if procfs.link(link) == TPU_LOCK_FILE)
     return any(other and os.path.samestat(other, file) for other in found)
+
+
+READERS = Readers(after_stacks=[note_holder])

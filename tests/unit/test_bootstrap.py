@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from hangscope.collectors.parcel import packing, receiver
-from hangscope.collectors.parcel.commands import commands
-from hangscope.collectors.parcel.wheels import Platform
+from hangscope.collectors.bootstrap import packing, receiver
+from hangscope.collectors.bootstrap.commands import commands
+from hangscope.collectors.bootstrap.wheels import Platform
 from hangscope.errors import HangscopeError
 
 

@@ -1,18 +1,20 @@
-"""The parcel for one platform: this very collector and its packages, in one cached zip file."""
+"""The parcel for one platform: the collector, its plug-ins and packages, in a cached zip file."""
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import marshal
 import os
 import tempfile
 import zipfile
-from importlib.util import MAGIC_NUMBER, cache_from_source, source_hash
+from importlib.util import MAGIC_NUMBER, cache_from_source, find_spec, source_hash
 from pathlib import Path
 
-from hangscope.collectors.parcel import wheels
-from hangscope.collectors.parcel.wheels import Files, Package, Platform
+from hangscope.collectors.bootstrap import wheels
+from hangscope.collectors.bootstrap.wheels import Files, Package, Platform
 from hangscope.errors import HangscopeError
+from hangscope.plugins import loading
 from hangscope.system.deadline import map_within
 
 # As in pyproject.toml. Without an optional one, a capture has a gap.
@@ -45,7 +47,7 @@ def pack(platform: Platform, cache: Path, *, native: bool) -> Path:
 
     requirements = [*NEEDED, FOR_GPUS, *[FOR_NATIVE_STACKS] * native]
     packages = list(filter(None, map_within(_NEVER, find, requirements)))
-    own = dict(_own_files())
+    own = dict([*_own_files(), *_plugin_files()])
     has_bytecode = platform.magic == MAGIC_NUMBER.hex()
     recipe = hashlib.sha256(repr(([p.identity for p in packages], has_bytecode, own)).encode())
     shelf = cache / "parcels" / f"{platform.name}{'-native' * native}"
@@ -64,10 +66,37 @@ def _own_files() -> Files:
             yield f"hangscope/{inner.as_posix()}", path.read_bytes()
 
 
+def _plugin_files() -> Files:
+    """Yield the metadata of the plug-ins that a collector needs, and a third party's source."""
+    for number, entry in enumerate(loading.entries()):
+        if not (entry.is_built_in or entry in loading.third_party_readers()):
+            continue
+        folder = f"hangscope_plugin_{number}-0.dist-info"
+        description = f"Name: hangscope_plugin_{number}\nVersion: {entry.version}\n"
+        entry_point = f"[{loading.GROUP}]\n{entry.name} = {entry.target}\n"
+        yield f"{folder}/METADATA", description.encode()
+        yield f"{folder}/entry_points.txt", entry_point.encode()
+        if not entry.is_built_in:
+            yield from _sources(entry.target.partition(":")[0].partition(".")[0])
+
+
+def _sources(package: str) -> Files:
+    """Yield a top-level package's Python files, wherever an editable installation keeps them."""
+    if (spec := find_spec(package)) is None:
+        return
+    if spec.submodule_search_locations is None and (spec.origin or "").endswith(".py"):
+        yield f"{package}.py", Path(spec.origin or "").read_bytes()
+    for folder in map(Path, spec.submodule_search_locations or ()):
+        for path in sorted(folder.rglob("*.py")):
+            yield f"{package}/{path.relative_to(folder).as_posix()}", path.read_bytes()
+
+
 def _bytecode(files: dict[str, bytes]) -> Files:
     """Or each host would take a second to compile it."""
     for name, source in files.items():
-        if name.endswith(".py"):
+        if not name.endswith(".py"):
+            continue
+        with contextlib.suppress(SyntaxError, ValueError):  # in a file that a plug-in never imports
             code = marshal.dumps(compile(source, name, "exec", dont_inherit=True, optimize=0))
             path = (
                 Path(name).parent
