@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import codecs
 import contextlib
-import gzip
 import hashlib
 import itertools
 import os
@@ -38,6 +37,7 @@ _KINDS_FILE = re.compile(r"kinds-[0-9a-f]+(?:-copy)?\.json(?:\.gz)?")
 _OLD_FILE = re.compile(r"(host-[^/]*)/(?:host|([0-9]{1,10}))\.json")  # of formats 1 and 2
 _HOSTS_AT_ONCE = 512  # whose rows are in memory together
 _LARGEST_FILE = 1 << 30  # when it is unpacked
+_GZIP = zlib.MAX_WBITS | 16
 _COPY_AGAIN = "copy the bundle again, or capture anew"
 
 Files = Mapping[str, Callable[[], bytes]]
@@ -198,7 +198,10 @@ def _stem(host: str) -> str:
 
 def _write(path: Path, record: Struct) -> None:
     """Write the whole file or none of it, for its owner's eyes only."""
-    content = gzip.compress(encode(record), 6, mtime=0) if path.suffix == ".gz" else encode(record)
+    content = encode(record)
+    if path.suffix == ".gz":
+        packer = zlib.compressobj(wbits=_GZIP, strategy=zlib.Z_FILTERED)  # which suits digits
+        content = packer.compress(content) + packer.flush()
     draft = path.with_name(f"{path.name}.{os.urandom(4).hex()}.partial")
     try:
         with open(draft, "wb", opener=partial(os.open, mode=0o600)) as file:
@@ -385,7 +388,7 @@ def _as_json(content: bytes) -> bytes:
     """Unpack a file if it is compressed, and drop the mark that an editor may put at its start."""
     if content.startswith(b"\x1f\x8b"):
         try:
-            content = zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(content, _LARGEST_FILE)
+            content = zlib.decompressobj(_GZIP).decompress(content, _LARGEST_FILE)
         except zlib.error as error:
             raise DecodeError(str(error)) from None
     return content.removeprefix(codecs.BOM_UTF8)

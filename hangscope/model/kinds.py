@@ -180,10 +180,14 @@ def _column_reader(stored: Sequence[Sequence[Any]]) -> Callable[[int, Any], _Col
     def read(index: int, type_: Any) -> _Column:
         values = convert(stored[index], list[type_])
         types = set(map(type, values)) - {NoneType}
-        if len(types) > 1 or not types <= _SCALARS:
+        if (
+            len(types) > 1
+            or not types <= _SCALARS
+            or 2 * len(distinct := set(values)) > len(values)
+        ):
             return _Column(values, False)
-        distinct = dict(zip(values, values, strict=True))
-        return _Column(list(map(distinct.__getitem__, values)), 2 * len(distinct) <= len(values))
+        shared = {value: value for value in distinct}
+        return _Column(list(map(shared.__getitem__, values)), True)
 
     return read
 
