@@ -19,6 +19,7 @@ _NO_ANSWER: dict[str, Any] = {
     "pending_work": (),
     "held_errors": (),
     "foregone": (),
+    "obstacles": (),
 }
 
 
