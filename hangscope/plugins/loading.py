@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pkgutil
+import re
+from collections.abc import Iterator
 from functools import cache
-from importlib import metadata
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from hangscope import isolation
@@ -15,6 +18,8 @@ from hangscope.model.facts import FactKind
 from hangscope.plugins.plugin import Plugin
 
 GROUP = "hangscope.plugins"
+_SECTION = re.compile(rf"^\[{re.escape(GROUP)}\](.*?)(?:^\[|\Z)", re.MULTILINE | re.DOTALL)
+_ENTRY = re.compile(r"^([\w.-]+) *= *([\w.:]+)", re.MULTILINE)
 _LONGEST_ERROR = 200
 
 Part = TypeVar("Part")
@@ -25,7 +30,7 @@ class Entry(NamedTuple):
 
     name: str
     target: str  # "module:NAME"
-    version: str  # of a third party's package
+    version: str  # of its package
 
     @property
     def is_built_in(self) -> bool:
@@ -45,19 +50,28 @@ class Installed(NamedTuple):
 def entries() -> list[Entry]:
     """List the plug-ins that are installed beside hangscope, the built-in ones first."""
     found: dict[tuple[str, str], Entry] = {}
-    for package in metadata.distributions(path=isolation.installation_folders()):
-        # Parsing them all would take longer, and fail on a damaged one of any package.
-        if f"[{GROUP}]" in (package.read_text("entry_points.txt") or ""):
-            for point in package.entry_points.select(group=GROUP):
-                entry = Entry(point.name, point.value, "")
-                entry = entry if entry.is_built_in else entry._replace(version=package.version)
-                found.setdefault((entry.name, entry.target), entry)
+    for folder in isolation.installation_folders():
+        for entry in _entries_in(Path(folder)):
+            found.setdefault((entry.name, entry.target), entry)
     if not any(entry.is_built_in for entry in found.values()):
         raise HangscopeError(
             "hangscope's built-in plug-ins were not found, as its package metadata lacks them",
             "install hangscope again with pip; in a checkout, run `pip install --editable .`",
         )
     return sorted(found.values(), key=lambda entry: (not entry.is_built_in, entry))
+
+
+def _entries_in(folder: Path) -> Iterator[Entry]:
+    """Read the entry points directly: importlib.metadata would add a tenth to each start."""
+    files: list[Path] = []
+    with contextlib.suppress(OSError):
+        files = sorted(folder.glob("*-info/entry_points.txt"))
+    for file in files:
+        with contextlib.suppress(OSError):
+            section = _SECTION.search(file.read_text("utf-8", "replace"))
+            version = file.parent.stem.partition("-")[2]  # of NAME-VERSION.dist-info
+            for name, target in _ENTRY.findall(section[1] if section else ""):
+                yield Entry(name, target, version)
 
 
 @cache

@@ -56,7 +56,8 @@ def test_the_collector_needs_nothing_but_its_parcel(tmp_path):
 
 
 def test_the_collector_starts_without_the_engine():
-    program = "import sys, hangscope.capturing.collector; print(*sys.modules)"
+    start = "hangscope.plugins.loading.installed()"
+    program = f"import sys, hangscope.capturing.collector; {start}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert not {"hangscope.analyzers.job", "click", "rich", "elftools", "psutil"} & set(loaded)
 

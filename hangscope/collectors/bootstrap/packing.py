@@ -67,15 +67,12 @@ def _own_files() -> Files:
 
 
 def _plugin_files() -> Files:
-    """Yield the metadata of the plug-ins that a collector needs, and a third party's source."""
+    """Yield the entry points of the plug-ins that a collector needs, and a third party's source."""
     for number, entry in enumerate(loading.entries()):
         if not (entry.is_built_in or entry in loading.third_party_readers()):
             continue
-        folder = f"hangscope_plugin_{number}-0.dist-info"
-        description = f"Name: hangscope_plugin_{number}\nVersion: {entry.version}\n"
-        entry_point = f"[{loading.GROUP}]\n{entry.name} = {entry.target}\n"
-        yield f"{folder}/METADATA", description.encode()
-        yield f"{folder}/entry_points.txt", entry_point.encode()
+        text = f"[{loading.GROUP}]\n{entry.name} = {entry.target}\n"
+        yield f"plugin_{number}-{entry.version}.dist-info/entry_points.txt", text.encode()
         if not entry.is_built_in:
             yield from _sources(entry.target.partition(":")[0].partition(".")[0])
 

@@ -77,7 +77,7 @@ def process_record(
         unanswered=sockets.unanswered,
         versions={name: version for name, version in observer.versions.items() if version},
         gaps=gaps,
-        facts=_saved_facts(member.facts, redactor),
+        facts=saved_facts(member.facts, redactor),
     )
 
 
@@ -114,11 +114,11 @@ def _thread_record(thread: Thread, redactor: Redactor) -> Thread:
         ],
         peer=thread.peer and replace(thread.peer, name=redactor.text(thread.peer.name)),
         file_lock=lock and replace(lock, path=redactor.path(lock.path)),
-        facts=_saved_facts(thread.facts, redactor),
+        facts=saved_facts(thread.facts, redactor),
     )
 
 
-def _saved_facts(facts: Mapping[str, Any], redactor: Redactor) -> dict[str, Any]:
+def saved_facts(facts: Mapping[str, Any], redactor: Redactor) -> dict[str, Any]:
     """Mask the strings in each fact. One of the wrong type is kept, for the diagnosis to report."""
     saved = {}
     for name, stored in facts.items():
