@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from hangscope.analyzers import idling, motion
-from hangscope.analyzers.graph import MissingRank
+from hangscope.analyzers.graph import MissingRank, Outside
 from hangscope.analyzers.motion import Motion
+from hangscope.analyzers.node import Node
 from hangscope.analyzers.thread import ThreadNode
-from hangscope.analyzers.wording import Suspect, duration, ending, size
+from hangscope.analyzers.wording import Suspect, duration, ending, size, subject
 
 
 def activity_of(suspect: Suspect) -> str:
@@ -93,3 +94,16 @@ def observation(thread: ThreadNode) -> str:
     if thread.motion is Motion.POLLING:
         return f"woke and came back here within {period}"
     return f"unchanged in {len(samples)} samples over {period}"
+
+
+def hope_from(source: Node) -> str:
+    """Say who may yet end a wait, and what that one does."""
+    if isinstance(source, ThreadNode):
+        doing = activity_of(source)
+        if source.wakes_in and source.wakes_in >= 1 and not source.motion.is_work:
+            doing = f"due to wake within {duration(source.wakes_in)}"
+        return f"{subject([source])} may yet end the wait, and is {doing}"
+    if isinstance(source, Outside) and source.activity != "unknown":
+        doing = "at work" if source.activity == "working" else "in a short sleep"
+        return f"{source.name} may yet end the wait, and is {doing}"
+    return f"{source.name if isinstance(source, Outside) else 'another rank'} may yet end the wait"

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import ClassVar
 
+from hangscope.analyzers.liveness import Basis
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.model.capture import Frame, Group
 
@@ -17,6 +19,16 @@ SYNCHRONISING = {"all_reduce", "all_gather", "reduce_scatter", "barrier", "monit
 ROOTED = {"broadcast": "src", "scatter": "src", "reduce": "dst", "gather": "dst"}
 # Every rank must pass these as many elements, of one type.
 EQUAL_INPUTS = {"all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter"}
+_LONG_KERNEL = 60.0  # seconds
+
+
+class Source(Enum):
+    """What made a call."""
+
+    USER = auto()  # or a library that the user called, by a function that names the operation
+    FORWARD = auto()  # a wrapped model, to agree with its replicas before it runs
+    BACKWARD = auto()  # a wrapped model, to average its gradients
+    DEVICE = auto()  # nothing shows what: the thread just waits for its device
 
 
 @dataclass(frozen=True)
@@ -30,15 +42,41 @@ class Call:
     number: int | None = None  # how many collectives the rank has issued on the group
     inputs: str = ""  # its tensors' types and sizes, where a Flight Recorder logged them
     frames: Sequence[Frame] = ()  # that issued it, where its rank has run on since
+    source: Source = Source.USER
 
     # The library's words, for advice on a group that does not form.
     settings: ClassVar[str] = "address and size"
     size_setting: ClassVar[str] = "the world size"
     reaching: ClassVar[str] = "check that each rank can reach the address at which they meet"
 
+    def basis(self, thread: ThreadNode) -> Basis:
+        """Return how surely the thread is known to be in this operation of this group."""
+        if not (self.is_group_known or self.group.count):
+            return Basis.GUESSED
+        is_bare_stack = thread.is_recorded and self.number is None and not thread.process.groups
+        return Basis.INFERRED if is_bare_stack or self.operation in (DEVICE, None) else Basis.READ
+
+    def may_end_unseen(self, thread: ThreadNode) -> bool:
+        """Whether, with all members there, it may be getting on though nothing shows that."""
+        job, group = thread.job, self.group
+        if self.operation == DEVICE:
+            return False
+        if thread.is_recorded:
+            is_pending = any(
+                op.number == self.number and not op.is_done for op in group.collectives
+            )
+            return not (is_pending or job.has_complained)
+        is_young = group.open_for is not None and group.open_for < _LONG_KERNEL
+        return group.is_queued and group.is_recorded and is_young and not job.is_overdue
+
     @property
-    def has_own_rules(self) -> bool:
-        """Whether it has no place in a group's order, by which the general rules go."""
+    def shows_its_place(self) -> bool:
+        """Whether the line at which a rank waits says which operation it waits for."""
+        return self.operation != DEVICE and not (self.group.is_queued and self.group.is_recorded)
+
+    @property
+    def may_run_at_exit(self) -> bool:
+        """Whether its library makes such calls while the program exits, as a last barrier."""
         return False
 
     @property

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import filterfalse
 
-from hangscope.analyzers.call import Call
+from hangscope.analyzers import idling
+from hangscope.analyzers.call import DEVICE, Call
 from hangscope.analyzers.exits import is_exiting
 from hangscope.analyzers.job import Job
-from hangscope.analyzers.liveness import Kind, State
+from hangscope.analyzers.liveness import Basis, Kind, State
 from hangscope.analyzers.node import Node, Wait
+from hangscope.analyzers.obstacle import Obstacle
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.model.capture import PeerActivity
 from hangscope.model.ranks import RankSet
@@ -36,9 +38,26 @@ class Meeting(Node):
     def is_transferring(self) -> bool:
         return self.call.is_transferring(self.calls)
 
+    @cached_property
+    def basis(self) -> Basis:
+        """How surely its members are known to be in this very operation."""
+        return max(call.basis(thread) for thread, call in self.calls.items())
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether those in it are known to be all that take part."""
+        group = self.call.group
+        if self.first.is_recorded:
+            return len(self.calls) > 1 and not group.has_unknown_members
+        return self.call.operation != DEVICE or len(self.calls) == len(group.ranks)
+
     def own_state(self, wait: Wait | None) -> State:
-        is_full = not (wait and wait.on)
-        return State.ADVANCING if is_full and self.is_transferring else State.STUCK
+        if wait and wait.on:
+            return State.STUCK
+        if self.is_transferring:
+            return State.ADVANCING
+        may_end = any(call.may_end_unseen(thread) for thread, call in self.calls.items())
+        return State.UNKNOWN if may_end else State.STUCK
 
 
 @dataclass(frozen=True)
@@ -65,6 +84,15 @@ class Outside(Node):
         return known.get(self.activity, State.UNKNOWN)
 
 
+@dataclass(frozen=True)
+class DeadEnd:
+    """A thread's wait for something that no node will give: a silent peer, or a lost thread."""
+
+    basis: Basis  # how surely nobody will
+    hope: Outside | None = None  # what might all the same
+    is_closed: bool = False  # no passing of time can change it
+
+
 def rank_node(job: Job, rank: int) -> ThreadNode | MissingRank:
     return job.main(job.ranks[rank]) if rank in job.ranks else MissingRank(rank, rank in job.exited)
 
@@ -76,6 +104,7 @@ class WaitGraph:
         self.wait_of = cache(wait_of)  # of any node, in the graph or not
         self.waits: dict[Node, Wait] = {}
         self.waiters: dict[Node, list[Node]] = defaultdict(list)
+        self.obstacles_of: dict[Node, list[Node]] = {}
         self.nodes = list(dict.fromkeys(starts))
         self._seen = seen = set(self.nodes)
         for node in self.nodes:
@@ -87,6 +116,15 @@ class WaitGraph:
                 if target not in seen:
                     seen.add(target)
                     self.nodes.append(target)
+
+    def add_obstacles(self, obstacles: Iterable[Obstacle]) -> None:
+        """Add them as ends. What one holds up keeps its wait, and is no longer a root."""
+        for obstacle in obstacles:
+            self.nodes.append(obstacle)
+            self._seen.add(obstacle)
+            for node in filter(self._seen.__contains__, obstacle.holds_up):
+                self.obstacles_of.setdefault(node, []).append(obstacle)
+                self.waiters[obstacle].append(node)
 
     def __contains__(self, node: Node) -> bool:
         return node in self._seen
@@ -135,7 +173,11 @@ class WaitGraph:
                     found.append(waiter)
                     yield waiter
 
-    def cycles(self) -> Iterator[list[Node]]:
+    @cached_property
+    def cycles(self) -> list[Cycle]:
+        return [Cycle(nodes, self) for nodes in self._components()]
+
+    def _components(self) -> Iterator[list[Node]]:
         """The strongly connected components (Kosaraju), without recursion: chains get long."""
         finished: list[Node] = []
         seen: set[Node] = set()
@@ -183,19 +225,31 @@ class Cycle:
 
     @cached_property
     def is_closed(self) -> bool:
-        """Of several that a thread may wait for, one outside could still end its wait."""
+        """Whether it has no way out.
+
+        Of several that a thread may wait for, one outside could still end its wait. And ranks
+        behind a late one are spread over operations, and only seem to wait for each other.
+        """
+        if not self.is_local:
+            return not self.exits
         return all(self._inside.issuperset(self._graph.targets(thread)) for thread in self.threads)
 
     @cached_property
-    def is_certain(self) -> bool:
-        return all(self._graph.waits[node].is_certain for node in self.nodes)
+    def basis(self) -> Basis:
+        """That of its weakest link. Whichever of several would do, none can, so those are firm."""
+        waits = [self._graph.waits[thread] for thread in self.threads]
+        if any(wait.is_timed or wait.basis is Basis.GUESSED for wait in waits):
+            return Basis.GUESSED
+        is_exact = all(wait.is_exact for wait in waits)
+        is_exact &= all(self._graph.waits[meeting].is_certain for meeting in self.meetings)
+        known = (meeting.basis for meeting in self.meetings if not self.is_local)
+        return max([Basis.READ if is_exact else Basis.INFERRED, *known])
 
     @cached_property
     def is_local(self) -> bool:
         """Whether it runs through a lock, pipe or join, and not only through collectives."""
-        # A call that has rules of its own may be an exit handler's, as a last barrier is.
         exiting = (thread for thread in self.threads if is_exiting(thread))
-        is_ordinary = not all(meeting.call.has_own_rules for meeting in self.meetings)
+        is_ordinary = not all(meeting.call.may_run_at_exit for meeting in self.meetings)
         return any(self._by_kind) or not self.meetings or (is_ordinary and any(exiting))
 
     @cached_property
@@ -207,3 +261,26 @@ class Cycle:
         }
         members = (a for a in self.threads if a in holders or not graph.meeting_of(a))
         return sorted(members, key=lambda a: (a.rank or 0, a.process.pid, a.record.tid))
+
+    @cached_property
+    def culprits(self) -> list[ThreadNode]:
+        """Where it runs through something that all must share, those who keep that; else all."""
+        graph = self._graph
+
+        def kept_from(thread: ThreadNode) -> list[ThreadNode]:
+            return [other for other in self.threads if other in graph.targets(thread)]
+
+        if not self.is_local:
+            return sorted(self.threads, key=lambda thread: thread.rank or 0)
+        needs_loop = not self.meetings and {Kind.LOOP, Kind.ANSWER} & self._by_kind.keys()
+        if needs_loop and (blockers := list(filter(idling.holds_up_its_loop, self.threads))):
+            return blockers
+        if waiter := self.waiting_for(Kind.ORDER) or self.waiting_for(Kind.GIL):
+            return kept_from(waiter)
+        if writers := [t for t in self.threads if graph.waits[t].kind is Kind.FULL_PIPE]:
+            writer = next((w for w in writers if not set(kept_from(w)) & set(writers)), writers[0])
+            return [*kept_from(writer), writer]
+        exiting = next(filter(is_exiting, self.threads), None)
+        if exiting and not self.waiting_for(Kind.FILE_LOCK):
+            return kept_from(exiting) or [exiting]
+        return self.members

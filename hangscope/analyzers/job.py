@@ -246,6 +246,20 @@ class Job:
     def has_timed_out(self) -> bool:
         return self.has_logged("timeout", "gave up")
 
+    @property
+    def has_complained(self) -> bool:
+        """Whether some rank has logged that it gave up on another, or lost one."""
+        return self.has_logged("timeout", "gave up", "peer lost")
+
+    @property
+    def has_just_advanced(self) -> bool:
+        """Whether it moved while it was watched, before the period under judgement."""
+        return self.period is not None
+
+    @property
+    def has_lost_host(self) -> bool:
+        return any(host.is_lost for host in self.capture.hosts)
+
     @cached_property
     def has_dumps(self) -> bool:
         return any("dump" in process.origins for process in self.capture.processes)

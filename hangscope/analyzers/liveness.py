@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 from functools import cached_property
 from typing import Generic, TypeVar
 
@@ -17,10 +17,11 @@ class State(Enum):
     IDLE = auto()  # it waits for new work, or does its rounds; that serves nobody who waits for it
     UNKNOWN = auto()  # the evidence settles none of the others
     STUCK = auto()  # nothing that could end its wait can itself go on
+    FAILED = auto()  # it has ended in an error of its own
 
 
-class Basis(Enum):
-    """How the releasers of a wait are known."""
+class Basis(IntEnum):
+    """How something is known, such as the releasers of a wait. The surest comes first."""
 
     READ = auto()  # the wait, or what it is for, records them
     INFERRED = auto()  # their code can reach it
@@ -55,6 +56,7 @@ class Wait(Generic[Node]):
     is_closed: bool = True  # nobody else can end it
     is_timed: bool = False
     is_demanding: bool = True  # it wants something of them; a join only lasts as long as they do
+    is_withheld: bool = False  # they have what it wants, as a lock's holder has, and keep it
     kind: Kind | None = None  # with one, `on` may be empty: the wait is known, and not for whom
 
     @property
@@ -95,6 +97,8 @@ class Liveness(Generic[Node]):
                 self._waits.append((node, wait, len(releasers) if wait.needs_all else 1))
 
     def state(self, node: Node) -> State:
+        if self.own.get(node) is State.FAILED:
+            return State.FAILED
         if node in self._advancing:
             return State.ADVANCING
         if node in self._untroubled:

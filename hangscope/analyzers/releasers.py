@@ -38,7 +38,7 @@ def nearby_releasers(thread: ThreadNode, wait: Wait | None) -> Iterator[Wait | N
         return
     yield any_of(named_releasers(thread), Basis.INFERRED)
     yield _peer_wait(thread)
-    yield any_of((other for other in unexcluded(thread) if _may_act(other)), Basis.GUESSED)
+    yield any_of((other for other in unexcluded(thread) if may_act(other)), Basis.GUESSED)
     if wait and wait.kind is Kind.FULL_PIPE:
         yield any_of(other_readers(thread, wait.on), Basis.GUESSED)
     if thread.process.handles_alarm:
@@ -164,7 +164,7 @@ def unexcluded(thread: ThreadNode) -> list[ThreadNode]:
     return [other for other in others if other.is_main or not other.record.is_reach_known]
 
 
-def _may_act(other: ThreadNode) -> bool:
+def may_act(other: ThreadNode) -> bool:
     """A library's own threads tick all the time, and a server has nothing to do with a stranger."""
     if idling.is_timer(other) or (other.is_in(_POOL_MANAGER) and not other.is_main):
         return True
@@ -199,14 +199,14 @@ def _peer_wait(thread: ThreadNode) -> Wait | None:
             return any_of((other for other in servers if _may_serve(other)), Basis.GUESSED)
         # An event loop that watched the listener would have accepted by now.
         others = servers if process is not thread.process else []
-        return any_of((other for other in others if _may_act(other)), Basis.GUESSED)
+        return any_of((other for other in others if may_act(other)), Basis.GUESSED)
     if peer.activity == "unknown" and job.is_overdue:
         return None
     return any_of([Outside(f"pid {peer.pid} ({peer.name})", peer.activity)], Basis.READ)
 
 
 def _may_serve(other: ThreadNode) -> bool:
-    return _may_act(other) or (other.syscall == "epoll_wait" and other.is_due)
+    return may_act(other) or (other.syscall == "epoll_wait" and other.is_due)
 
 
 def _depends_on_the_unseen(thread: ThreadNode, wait: Wait | None) -> bool:

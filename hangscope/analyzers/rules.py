@@ -1,7 +1,7 @@
-"""What a plug-in tells the engine: rules that recognise waits, and rules that explain them.
+"""What a plug-in tells the engine: who waits for what, and the words for a root cause.
 
-Rules are in no order. Each says how directly it sees what it reports, and the most direct answer
-stands; between two that are as direct, the surer.
+Rules are in no order, and none sees what another has found. Where several answer, the most direct
+answer stands; between two that are as direct, the surer.
 """
 
 from __future__ import annotations
@@ -11,16 +11,19 @@ from dataclasses import dataclass, fields
 from enum import IntEnum, auto
 from itertools import groupby
 from re import Pattern
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 if TYPE_CHECKING:
     from hangscope.analyzers.call import Call
-    from hangscope.analyzers.cause import Cause
-    from hangscope.analyzers.graph import WaitGraph
+    from hangscope.analyzers.claims import Claim
+    from hangscope.analyzers.graph import DeadEnd, WaitGraph
     from hangscope.analyzers.job import Job
+    from hangscope.analyzers.label import Label
     from hangscope.analyzers.log_rules import LogRule
     from hangscope.analyzers.motion import Motion
     from hangscope.analyzers.node import Node, Wait
+    from hangscope.analyzers.obstacle import Obstacle
+    from hangscope.analyzers.roots import Root
     from hangscope.analyzers.thread import ThreadNode
     from hangscope.log_patterns import LogPattern
     from hangscope.model.capture import Process, Thread
@@ -41,7 +44,7 @@ class Clue(IntEnum):
 
 
 class Depth(IntEnum):
-    """How near to the root a cause lies. What holds a thread is deeper than what it holds."""
+    """Which of several labels of one root says the most: what holds it, before what it holds."""
 
     FAILURE = auto()  # it has raised, or crashed
     HALT = auto()  # it cannot run
@@ -54,31 +57,9 @@ class Depth(IntEnum):
     ABSENCE = auto()  # no more is known than that others wait for it
 
 
-class Stage(IntEnum):
-    """The passes over all of a job's causes together."""
-
-    COMPARISON = auto()  # with the ranks that have no part in them
-    ADVICE = auto()
-    REMAINDER = auto()  # the ends that no rule explains
-    LIVENESS = auto()  # the engine's own: a cause is a hang only if its culprits are stuck
-    MESSAGES = auto()  # the engine's too: those that speak for themselves
-    LOG = auto()
-    # These give the last word: whatever else was found is only a result.
-    DEVICE_FAULT = auto()
-    DEVICE_ACTIVITY = auto()
-    LAST_RESORT = auto()  # what any log or stack shows, where no cause was found
-
-
-class Inquiry(NamedTuple):
-    job: Job
-    graph: WaitGraph
-    causes: list[Cause]
-    unexplained: list[Node]
-
-
 @dataclass(frozen=True)
 class Rule(Generic[Answer]):
-    level: int  # a Clue, Depth or Stage
+    level: int  # a Clue or a Depth
     apply: Callable[..., Answer | None]
     about: Any = object  # the kinds of node to which it applies
 
@@ -103,9 +84,13 @@ class Rules:
     needs_no_native_stack: Sequence[Callable[[ThreadNode], bool]] = ()
     stand_ins: Sequence[Callable[[Process, Thread], Thread | None]] = ()  # for an idle main thread
 
-    foregone: Sequence[Rule[Iterable[Cause]]] = ()  # (job, graph): causes that moot others
-    causes: Sequence[Rule[Cause]] = ()  # (an end or a cycle, graph)
-    reviews: Sequence[Rule[list[Cause]]] = ()  # (inquiry): the causes as they should now stand
+    obstacles: Sequence[Callable[[Job, WaitGraph], Iterable[Obstacle]]] = ()
+    # These two are asked of a thread that waits for no other node.
+    dead_ends: Sequence[Callable[[ThreadNode, WaitGraph], DeadEnd | None]] = ()
+    claims: Sequence[Callable[[ThreadNode, WaitGraph], Claim | None]] = ()  # from beyond the graph
+
+    labels: Sequence[Rule[Label]] = ()  # (a root's node or cycle, graph)
+    advisers: Sequence[Callable[[Label, Root, WaitGraph], None]] = ()  # add to any label's words
 
     held_errors: Sequence[Callable[[Process], Iterable[str]]] = ()  # that a library has kept
     peer_errors: Sequence[Pattern[str]] = ()  # what a rank raises when another fails it

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 from hangscope.analyzers.graph import WaitGraph
 from hangscope.analyzers.job import Job
+from hangscope.analyzers.log_rules import logged_errors
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.node import Node, Wait
 from hangscope.analyzers.rules import best_answer, by_level
@@ -13,6 +14,7 @@ from hangscope.analyzers.thread import ThreadNode
 
 
 def build_graph(job: Job) -> WaitGraph:
+    """Build the graph of all that the job's main threads and its pending work wait for."""
     joint = {node: wait for rule in job.rules.joint_waits for node, wait in rule(job).items()}
     levels = by_level(job.rules.waits)
 
@@ -23,14 +25,18 @@ def build_graph(job: Job) -> WaitGraph:
             return None
         if node.motion not in (Motion.BLOCKED, Motion.POLLING) or node.process.crash:
             return None
-        return best_answer(levels, lambda wait: (wait.basis.value, wait.reason), node)
+        return best_answer(levels, lambda wait: (wait.basis, wait.reason), node)
 
-    return WaitGraph([*job.main_threads, *job.pending_work, *_deadlocked(job, wait_of)], wait_of)
+    graph = WaitGraph([*job.main_threads, *job.pending_work, *_deadlocked(job, wait_of)], wait_of)
+    # All are found before any is added, so that no plug-in sees what another has found.
+    rules = (logged_errors, *job.rules.obstacles)
+    graph.add_obstacles([found for rule in rules for found in rule(job, graph)])
+    return graph
 
 
 def _deadlocked(job: Job, wait_of: Callable[[Node], Wait | None]) -> Iterator[Node]:
     """A sure deadlock matters even where no leading thread is seen to wait for it."""
     waiting = (*job.threads_with("lock"), *job.threads_with("facts"))
     graph = WaitGraph((thread for thread in waiting if not thread.process.is_guest), wait_of)
-    for cycle in graph.cycles():
-        yield from cycle if all(graph.waits[node].is_exact for node in cycle) else ()
+    for cycle in graph.cycles:
+        yield from cycle.nodes if all(graph.waits[node].is_exact for node in cycle.nodes) else ()

@@ -58,9 +58,8 @@ class Link(Struct, frozen=True):
 
 class Finding(Struct, kw_only=True):
     code: str
-    status: Status = "hang"  # what this finding alone would make of the job
+    status: Status = "hang"  # the job's
     confidence: Confidence
-    is_deadlock: bool = False
     fault: Fault = "unknown"
     bad_hosts: list[str] = []  # to leave out of a restart
     summary: str
@@ -136,7 +135,9 @@ class Diagnosis(Struct, kw_only=True):
     timeline: list[Moment] = []
     help: list[str] = []  # where there is no finding: what would settle it
     gaps: list[str] = []
-    reason_not_to_kill: str | None = None  # why a job that seems to hang may yet go on
+    is_deadlock: bool = False  # it is a hang that more time cannot change
+    is_fatal: bool = False  # a watchdog that may end the job should do so now
+    reason_not_to_kill: str | None = None  # why not, where its time is up and it seems to hang
     job: JobFacts = field(default_factory=JobFacts)
     incident: IncidentFacts | None = None
     pace: Pace | None = None
@@ -145,8 +146,3 @@ class Diagnosis(Struct, kw_only=True):
     @property
     def root_cause(self) -> Finding | None:
         return self.findings[0] if self.findings else None
-
-    @property
-    def is_deadlock(self) -> bool:
-        """Whether more time could not change it."""
-        return self.status == "hang" and self.findings[0].is_deadlock

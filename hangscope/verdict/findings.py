@@ -1,43 +1,95 @@
-"""From causes to findings: like causes merged, each with the chain of those who wait for it."""
+"""From roots to findings: each labelled, like ones merged, with the chain of those who wait."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 from hangscope.analyzers import alignment, wording
-from hangscope.analyzers.activity import activity_of, observation
-from hangscope.analyzers.cause import Cause
+from hangscope.analyzers.activity import activity_of, hope_from, observation
 from hangscope.analyzers.graph import MissingRank, WaitGraph
-from hangscope.analyzers.thread import ThreadNode
+from hangscope.analyzers.judgement import Judgement
+from hangscope.analyzers.label import Label
+from hangscope.analyzers.liveness import State
+from hangscope.analyzers.obstacle import Obstacle
+from hangscope.analyzers.roots import Root
+from hangscope.analyzers.rules import Rule, best_answer, by_level
+from hangscope.analyzers.solver import Solution
+from hangscope.analyzers.thread import HALTED, ThreadNode
 from hangscope.analyzers.wording import Suspect
-from hangscope.model.diagnosis import Culprit, Finding, Link, Location
-from hangscope.verdict.faults import bad_hosts_of, fault_of
+from hangscope.model.diagnosis import (
+    CONFIDENCES,
+    Confidence,
+    Culprit,
+    Fault,
+    Finding,
+    Link,
+    Location,
+    Status,
+)
+from hangscope.verdict.summary import general_label
 
 _MOST_ROWS = 3  # in one layer of a chain
 _MOST_LAYERS = 4
 _MOST_FINDINGS = 16  # with more, causes that differ only in their lines are one finding
+_OF_CODE = """collective-mismatch uneven-work collective-cycle lock-deadlock lock-held gil-held
+fork-inherited-lock exit-blocked busy-loop pipe-full terminal-wait xla-threads-share-group
+event-loop-blocked"""
+_OF_ENVIRONMENT = """gpu-binding tpu-in-use tpu-init-wait process-stopped filesystem-wait file-lock
+network-wait time-limit"""
+_FAULTS: dict[str, Fault] = {
+    **dict.fromkeys(_OF_CODE.split(), "code"),
+    **dict.fromkeys(_OF_ENVIRONMENT.split(), "environment"),
+}
 
 
-def build_findings(causes: Sequence[Cause], graph: WaitGraph) -> list[Finding]:
+class _Cause(NamedTuple):
+    root: Root
+    confidence: Confidence
+    label: Label
+
+
+def build_findings(judgement: Judgement, solution: Solution) -> list[Finding]:
+    """Return the surest first, and among those the one that holds up the most ranks."""
+    graph, levels = solution.graph, by_level(solution.job.rules.labels)
+    causes = [
+        _Cause(root, confidence, _label(root, levels, solution))
+        for root, confidence in judgement.causes.items()
+        if root.state is not State.IDLE
+    ]
     for is_crowded in (False, True):
-        alike: dict[Hashable, list[Cause]] = defaultdict(list)
+        alike: dict[Hashable, list[_Cause]] = defaultdict(list)
         for cause in causes:
-            alike[cause.code, cause.confidence, _signature(cause, graph, is_crowded)].append(cause)
+            signature = _signature(cause, graph, is_crowded)
+            alike[cause.label.code, cause.confidence, signature].append(cause)
         if len(alike) <= _MOST_FINDINGS:
             break
-    return [_finding(group, graph) for group in alike.values()]
+    findings = [_finding(group, judgement.status, graph) for group in alike.values()]
+    return sorted(findings, key=lambda f: (CONFIDENCES.index(f.confidence), -len(f.waiting_ranks)))
 
 
-def _signature(cause: Cause, graph: WaitGraph, is_crowded: bool) -> Hashable:
+def _label(root: Root, levels: list[list[Rule[Label]]], solution: Solution) -> Label:
+    place, graph = root.place, solution.graph
+    apt = ([rule for rule in level if isinstance(place, rule.about)] for level in levels)
+    label = best_answer(apt, lambda label: label.code, place, graph)
+    if label is None:
+        label = place.label if isinstance(place, Obstacle) else general_label(root, solution)
+    if root.hope:
+        label.evidence.insert(0, hope_from(root.hope))
+    for advise in solution.job.rules.advisers:
+        advise(label, root, graph)
+    return label
+
+
+def _signature(cause: _Cause, graph: WaitGraph, is_crowded: bool) -> Hashable:
     """Ranks that are stopped, or at work, have one cause wherever each was caught."""
-    anywhere = (
-        is_crowded or cause.status == "slow" or cause.code in ("process-stopped", "busy-loop")
-    )
+    threads = [suspect for suspect in cause.root.culprits if isinstance(suspect, ThreadNode)]
+    is_caught = any(t.process.state in HALTED or t.is_in_idle_loop for t in threads)
+    anywhere = is_crowded or is_caught or cause.root.state is State.ADVANCING
     return frozenset(
-        (None if anywhere else alignment.path(suspect), _doing(suspect, graph, briefly=True))
-        for suspect in cause.culprits
-        if isinstance(suspect, ThreadNode)
+        (None if anywhere else alignment.path(thread), _doing(thread, graph, briefly=True))
+        for thread in threads
     )
 
 
@@ -47,13 +99,14 @@ def _doing(suspect: Suspect, graph: WaitGraph, *, briefly: bool = False) -> str:
     return alignment.doing(suspect, graph, briefly=briefly)
 
 
-def _finding(causes: Sequence[Cause], graph: WaitGraph) -> Finding:
-    first = causes[0]
+def _finding(causes: Sequence[_Cause], status: Status, graph: WaitGraph) -> Finding:
+    labels = [cause.label for cause in causes]
+    first = labels[0]
     culprits = sorted(
-        dict.fromkeys(suspect for cause in causes for suspect in cause.culprits),
+        dict.fromkeys(suspect for cause in causes for suspect in cause.root.culprits),
         key=lambda suspect: suspect.rank or 0,
     )
-    roots = [node for cause in causes for node in (*cause.roots, *cause.culprits)]
+    roots = [node for cause in causes for node in cause.root.nodes]
     layers = [
         threads
         for layer in graph.behind(roots)
@@ -62,9 +115,13 @@ def _finding(causes: Sequence[Cause], graph: WaitGraph) -> Finding:
     victims = [thread for layer in layers for thread in layer]
     waiting = wording.ranks_of(victims) - wording.ranks_of(culprits)
     everyone = wording.subject([*victims, *culprits])
-    summary = first.summary(
-        wording.subject(culprits) if culprits else everyone,
-        wording.ranks_subject(waiting) if waiting else wording.subject(victims or culprits),
+    summary = (
+        first.summary
+        if isinstance(first.summary, str)
+        else first.summary(
+            wording.subject(culprits) if culprits else everyone,
+            wording.ranks_subject(waiting) if waiting else wording.subject(victims or culprits),
+        )
     )
     threads = [suspect for suspect in culprits if isinstance(suspect, ThreadNode)]
     stand_ins = {thread: _stand_in(thread, graph) for thread in threads}
@@ -77,26 +134,25 @@ def _finding(causes: Sequence[Cause], graph: WaitGraph) -> Finding:
         shown = stand_ins[first.shown]
     places = {thread: stand_in.location for thread, stand_in in stand_ins.items()}
     places |= {
-        a: c.location
+        a: c.label.location
         for c in causes
-        for a in c.culprits
-        if c.location and isinstance(a, ThreadNode)
+        for a in c.root.culprits
+        if (c.label.location or c.label.chain is not None) and isinstance(a, ThreadNode)
     }
     location = (places.get(shown) or shown.location) if shown else None
     evidence = list(first.evidence)
-    if len(causes) > 1 and len(first.culprits) != 1:
+    if len(causes) > 1 and len(causes[0].root.culprits) != 1:
         evidence.append(f"the same holds in {len(causes) - 1} more groups")
     evidence += _introductions(threads, victims)
     whole_ranks = [thread for thread in (*victims, *threads) if wording.is_whole_rank(thread)]
     if _parts_above_its_lines(whole_ranks) and (parting := alignment.parting(whole_ranks)):
         evidence.append(parting)
-    return Finding(
+    finding = Finding(
         code=first.code,
-        status=first.status,
-        confidence=first.confidence,
-        is_deadlock=first.is_deadlock or first.confidence == "confirmed",
-        fault=fault_of(causes),
-        bad_hosts=bad_hosts_of(causes),
+        status=status,
+        confidence=causes[0].confidence,
+        fault=_fault(labels),
+        bad_hosts=sorted({host for label in labels for host in label.bad_hosts} - {""}),
         summary=summary,
         culprits=[_culprit(suspect, places) for suspect in culprits],
         waiting_ranks=waiting,
@@ -105,8 +161,19 @@ def _finding(causes: Sequence[Cause], graph: WaitGraph) -> Finding:
         shown=alignment.address(shown) if shown and location else None,
         observation=_observation(shown, culprits, stand_ins) if location else "",
         evidence=evidence,
-        help=_merged_help(causes),
+        help=_merged_help(labels),
     )
+    if first.chain is not None:
+        finding.chain, finding.location = first.chain, first.location
+        finding.observation, finding.evidence = first.observation, first.evidence
+        finding.waiting_ranks = threads[0].job.world - wording.ranks_of(culprits)
+    return finding
+
+
+def _fault(labels: Sequence[Label]) -> Fault:
+    """Say whether a restart can help. Hardware is named only by a rule that has evidence of it."""
+    faults = {label.fault or _FAULTS.get(label.code, "unknown") for label in labels}
+    return faults.pop() if len(faults) == 1 else "unknown"
 
 
 def _introductions(culprits: Sequence[ThreadNode], victims: Sequence[ThreadNode]) -> list[str]:
@@ -153,9 +220,9 @@ def _parts_above_its_lines(threads: Sequence[ThreadNode]) -> bool:
     return any(len(thread.user_frames) > depth + 1 for thread in samples)
 
 
-def _merged_help(causes: Sequence[Cause]) -> list[str]:
-    lines = list(dict.fromkeys(line for cause in causes for line in cause.help))
-    shown = max(len(causes[0].help), _MOST_ROWS)
+def _merged_help(labels: Sequence[Label]) -> list[str]:
+    lines = list(dict.fromkeys(line for label in labels for line in label.help))
+    shown = max(len(labels[0].help), _MOST_ROWS)
     return lines[:shown] + ["likewise for the others, which --json lists"] * (len(lines) > shown)
 
 

@@ -10,9 +10,8 @@ from msgspec.structs import replace
 from hangscope.analyzers.graph import WaitGraph
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.liveness import State
-from hangscope.analyzers.outlook import solve
+from hangscope.analyzers.solver import Solution
 from hangscope.analyzers.thread import ThreadNode
-from hangscope.analyzers.waits import build_graph
 from hangscope.model.capture import Capture, Host, Process, Syscall, Thread
 from hangscope.plugins.registry import RULES
 
@@ -26,10 +25,11 @@ def without_bystanders(capture: Capture) -> Capture:
     """
     if not (guests := [process for process in capture.processes if process.is_guest]):
         return capture
-    graph = build_graph(job := Job(capture, RULES))
+    solution = Solution(job := Job(capture, RULES))
+    graph = solution.graph
     servers = [job.main(p) for p in guests if not ((up := job.parent(p)) and up.is_guest)]
     awaited = _threads(WaitGraph([*graph.nodes, *servers], graph.wait_of).nodes)
-    liveness = solve(graph, [*graph.nodes, *servers], is_wide=True)
+    liveness = solution.liveness([*graph.nodes, *servers], is_permissive=True)
     helpful = _threads(node for node in liveness.own if liveness.state(node) is not State.STUCK)
     on_chain, may_help = ({id(t.process) for t in threads} for threads in (awaited, helpful))
     needed = {id(t.record) for own in (*awaited, *helpful) for t in (own, own.loop_thread) if t}

@@ -7,11 +7,12 @@ from collections.abc import Hashable, Iterator
 
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.motion import Motion
+from hangscope.analyzers.solver import STILL_SECONDS
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.model.capture import Capture, Process, Thread
 from hangscope.model.diagnosis import Diagnosis
 from hangscope.plugins.registry import RULES
-from hangscope.verdict.examination import STILL_SECONDS, diagnose
+from hangscope.verdict.examination import diagnose
 from hangscope.verdict.sampling import is_on_record
 
 Wanted = dict[str, dict[int, list[int]]]  # thread ids by host and pid, ranks first

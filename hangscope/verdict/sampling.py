@@ -13,13 +13,12 @@ from hangscope.analyzers.job import Job
 from hangscope.analyzers.liveness import Basis, State
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.node import Node, Wait
-from hangscope.analyzers.outlook import living_main_threads, solve
+from hangscope.analyzers.solver import STILL_SECONDS, Solution, period_of
 from hangscope.analyzers.thread import GONE, ThreadNode
-from hangscope.analyzers.waits import build_graph
 from hangscope.model.capture import Capture
 from hangscope.model.diagnosis import Diagnosis
 from hangscope.plugins.registry import RULES
-from hangscope.verdict.examination import STILL_SECONDS, diagnose, judge
+from hangscope.verdict.examination import diagnose
 
 _SETTLING_SECONDS = 3.5
 _DOUBT_SECONDS = 5.0
@@ -94,8 +93,9 @@ def lacks_starting_ranks(capture: Capture) -> bool:
 
 def has_advanced(capture: Capture) -> bool:
     """Whether the job, or anything that it waits for, showed a new stack or moved data."""
-    graph = build_graph(job := Job(capture, RULES))
-    liveness = solve(graph, starts := [*living_main_threads(job), *job.pending_work])
+    solution = Solution(job := Job(capture, RULES))
+    graph, liveness = solution.graph, solution.strict
+    starts = (*solution.main_threads, *job.pending_work)
     main_threads = (main for main in starts if liveness.state(main) is State.ADVANCING)
     sources = map(liveness.source, main_threads)
     return any(map(_shows_progress, [*sources, *_awaited_ends(job, graph)]))
@@ -116,11 +116,8 @@ def _shows_progress(node: Node | None) -> bool:
 
 
 def is_coming_to_a_halt(capture: Capture) -> bool:
-    """Whether only the early part of the samples keeps this from being a hang."""
-    return (
-        judge(Job(capture, RULES, max(Job(capture, RULES).watched / 3, STILL_SECONDS))).status
-        == "hang"
-    )
+    """Whether the job moved in the early part of its samples, and has stood still since."""
+    return period_of(capture, RULES).has_just_advanced
 
 
 def has_ended(capture: Capture) -> bool:

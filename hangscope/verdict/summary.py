@@ -1,4 +1,4 @@
-"""The words for a job in which no cause was found."""
+"""The words for a job without a finding, and for a root that no rule labels."""
 
 from __future__ import annotations
 
@@ -8,58 +8,71 @@ from hangscope.analyzers import idling, initial_state, wording
 from hangscope.analyzers.activity import activity_of
 from hangscope.analyzers.graph import Meeting, Outside, WaitGraph
 from hangscope.analyzers.job import Job
+from hangscope.analyzers.judgement import Judgement, doubtful
+from hangscope.analyzers.label import Label
 from hangscope.analyzers.liveness import Kind, Liveness, State
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.node import Node
-from hangscope.analyzers.outlook import living_main_threads, solve
+from hangscope.analyzers.obstacle import Obstacle
+from hangscope.analyzers.roots import Root
+from hangscope.analyzers.solver import Solution
 from hangscope.analyzers.thread import ThreadNode
-from hangscope.model.diagnosis import Diagnosis
 from hangscope.plugins.mpi.facts import MPI_CALL
 from hangscope.verdict import post_mortem
 
 
-def without_cause(job: Job, graph: WaitGraph) -> Diagnosis:
-    """It is healthy only if each of its leading threads is seen to advance, or to be idle."""
+def of_job(judgement: Judgement, solution: Solution) -> tuple[str, list[str]]:
+    """Return the summary of a job that has no finding, and what would settle its status."""
+    job, liveness = solution.job, solution.strict
+    for root in judgement.causes:
+        if isinstance(root.place, Obstacle) and isinstance(root.place.label.summary, str):
+            return root.place.label.summary, root.place.label.help
     if job.is_post_mortem:
-        return Diagnosis(status="inconclusive", summary=post_mortem.summary(job))
-    if not (main_threads := living_main_threads(job)):
-        reason = (
-            "the job ended during the capture"
-            if job.main_threads
-            else "the capture holds no process"
+        return post_mortem.summary(job), []
+    if crashed := [main for main in job.main_threads if main.process.crash]:
+        return f"{wording.subject(crashed)} failed to communicate", []
+    if not solution.main_threads:
+        is_empty = not job.main_threads
+        return (
+            "the capture holds no process" if is_empty else "the job ended during the capture",
+            [],
         )
-        return Diagnosis(status="inconclusive", summary=reason)
-    liveness = solve(graph, [*main_threads, *job.pending_work])
-    doubtful = _doubtful(job.pending_work, liveness) or _doubtful(main_threads, liveness)
-    if not doubtful and any(
-        liveness.state(thread) is State.ADVANCING for thread in job.pending_work
-    ):
-        main_threads = [
-            thread for thread in job.pending_work if liveness.state(thread) is State.ADVANCING
-        ]
-    if not doubtful:
-        return Diagnosis(status="healthy", summary=_health(main_threads, liveness))
-    return Diagnosis(
-        status="inconclusive",
-        summary=_doubt(doubtful, job, graph),
-        help=list(dict.fromkeys(_what_would_settle(doubtful[0], graph, liveness))),
+    if threads := doubtful(solution):
+        steps = _what_would_settle(threads[0], solution.graph, liveness)
+        return _doubt(threads, job, solution.graph), list(dict.fromkeys(steps))
+    advancing = [t for t in job.pending_work if liveness.state(t) is State.ADVANCING]
+    return _health(advancing or solution.main_threads, liveness), []
+
+
+def general_label(root: Root, solution: Solution) -> Label:
+    """Describe a root by no more than what its culprits are seen to do."""
+    job, graph = solution.job, solution.graph
+    if not root.culprits:
+        return Label("no-progress", lambda who, _: f"{who.is_} held up, and no cause was found")
+    first = root.culprits[0]
+    doing = activity_of(first)
+    if isinstance(first, ThreadNode) and (wait := graph.waits.get(first)):
+        doing = f"in a wait ({wait.reason})"
+    if root.state is State.ADVANCING:
+        return Label("slow-rank", lambda who, waiting: f"{waiting.waits} for {who}, {doing}")
+    steps = list(_about_the_end(first, graph)) if isinstance(first, ThreadNode) else []
+    if job.incident and job.is_overdue:
+        since = f"made no progress for {wording.duration(job.incident.silence)}"
+    else:
+        since = "shown no progress"
+    return Label(
+        "no-progress",
+        lambda who, _: f"{who.has} {since}, and {who.verb('is', 'are')} {doing}",
+        help=[*steps, _if_meant(job)],
     )
-
-
-def _doubtful(threads: Sequence[ThreadNode], liveness: Liveness[Node]) -> list[ThreadNode]:
-    """A request in a long sleep is not answered either."""
-    states = ((thread, liveness.state(thread)) for thread in threads)
-    return [
-        t
-        for t, state in states
-        if state is not State.ADVANCING and (state is not State.IDLE or t.record.is_request)
-    ]
 
 
 def _health(main_threads: Sequence[ThreadNode], liveness: Liveness[Node]) -> str:
     who = wording.subject(main_threads)
     if any(main.motion is Motion.ADVANCING and main.issued_collectives for main in main_threads):
         return f"{who.is_} advancing and completing collectives"
+    if any(liveness.state(thread) is State.UNKNOWN for thread in main_threads):
+        return f"{who} advanced while watched, and nothing is stuck"
     sources = list(dict.fromkeys(filter(None, map(liveness.source, main_threads))))
     threads = [source for source in sources if isinstance(source, ThreadNode)]
     if any(isinstance(source, Meeting) for source in sources):
@@ -85,12 +98,12 @@ def _health(main_threads: Sequence[ThreadNode], liveness: Liveness[Node]) -> str
     return f"{who.waits} for {wording.subject(threads)}, in a sleep or between rounds of work"
 
 
-def _doubt(doubtful: Sequence[ThreadNode], job: Job, graph: WaitGraph) -> str:
-    who, first = wording.subject(doubtful), doubtful[0]
-    if first.tasks and len(doubtful) == 1 and not idling.is_serving(first):
+def _doubt(threads: Sequence[ThreadNode], job: Job, graph: WaitGraph) -> str:
+    who, first = wording.subject(threads), threads[0]
+    if first.tasks and len(threads) == 1 and not idling.is_serving(first):
         ends = [end for end in graph.ends_behind(first) if isinstance(end, ThreadNode)]
-        who = wording.subject(ends or doubtful)
-    if unread := [main for main in doubtful if not main.frames or main.motion is Motion.UNKNOWN]:
+        who = wording.subject(ends or threads)
+    if unread := [main for main in threads if not main.frames or main.motion is Motion.UNKNOWN]:
         return f"{wording.subject(unread)} could not be read"
     if job.unseen and graph.meetings:
         return f"{who.waits} for {job.unseen.phrase()}, which could not be seen"
@@ -104,7 +117,7 @@ def _doubt(doubtful: Sequence[ThreadNode], job: Job, graph: WaitGraph) -> str:
     if first.may_be_livelocked:
         return f"{who.is_} busy in a loop that shows no sign of getting anywhere"
     if first.motion is Motion.SPINNING and not first.spins_in_wait:
-        return f"{who.is_} computing at one line; samples cannot tell whether that will end"
+        return f"{who.is_} busy at one line, and nothing shows progress"
     return f"{who.is_} not advancing, and no cause was found"
 
 
@@ -116,11 +129,15 @@ def _what_would_settle(
     ends = [end for end in graph.ends_behind(main) if isinstance(end, ThreadNode)]
     for end in sorted(ends, key=lambda end: liveness.state(end) is not State.STUCK)[:1]:
         yield from _about_the_end(end, graph)
-    yield (
+    yield _if_meant(main.job)
+
+
+def _if_meant(job: Job) -> str:
+    if job.incident:
+        return "if this wait is meant to be long, put it in `with hangscope.allow(seconds):`"
+    return (
         "if it should have gone on by now, this is a hang; `hangscope attach --duration 60` "
         "watches for longer"
-        if main.job.incident is None
-        else "if this wait is meant to be long, put it in `with hangscope.allow(seconds):`"
     )
 
 

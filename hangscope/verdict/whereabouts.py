@@ -10,8 +10,7 @@ from hangscope import hostnames
 from hangscope.analyzers import wording
 from hangscope.analyzers.hosts import missing_hosts
 from hangscope.analyzers.job import Job
-from hangscope.model.capture import ABORTED
-from hangscope.model.diagnosis import Culprit, Finding
+from hangscope.model.diagnosis import Finding
 from hangscope.model.ranks import RankSet
 from hangscope.verdict import differences
 
@@ -20,7 +19,6 @@ def annotate(findings: list[Finding], job: Job) -> None:
     """Add to each finding where its culprits run, and to the first how the hosts differ."""
     if len(job.capture.hosts) < 2 or not findings:
         return
-    findings[:] = _weigh_first_leavers(findings, job)
     missing = missing_hosts(job)
     for finding in findings:
         finding.evidence = [*finding.evidence, *_whereabouts(finding, job)]
@@ -31,32 +29,6 @@ def annotate(findings: list[Finding], job: Job) -> None:
             ]
     findings[0].evidence += _repeated_ranks(job)
     differences.mention(findings[0], job)
-
-
-def _weigh_first_leavers(findings: list[Finding], job: Job) -> list[Finding]:
-    """Each host knows which of its own ranks ended first, but not which host's did."""
-
-    def is_unexplained(culprit: Culprit) -> bool:
-        process = job.process(culprit.host or "", culprit.pid)
-        if not (process and process.crash) or process.crash.kind or process.origins:
-            return False
-        return (process.exit_status or 0) >= 0 or process.exit_status == ABORTED
-
-    doubtful = [f for f in findings if f.culprits and all(map(is_unexplained, f.culprits))]
-    if not doubtful or len({c.host for f in findings for c in f.culprits}) < 2:
-        return findings
-    if explained := [finding for finding in findings if finding not in doubtful]:
-        return explained
-    ranks = RankSet(rank for finding in doubtful for rank in finding.ranks)
-    unknown = Finding(
-        code="rank-exited",
-        status="failed",
-        confidence="possible",
-        summary=f"one of {ranks.phrase()} ended first",
-        evidence=["each was the first on its host, and none left an exception"],
-        help=["look for the earliest error in their logs, and for a kill in each host's `dmesg`"],
-    )
-    return [unknown]
 
 
 def unseen_gap(job: Job) -> str:

@@ -46,21 +46,6 @@ def is_past_limit(whole: Capture) -> bool:
     return incident_of(whole).trigger == "stall" and all(i.is_past_limit for i in incidents)
 
 
-def is_hang_due_to_end(capture: Capture, diagnosis: Diagnosis) -> bool:
-    incident = incident_of(capture)
-    if incident.trigger != "stall" or diagnosis.status != "hang":
-        return False
-    # A stopped process may be resumed at any time, so it gets the whole timeout.
-    is_stopped = all(finding.code == "process-stopped" for finding in diagnosis.findings)
-    is_confirmed = diagnosis.findings[0].confidence == "confirmed"
-    return incident.is_overdue or (is_confirmed and not is_stopped)
-
-
-def is_fatal(capture: Capture, diagnosis: Diagnosis) -> bool:
-    """Under `--on-stall kill` or `restart`."""
-    return is_hang_due_to_end(capture, diagnosis) and diagnosis.reason_not_to_kill is None
-
-
 def judge_look(whole: Capture, reported: Status | None, may_wait: Callable[[], bool]) -> Decision:
     """`may_wait` is asked where another capture may have spoilt the look."""
     if is_past_limit(whole):
@@ -71,7 +56,7 @@ def judge_look(whole: Capture, reported: Status | None, may_wait: Callable[[], b
     is_due = incident.is_overdue or diagnosis.is_deadlock
     return Decision(
         must_report=is_due and reported != "hang" and is_news(whole, diagnosis, reported),
-        must_end=reported == "hang" and is_fatal(whole, diagnosis),
+        must_end=reported == "hang" and diagnosis.is_fatal,
         rest=_rest(incident),
     )
 

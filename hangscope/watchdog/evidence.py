@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from hangscope.analyzers.solver import STILL_SECONDS
 from hangscope.analyzers.wording import duration
 from hangscope.collectors.live.member import Member
 from hangscope.collectors.live.session import LiveCapture
@@ -15,7 +16,6 @@ from hangscope.model.ranks import RankSet
 from hangscope.plugins.launchers.variables import RANK_VARIABLES
 from hangscope.system.helpers import Helpers
 from hangscope.verdict import has_advanced, share_native_stacks, without_bystanders, worth_pausing
-from hangscope.verdict.examination import STILL_SECONDS
 from hangscope.verdict.second_look import has_lost_processes
 from hangscope.watchdog.agent_reports import AgentWitness, departed_process
 from hangscope.watchdog.channel import Channel, Peer

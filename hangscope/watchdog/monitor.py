@@ -11,13 +11,13 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from hangscope.analyzers.solver import STILL_SECONDS
 from hangscope.analyzers.wording import duration
 from hangscope.model.capture import Capture, Incident, Trigger
 from hangscope.model.diagnosis import Status
 from hangscope.system import procfs
 from hangscope.system.helpers import Helpers
 from hangscope.verdict import diagnose, has_advanced
-from hangscope.verdict.examination import STILL_SECONDS
 from hangscope.watchdog import decisions
 from hangscope.watchdog.channel import Channel, Peer, wait_for
 from hangscope.watchdog.decisions import Decision
@@ -297,9 +297,9 @@ class Monitor:
         if decisions.is_past_limit(whole):
             say(f"the limit of --kill-after, {duration(incident.limit or 0)}, has passed")
             self._fatal = whole
-        elif kills and decisions.is_fatal(whole, diagnosis):
+        elif kills and diagnosis.is_fatal:
             self._fatal = whole
-        elif kills and decisions.is_hang_due_to_end(whole, diagnosis):
+        elif kills and diagnosis.reason_not_to_kill:
             say(f"the job is left running: {diagnosis.reason_not_to_kill}")
         if self._fatal is None:
             self._publisher.notify()

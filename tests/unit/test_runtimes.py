@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 from built import at, capture, one_odd_rank, rank
-
 from hangscope.analyzers.cause import Cause
+
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.liveness import State
 from hangscope.analyzers.node import Node, Wait

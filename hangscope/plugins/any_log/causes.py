@@ -1,19 +1,21 @@
-"""What is left to say of files in which no rule has found a culprit."""
+"""What any log or stack shows of a stall, whichever libraries wrote it."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from hangscope.analyzers import clocks, frameworks, wording
-from hangscope.analyzers.cause import Cause
+from hangscope.analyzers.graph import WaitGraph
 from hangscope.analyzers.job import Job
+from hangscope.analyzers.label import Label
+from hangscope.analyzers.liveness import Basis, State
 from hangscope.analyzers.log_rules import quote
-from hangscope.analyzers.rules import Inquiry
+from hangscope.analyzers.obstacle import Obstacle, Weight
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.frameworks import WORKER_WAITS
 from hangscope.model.capture import LogEvent
-from hangscope.model.diagnosis import Status
 from hangscope.plugins.any_log.logs import TIMEOUT
 
 _FEW = 4  # ranks are odd only if they are at most one in this many, or one of three
@@ -21,20 +23,25 @@ _EARLY_SECONDS = 30
 _ATTACH = "next time, run `hangscope attach PID` while it hangs"
 
 
-def review_files(inquiry: Inquiry) -> list[Cause] | None:
-    job, graph, causes, _ = inquiry
-    if not job.is_post_mortem or any(c.culprits or c.status == "failed" for c in causes):
-        return None
-    is_stalled = any(cause.status == "hang" for cause in causes)
+def signs_of_a_stall(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
+    if not job.is_post_mortem:
+        return
+    waits = (rule.kind for rule in job.rules.log_rules if rule.state is State.STUCK)
     # Where ranks say what they wait in, their last lines add nothing.
-    cause = _at_an_alarm(job) or (None if graph.meetings else _odd_rank(job, is_stalled))
-    if not (cause or causes):
-        cause = _in_native_wait(job) or _in_framework_wait(job)
-        cause = cause or _time_limit(job) or _in_plain_words(job) or _cancelled_in_silence(job)
-    return [cause] if cause else None
+    odd = None if graph.meetings else _odd_rank(job, is_stalled=job.has_logged(*waits))
+    if found := _at_an_alarm(job) or odd:
+        yield replace(found, weight=Weight.HINTED)
+    elif found := (
+        _in_native_wait(job)
+        or _in_framework_wait(job)
+        or _time_limit(job)
+        or _in_plain_words(job)
+        or _cancelled_in_silence(job)
+    ):
+        yield replace(found, weight=Weight.VAGUE)
 
 
-def _at_an_alarm(job: Job) -> Cause | None:
+def _at_an_alarm(job: Job) -> Obstacle | None:
     if not (alarms := job.events("alarm")):
         return None
     seconds = alarms[0].fields.get("seconds")
@@ -47,43 +54,37 @@ def _at_an_alarm(job: Job) -> Cause | None:
         doing = "waited for the GPU" if on_gpu else f"stood at {stuck[0].location}"
         summary = f"{wording.subject(on_gpu or stuck)} {doing} when {limit} passed"
     advice = "find out why this line does not return; `--stacks` shows the other threads"
-    return Cause(
-        "no-progress",
-        "possible",
-        stuck,
-        lambda *_: summary,
-        evidence=[quote(alarms[0])],
-        help=[advice if stuck else _ATTACH],
+    label = Label(
+        "no-progress", summary, evidence=[quote(alarms[0])], help=[advice if stuck else _ATTACH]
     )
+    return Obstacle(State.STUCK, Basis.GUESSED, label, stuck)
 
 
-def _in_native_wait(job: Job) -> Cause | None:
+def _in_native_wait(job: Job) -> Obstacle | None:
     if not (waiting := [main for main in job.main_threads if main.spins_in_wait]):
         return None
     symbols = (frame.symbol for frame in waiting[0].record.native)
     place = next((f"in {name}" for name in symbols if name.startswith("nccl")), "for the GPU")
-    return Cause(
+    label = Label(
         "collective-stalled",
-        "possible",
-        [],
-        lambda *_: f"{wording.subject(waiting).waits} {place}, and no other rank's stack says why",
+        f"{wording.subject(waiting).waits} {place}, and no other rank's stack says why",
         help=["pass the stacks of all ranks: one that stands elsewhere is the one to look at"],
     )
+    return Obstacle(State.STUCK, Basis.GUESSED, label)
 
 
-def _in_framework_wait(job: Job) -> Cause | None:
+def _in_framework_wait(job: Job) -> Obstacle | None:
     """The few stacks that there are show a wait for processes of which there are none."""
     awaited = {_awaited(main) for main in job.main_threads if main.frames}
     if len(awaited) != 1 or (what := awaited.pop()) is None:
         return None
     waiting = [main for main in job.main_threads if main.frames]
-    return Cause(
+    label = Label(
         "no-progress",
-        "possible",
-        [],
-        lambda *_: f"{wording.subject(waiting).waits} {what}, and no other stack says why",
+        f"{wording.subject(waiting).waits} {what}, and no other stack says why",
         help=["pass the stacks of all the job's processes: look at one that stands elsewhere"],
     )
+    return Obstacle(State.STUCK, Basis.GUESSED, label)
 
 
 def _awaited(main: ThreadNode) -> str | None:
@@ -94,7 +95,7 @@ def _awaited(main: ThreadNode) -> str | None:
     return next((f"for {wait.reason}" for wait in WORKER_WAITS if main.is_in(wait.pattern)), None)
 
 
-def _odd_rank(job: Job, is_stalled: bool) -> Cause | None:
+def _odd_rank(job: Job, *, is_stalled: bool) -> Obstacle | None:
     last = {main: e for main in job.main_threads for e in main.process.log if e.kind == "last"}
     if len(last) < 3 or job.has_logged("finished", "folded"):
         return None
@@ -105,16 +106,14 @@ def _odd_rank(job: Job, is_stalled: bool) -> Cause | None:
         return None
     odd, how, _ = found
     usual = next(event for main, event in last.items() if main not in odd)
-    status: Status = "hang" if is_stalled else "inconclusive"
-    return Cause(
+    state: State = State.STUCK if is_stalled else State.UNKNOWN
+    label = Label(
         "rank-absent",
-        "possible",
-        odd,
         lambda who, _: f"{who} {how}",
         evidence=[f"its last line, {quote(last[odd[0]])}", f"another's, {quote(usual)}"],
         help=["see what its code does after that line"],
-        status=status,
     )
+    return Obstacle(state, Basis.GUESSED, label, odd)
 
 
 _Odd = tuple[list[ThreadNode], str, bool] | None  # who, how, and whether that is telling
@@ -155,49 +154,50 @@ def _with_other_words(last: dict[ThreadNode, LogEvent]) -> _Odd:
     return _if_few(odd, len(last), "last said something else than the others", is_telling=False)
 
 
-def _time_limit(job: Job) -> Cause | None:
+def _time_limit(job: Job) -> Obstacle | None:
     if not (events := job.events("time limit")):
         return None
     is_hung = clocks.is_long_silent(job)
     how = "long after its last step" if is_hung else "and no rank said that it waited"
-    return Cause(
+    label = Label(
         "time-limit",
-        "likely" if is_hung else "possible",
-        [],
-        lambda *_: f"Slurm ended the job at its time limit, {how}",
+        f"Slurm ended the job at its time limit, {how}",
         evidence=[quote(events[0])],
         help=["start it under `hangscope run`" if is_hung else "if it was advancing, raise --time"],
-        status="hang" if is_hung else "inconclusive",
         fault="unknown" if is_hung else None,
+    )
+    return Obstacle(
+        State.STUCK if is_hung else State.UNKNOWN,
+        Basis.INFERRED if is_hung else Basis.GUESSED,
+        label,
     )
 
 
-def _cancelled_in_silence(job: Job) -> Cause | None:
+def _cancelled_in_silence(job: Job) -> Obstacle | None:
     if not (events := job.events("cancelled")) or not clocks.is_long_silent(job):
         return None
-    return Cause(
+    label = Label(
         "no-progress",
-        "possible",
-        [],
-        lambda *_: "the job was cancelled long after its last step",
+        "the job was cancelled long after its last step",
         evidence=[quote(events[0])],
         help=[_ATTACH],
     )
+    return Obstacle(State.STUCK, Basis.GUESSED, label)
 
 
-def _in_plain_words(job: Job) -> Cause | None:
+def _in_plain_words(job: Job) -> Obstacle | None:
     """A wait that gave up is a fact. Whose fault it was, unknown words cannot say."""
     raised = [event for event in job.events("traceback") if TIMEOUT.search(event.text)]
     if not (said := raised or job.events("stall")):
         return None
-    return Cause(
+    label = Label(
         "no-progress",
-        "possible",
-        [],
-        lambda *_: "the log speaks of a timeout or a stall, in words that hangscope does not know",
+        "the log speaks of a timeout or a stall, in words that hangscope does not know",
         evidence=[_quote_with_rank(event, job) for event in _distinct(said)[:3]],
         help=[_ATTACH],
-        status="inconclusive" if job.has_logged("resumed") else "hang",
+    )
+    return Obstacle(
+        State.UNKNOWN if job.has_logged("resumed") else State.STUCK, Basis.GUESSED, label
     )
 
 

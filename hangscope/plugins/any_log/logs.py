@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 
-from hangscope.analyzers.log_rules import LogRule, Weight
+from hangscope.analyzers.liveness import Basis, State
+from hangscope.analyzers.log_rules import LogRule
+from hangscope.analyzers.obstacle import Weight
 from hangscope.log_patterns import LogPattern
 
 _PASSED = r"""(?<!['"`_])time[ds]?[ -]?out(?!['"`=_]| must| should)"""  # and not a setting's name
@@ -26,10 +28,10 @@ PATTERNS = [
 LOG_RULES = [
     LogRule(
         "kernel gave up",
-        Weight.TIMEOUT,
+        Weight.SYMPTOM,
         "collective-stalled",
-        "hang",
-        "possible",
+        State.STUCK,
+        Basis.GUESSED,
         "a GPU kernel gave up waiting for other ranks",
         "look for a rank that was busy elsewhere, as in compiling; if none was, check the fabric",
     ),

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from hangscope import frames as known
-from hangscope.analyzers import context, idling, releasers, wording
+from hangscope.analyzers import claims, idling, releasers, wording
 from hangscope.analyzers.activity import activity_of
-from hangscope.analyzers.cause import Cause
-from hangscope.analyzers.graph import Cycle, WaitGraph
-from hangscope.analyzers.liveness import Kind, State
+from hangscope.analyzers.claims import Claim, Need
+from hangscope.analyzers.graph import Cycle, DeadEnd, WaitGraph
+from hangscope.analyzers.label import Label
+from hangscope.analyzers.liveness import Basis, Kind
 from hangscope.analyzers.motion import Motion
-from hangscope.analyzers.outlook import solve
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.plugins.ray.facts import RAY_PROCESS
 
@@ -26,47 +26,43 @@ def _held_up(thread: ThreadNode) -> list[str]:
     return [others] if count else ["no other request or call can begin"]
 
 
-def explain_blocked_loop(thread: ThreadNode, graph: WaitGraph) -> Cause | None:
-    """A lone task may block all it likes, and so may a notebook's cell."""
+def held_loop(thread: ThreadNode, graph: WaitGraph) -> Claim | None:
+    """The claim of an event loop's other tasks, and of its clients, on the thread that runs it.
+
+    A lone task may block all it likes, and so may a notebook's cell.
+    """
     is_cell = bool(thread.record.title) and thread.process.fact(RAY_PROCESS) is None
     if not idling.holds_up_its_loop(thread) or is_cell or thread.record.lock:
         return None
-    has_victims = thread.process.listening or any(
-        t.user_frames and not t.record.awaits for t in thread.tasks
-    )
-    if not has_victims or context.waiting_meeting(thread, graph)[0] or thread.ends_soon:
-        return None
     is_working = thread.motion.is_work and not thread.is_in_idle_loop
-    if is_working and not thread.process.listening:
-        return None
-    is_sure = thread.is_in_idle_loop or (
-        thread.own_state(None) is State.STUCK and not thread.record.descriptors
+    has_victims = thread.process.listening or (
+        not is_working and any(t.user_frames and not t.record.awaits for t in thread.tasks)
     )
-    is_nap = thread.own_state(None) is State.IDLE and not (thread.loop and thread.loop.endless)
+    return Claim(Need.TURN) if has_victims and not thread.ends_soon else None
+
+
+def explain_blocked_loop(thread: ThreadNode, graph: WaitGraph) -> Label | None:
+    if not held_loop(thread, graph) or claims.waiting_meeting(thread, graph)[0]:
+        return None
     doing = activity_of(thread)
-    return Cause(
+    return Label(
         "event-loop-blocked",
-        "likely" if is_sure else "possible",
-        [thread],
         lambda culprits, _: f"{culprits.is_} {doing}, on the thread of its event loop",
         evidence=_held_up(thread),
         help=[_MOVE_IT],
-        status="slow" if is_working or is_nap else "hang",
     )
 
 
-def explain_loop_cycle(cycle: Cycle, graph: WaitGraph) -> Cause | None:
+def explain_loop_cycle(cycle: Cycle, graph: WaitGraph) -> Label | None:
     """The blocking call waits for something that needs the loop."""
     if cycle.meetings or not (cycle.waiting_for(Kind.LOOP) or cycle.waiting_for(Kind.ANSWER)):
         return None
     blockers = [thread for thread in cycle.threads if idling.holds_up_its_loop(thread)]
-    if not blockers or any(thread.ends_soon for thread in blockers):
+    if not blockers:
         return None
     reason = graph.waits[blockers[0]].reason
-    return Cause(
+    return Label(
         "event-loop-blocked",
-        "confirmed" if cycle.is_certain else "likely",
-        blockers,
         lambda who, _: f"{who.is_} blocking the event loop, and waiting for what needs that loop",
         evidence=[f"its wait: {reason}", *_held_up(blockers[0])],
         help=[
@@ -74,25 +70,16 @@ def explain_loop_cycle(cycle: Cycle, graph: WaitGraph) -> Cause | None:
             if blockers[0].record.lock
             else _MOVE_IT
         ],
-        is_deadlock=cycle.is_closed,
     )
 
 
-def explain_dead_task(task: ThreadNode, graph: WaitGraph) -> Cause | None:
+def explain_dead_task(task: ThreadNode, graph: WaitGraph) -> Label | None:
     if (died := task.record.task) is None or not died.exception:
         return None
-    waiters = [
-        w for w in graph.waiters.get(task, ()) if isinstance(w, ThreadNode) and not w.ends_soon
-    ]
-    liveness = solve(graph, waiters)
-    states = {liveness.state(waiter) for waiter in waiters}
-    if not states - {State.ADVANCING}:
-        return None
+    waiters = [w for w in graph.waiters.get(task, ()) if isinstance(w, ThreadNode)]
     error = f"{died.exception}: {died.message}" if died.message else died.exception
-    return Cause(
+    return Label(
         "worker-lost",
-        "likely" if State.STUCK in states else "possible",
-        [task],
         lambda culprits, _: (
             f"{culprits} died of {died.exception}, and {wording.subject(waiters).waits} for it"
         ),
@@ -102,7 +89,7 @@ def explain_dead_task(task: ThreadNode, graph: WaitGraph) -> Cause | None:
     )
 
 
-def explain_orphan(task: ThreadNode, graph: WaitGraph) -> Cause | None:
+def orphaned(task: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
     """All that could end its wait has been read, and none of it refers to what it waits for."""
     handoff, thread = task.record.handoff, task.loop_thread
     if not (handoff and thread) or task.motion is not Motion.BLOCKED or task.wakes_in is not None:
@@ -113,17 +100,20 @@ def explain_orphan(task: ThreadNode, graph: WaitGraph) -> Cause | None:
         or not known.has_own_code(task.frames)
     ):
         return None
-    if idling.only_stays_alive(task) or solve(graph, [task]).state(task) is not State.STUCK:
+    is_open = any(map(releasers.may_act, releasers.unexcluded(task))) or idling.is_serving(task)
+    return None if is_open or idling.only_stays_alive(task) else DeadEnd(Basis.INFERRED)
+
+
+def explain_orphan(task: ThreadNode, graph: WaitGraph) -> Label | None:
+    if not (orphaned(task, graph) and (handoff := task.record.handoff)):
         return None
     what = (
         "a queue"
         if handoff.kind.startswith("queue")
         else f"{'an' if handoff.is_event else 'a'} {handoff.kind}"
     )
-    return Cause(
+    return Label(
         "worker-lost",
-        "likely",
-        [task],
         lambda culprits, _: f"{culprits.waits} on {what} that nothing is left to serve",
         evidence=["no task, thread or timer can reach it; one that has ended may have logged why"],
         help=[

@@ -14,7 +14,9 @@ RULES = Rules(
     ],
     needs_no_native_stack=[idling.has_tasks],
     joint_waits=[waits.loop_waits],
-    causes=[
+    dead_ends=[causes.orphaned],
+    claims=[causes.held_loop],
+    labels=[
         Rule(Depth.FAILURE, causes.explain_dead_task, ThreadNode),
         Rule(Depth.ORIGIN, causes.explain_blocked_loop, ThreadNode),
         Rule(Depth.ORIGIN, causes.explain_loop_cycle, Cycle),

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 
 from hangscope.analyzers import wording
-from hangscope.analyzers.cause import Cause
-from hangscope.analyzers.context import waiting_meeting
-from hangscope.analyzers.graph import WaitGraph
+from hangscope.analyzers.claims import waiting_meeting
+from hangscope.analyzers.graph import DeadEnd, WaitGraph
 from hangscope.analyzers.job import Job
-from hangscope.analyzers.rules import Inquiry
+from hangscope.analyzers.label import Label
+from hangscope.analyzers.liveness import Basis, State
+from hangscope.analyzers.obstacle import Obstacle, Weight
 from hangscope.analyzers.thread import ThreadNode
-from hangscope.analyzers.wording import Suspect
 from hangscope.model.capture import ABORTED, Crash
 from hangscope.plugins.any_log.logs import TIMEOUT
 from hangscope.plugins.collectives import errors
@@ -21,20 +22,11 @@ _OF_GPU = re.compile(r"uncorrectable (ECC|NVLink) error|fallen off the bus")
 _UNCLEAR = re.compile(r"CUDA error|CUBLAS|NCCL|Errno|OSError|Connection|Timeout|killed by signal")
 
 
-def explain_crash(suspect: Suspect, graph: WaitGraph) -> Cause | None:
+def explain_crash(thread: ThreadNode, graph: WaitGraph) -> Label | None:
     """A rank whose error came from a collective waits in the graph, and never gets here."""
-    if (
-        not isinstance(suspect, ThreadNode)
-        or not suspect.is_main
-        or (crash := suspect.process.crash) is None
-    ):
+    if not thread.is_main or (crash := thread.process.crash) is None:
         return None
-    job, status = suspect.job, suspect.process.exit_status
-    if suspect.failed_in_communication or (errors.may_be_sequel(crash) and _has_plain_crash(job)):
-        return None
-    may_have_waited = job.is_post_mortem and errors.may_have_waited(crash, status)
-    if may_have_waited and not (waiting_meeting(suspect, graph)[0] or _is_only_abort(suspect)):
-        return None
+    status, may_have_waited = thread.process.exit_status, _may_have_waited(thread)
     if crash.kind:
         how, evidence = f"raised {crash.kind}", [crash.text] * bool(crash.message)
         advice = "fix that error; the timeouts and broken connections of other ranks follow from it"
@@ -47,43 +39,78 @@ def explain_crash(suspect: Suspect, graph: WaitGraph) -> Cause | None:
         advice = "see the end of its log; `dmesg` shows an out-of-memory kill or a segfault"
     is_of_gpu = _OF_GPU.search(crash.message) is not None
     is_unclear = _UNCLEAR.search(crash.text)
-    is_sure = (crash.kind or status) and not may_have_waited
-    return Cause(
+    return Label(
         "rank-exited",
-        "confirmed" if is_sure else "possible",
-        [suspect],
         lambda culprits, _: f"{culprits} {how.replace('was ', culprits.verb('was ', 'were '))}",
         evidence=evidence,
         help=[advice],
-        status="failed",
         fault="gpu" if is_of_gpu else "code" if crash.kind and not is_unclear else None,
-        bad_hosts=[suspect.process.host] * is_of_gpu,
+        bad_hosts=[thread.process.host] * is_of_gpu,
     )
 
 
-def review_nameless(inquiry: Inquiry) -> list[Cause] | None:
-    """Ranks failed, and each of them may only have waited."""
-    job, _, causes, _ = inquiry
-    failed = [
-        main for main in job.main_threads if main.process.crash and not main.failed_in_communication
-    ]
-    if causes or not (failed and job.is_post_mortem):
-        return None
-    crash, who = failed[0].process.crash or Crash(), wording.subject(failed)
-    if job.has_logged("gave up") or TIMEOUT.search(crash.text):
-        return None  # that is a hang
-    how = f"raised {crash.kind}" if crash.kind else "aborted, as after a timeout of NCCL's"
-    return [
-        Cause(
-            "rank-exited",
-            "possible",
-            [],
-            lambda *_: f"{who} {how}, and the files do not say whose fault that was",
-            evidence=[crash.text] * bool(crash.message),
-            help=["pass the whole logs of all ranks; NCCL_DEBUG=WARN makes NCCL give its reasons"],
-            status="failed",
+def _may_have_waited(thread: ThreadNode) -> bool:
+    """A watchdog sees which rank failed first. Files do not show that."""
+    crash, status = thread.process.crash, thread.process.exit_status
+    return thread.is_recorded and crash is not None and errors.may_have_waited(crash, status)
+
+
+def gave_up(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
+    """An error that could as well be the end of a wait for another rank."""
+    return DeadEnd(Basis.GUESSED) if _may_have_waited(thread) else None
+
+
+def shared_failures(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
+    """Yield what stands behind the errors that do not show their ranks to be at fault."""
+    failed = {t: c for t in job.main_threads if (c := t.process.crash)}
+    failed = {
+        thread: crash for thread, crash in failed.items() if not thread.failed_in_communication
+    }
+    if not failed:
+        return
+    victims = [
+        thread
+        for thread, crash in failed.items()
+        if (errors.may_be_sequel(crash) and _has_plain_crash(job))
+        or (
+            _may_have_waited(thread)
+            and not (waiting_meeting(thread, graph)[0] or _is_only_abort(thread))
         )
     ]
+    if victims:
+        yield _nameless(victims, failed[victims[0]])
+    # Each host knows which of its own ranks ended first, but not which host's did.
+    first = [thread for thread in failed if _ended_unexplained(thread)]
+    if first and len({thread.process.host for thread in failed}) > 1:
+        label = Label(
+            "rank-exited",
+            f"one of {wording.ranks_of(first).phrase()} ended first",
+            evidence=["each was the first on its host, and none left an exception"],
+            help=[
+                "look for the earliest error in their logs, and for a kill in each host's `dmesg`"
+            ],
+        )
+        weight = Weight.SEEN if len(first) == len(failed) else Weight.ECHO
+        yield Obstacle(State.FAILED, Basis.GUESSED, label, holds_up=first, weight=weight)
+
+
+def _ended_unexplained(thread: ThreadNode) -> bool:
+    crash, status = thread.process.crash, thread.process.exit_status or 0
+    return not (thread.is_recorded or (crash and crash.kind)) and (status >= 0 or status == ABORTED)
+
+
+def _nameless(failed: list[ThreadNode], crash: Crash) -> Obstacle:
+    how = f"raised {crash.kind}" if crash.kind else "aborted, as after a timeout of NCCL's"
+    label = Label(
+        "rank-exited",
+        f"{wording.subject(failed)} {how}, and the files do not say whose fault that was",
+        evidence=[crash.text] * bool(crash.message),
+        help=["pass the whole logs of all ranks; NCCL_DEBUG=WARN makes NCCL give its reasons"],
+    )
+    # A timeout tells of a hang, and the message that it left says more of that.
+    is_timeout = failed[0].job.has_logged("gave up") or TIMEOUT.search(crash.text)
+    state, weight = (State.UNKNOWN, Weight.VAGUE) if is_timeout else (State.FAILED, Weight.SYMPTOM)
+    return Obstacle(state, Basis.GUESSED, label, holds_up=failed, weight=weight)
 
 
 def _has_plain_crash(job: Job) -> bool:

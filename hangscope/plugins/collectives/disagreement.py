@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from hangscope.analyzers import wording
 from hangscope.analyzers.call import ROOTED, Call
-from hangscope.analyzers.cause import Cause
 from hangscope.analyzers.graph import Meeting, WaitGraph
 from hangscope.analyzers.job import Job
+from hangscope.analyzers.label import Label
+from hangscope.analyzers.liveness import Basis
 from hangscope.analyzers.node import Node
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.frames import user_frames
-from hangscope.plugins.collectives.mismatch import Side, explain_mismatch, first_of
+from hangscope.plugins.collectives.mismatch import Divergence, Side, divergence, first_of, mismatch
 from hangscope.plugins.collectives.sequences import Sequences, inputs
 from hangscope.plugins.collectives.tally import unfinished
 
@@ -23,14 +24,17 @@ GroupKey = Hashable
 _MOST_TRIED = 3
 
 
-def covering(cause: Cause, meeting: Meeting, graph: WaitGraph) -> Cause:
-    """Where ranks are known to disagree, whatever their group waits for follows from that."""
-    meetings = _by_group(meeting.first.job, graph)[meeting.call.group.key]
+def waits_of_group(meeting: Meeting, graph: WaitGraph) -> list[Node]:
+    """Return the meetings of its group, and the ends for which they wait.
+
+    Where ranks are known to disagree, all that follows from it. A rank's own error does not.
+    """
+    meetings = by_group(meeting.first.job, graph)[meeting.call.group.key]
     ends = (t for other in meetings for t in graph.targets(other) if not graph.targets(t))
-    return replace(cause, covers=[*meetings, *(end for end in ends if not _has_crashed(end))])
+    return [*meetings, *dict.fromkeys(end for end in ends if not _has_crashed(end))]
 
 
-def _by_group(job: Job, graph: WaitGraph) -> dict[GroupKey, list[Meeting]]:
+def by_group(job: Job, graph: WaitGraph) -> dict[GroupKey, list[Meeting]]:
     def work_out() -> dict[GroupKey, list[Meeting]]:
         groups: dict[GroupKey, list[Meeting]] = defaultdict(list)
         for meeting in graph.meetings:
@@ -44,16 +48,14 @@ def _has_crashed(node: Node) -> bool:
     return isinstance(node, ThreadNode) and node.is_recorded and node.process.crash is not None
 
 
-def recorded_mismatches(job: Job, graph: WaitGraph) -> Iterator[Cause]:
-    """At most one for each group. It sees ranks that have gone on, or ended, too."""
-    for meetings in _by_group(job, graph).values():
-        stuck = [m for m in meetings if m.call.number and m.call.group.operations]
-        cause = _first_difference(stuck) if stuck else None
-        if cause := cause or next(filter(None, map(_unequal_transfer, meetings)), None):
-            yield covering(cause, meetings[0], graph)
+def on_record(meetings: Sequence[Meeting]) -> Divergence | None:
+    """Return where one group's records differ. They show ranks that have gone on, or ended, too."""
+    stuck = [m for m in meetings if m.call.number and m.call.group.operations]
+    found = _first_difference(stuck) if stuck else None
+    return found or next(filter(None, map(_unequal_transfer, meetings)), None)
 
 
-def _first_difference(meetings: Sequence[Meeting]) -> Cause | None:
+def _first_difference(meetings: Sequence[Meeting]) -> Divergence | None:
     record = Sequences(meetings[0].first.job, meetings[0].call.group)
     held = {thread.rank: (thread, call) for m in meetings for thread, call in m.calls.items()}
     numbers = sorted({meeting.call.number or 0 for meeting in meetings})[:_MOST_TRIED]
@@ -68,20 +70,18 @@ def _first_difference(meetings: Sequence[Meeting]) -> Cause | None:
     standing = {thread: thread.issued_from for thread, _ in held.values()}
     sides = [dict(_member(record, rank, number, held) for rank in ranks) for ranks in groups]
     odd = record.odd_one_of_two(groups, number)
-    cause = explain_mismatch(sides, "confirmed" if found else "likely", stray=odd)
+    split = mismatch(sides, Basis.READ if found else Basis.INFERRED, stray=odd)
+    label = split.label
     if number < (stuck_at := found or numbers[0]):
-        cause.evidence.append(f"they part at #{number}, which went unnoticed until #{stuck_at}")
-    if cause.code == "collective-mismatch" and len(groups) == 2:
-        _name_the_step(cause, record, groups, sides, number)
-    if (
-        parted
-        and len(places := {t.location for t in cause.culprits if isinstance(t, ThreadNode)}) == 1
-    ):
-        cause.location = places.pop()  # while the chain shows where all have got to since
+        label.evidence.append(f"they part at #{number}, which went unnoticed until #{stuck_at}")
+    if label.code == "collective-mismatch" and len(groups) == 2:
+        _name_the_step(split, record, groups, sides, number)
+    places = {t.location for t in split.suspects if isinstance(t, ThreadNode)}
+    if parted and len(places) == 1:
+        label.location = places.pop()  # while the chain shows where all have got to since
         for thread, frames in standing.items():
             thread.stand_at(frames)
-    cause.roots = meetings
-    return cause
+    return split
 
 
 def _member(
@@ -98,10 +98,10 @@ def _member(
 
 
 def _name_the_step(
-    cause: Cause, record: Sequences, groups: list[list[int]], sides: list[Side], number: int
+    split: Divergence, record: Sequences, groups: list[list[int]], sides: list[Side], number: int
 ) -> None:
     """Where the odd ranks' sequence is the others' with a step left out, or put in."""
-    blamed = [index for index, side in enumerate(sides) if first_of(side)[0] in cause.culprits]
+    blamed = [index for index, side in enumerate(sides) if first_of(side)[0] in split.suspects]
     if len(blamed) != 1:
         return
     odd, usual = groups[blamed[0]][0], groups[1 - blamed[0]][0]
@@ -112,20 +112,20 @@ def _name_the_step(
     who = wording.subject(list(sides[blamed[0]]))
     if record.makes(usual, ours):
         step = f"{usual_call.label} of {usual_call.inputs}" if theirs.sizes else usual_call.label
-        cause.evidence.insert(
+        split.label.evidence.insert(
             0, f"{who.has} skipped the others' {step}, and gone on to a later step"
         )
-        cause.help = [
+        split.label.help = [
             "no rank may skip a collective alone, as after an exception or a `continue`: "
             "agree on skipping with an all_reduce of a flag"
         ]
     elif record.makes(odd, theirs):
-        cause.evidence.insert(
+        split.label.evidence.insert(
             0, f"this {odd_call.label} is an extra one, which the others never make"
         )
 
 
-def _unequal_transfer(meeting: Meeting) -> Cause | None:
+def _unequal_transfer(meeting: Meeting) -> Divergence | None:
     """A send and its receive, of different sizes."""
     if not (meeting.call.is_point_to_point and len(meeting.calls) == 2):
         return None
@@ -140,14 +140,14 @@ def _unequal_transfer(meeting: Meeting) -> Cause | None:
         sides.append({thread: replace(call, label=f"{call.label} of {inputs(op)}")})
     if len(sizes) < 2:
         return None
-    cause = explain_mismatch(sides, "likely")
-    cause.help = [
+    split = mismatch(sides, Basis.INFERRED)
+    split.label.help = [
         "receive into a tensor of the size and dtype that is sent, or send the shape first"
     ]
-    return cause
+    return split
 
 
-def _unbalanced(record: Sequences, meeting: Meeting) -> Cause | None:
+def _unbalanced(record: Sequences, meeting: Meeting) -> Divergence | None:
     """Whatever the splits of an all_to_all, as much must be received as is sent."""
     made = record.at(meeting.call.number or 0).values()
     if len(made) < len(record.group.ranks) or not all(op.name == "all_to_all" for op in made):
@@ -156,11 +156,9 @@ def _unbalanced(record: Sequences, meeting: Meeting) -> Cause | None:
     expected = sum(op.results for op in made)
     if not expected or sent == expected:
         return None
-    return Cause(
+    label = Label(
         "collective-mismatch",
-        "likely",
-        [],
         lambda _, who: f"{who} send {sent} elements in all_to_all, and expect {expected}",
         help=["exchange the split sizes first, and make each rank's output from what it is told"],
-        roots=[meeting],
     )
+    return divergence(Basis.INFERRED, label, [])

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from hangscope.analyzers import wording
-from hangscope.analyzers.cause import Cause
 from hangscope.analyzers.graph import Meeting, MissingRank, WaitGraph
+from hangscope.analyzers.label import Label
 from hangscope.analyzers.thread import GONE, HALTED, ThreadNode
 from hangscope.analyzers.wording import Suspect
 from hangscope.plugins.collectives.rendezvous import never_came
 from hangscope.shell import advised
 
 
-def explain_stop(suspect: Suspect, graph: WaitGraph) -> Cause | None:
+def explain_stop(suspect: Suspect, graph: WaitGraph) -> Label | None:
     if not isinstance(suspect, ThreadNode) or suspect.process.state not in HALTED:
         return None
     process = suspect.process
@@ -23,16 +23,14 @@ def explain_stop(suspect: Suspect, graph: WaitGraph) -> Cause | None:
         "traced": ("held by a debugger", f"continue or detach the debugger, pid {process.tracer}"),
         "frozen": ("frozen by its cgroup", "thaw it: `docker unpause`, or `scontrol resume`"),
     }[process.state]
-    return Cause(
+    return Label(
         "process-stopped",
-        "confirmed",
-        [suspect],
         lambda culprits, _: f"{culprits.is_} {state}",
         help=[remedy],
     )
 
 
-def explain_exit(suspect: Suspect, graph: WaitGraph) -> Cause | None:
+def explain_exit(suspect: Suspect, graph: WaitGraph) -> Label | None:
     if not (waiters := graph.waiters.get(suspect)):
         return None
     has_left = (
@@ -40,9 +38,9 @@ def explain_exit(suspect: Suspect, graph: WaitGraph) -> Cause | None:
     )
     start = waiters[0]
     if has_left and isinstance(start, Meeting) and start.call.operation == "init_process_group":
-        cause = never_came(suspect, start, "confirmed")
-        cause.evidence.append("it has exited; see the end of its log")
-        return cause
+        label = never_came(start)
+        label.evidence.append("it has exited; see the end of its log")
+        return label
     if isinstance(suspect, MissingRank):
         if not suspect.has_exited:
             return None
@@ -56,10 +54,8 @@ def explain_exit(suspect: Suspect, graph: WaitGraph) -> Cause | None:
     why = "see the end of its log for why it left; `dmesg` shows an out-of-memory kill"
     if isinstance(suspect, ThreadNode) and _left_by_itself(suspect):
         why = "look for fewer batches on it, or an early `break`, `return` or `sys.exit()`"
-    return Cause(
+    return Label(
         "rank-exited",
-        "possible" if _has_just_left(suspect, graph) else "confirmed",
-        [suspect],
         lambda culprits, waiting: (
             f"{culprits.has} exited, and {waiting.waits} for " + culprits.verb("it", "them")
         ),
@@ -75,12 +71,3 @@ def _left_by_itself(thread: ThreadNode) -> bool:
         return process.exit_status == 0
     # The agent hands in this record at a normal exit, and a killed rank leaves none.
     return not process.threads and any(group.operations for group in process.groups)
-
-
-def _has_just_left(suspect: Suspect, graph: WaitGraph) -> bool:
-    """Whether it left so late in the capture that those who wait may not have noticed yet."""
-    if not isinstance(suspect, ThreadNode) or not suspect.samples:
-        return False
-    last_seen = suspect.samples[-1].at
-    waiter = next(graph.threads_behind(suspect), suspect)
-    return sum(sample.at > last_seen for sample in waiter.samples) < 3

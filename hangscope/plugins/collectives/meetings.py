@@ -10,12 +10,13 @@ from itertools import pairwise
 from hangscope.analyzers import idling
 from hangscope.analyzers.call import DEVICE, Call
 from hangscope.analyzers.calls import held_call
-from hangscope.analyzers.graph import Meeting, MissingRank, rank_node
+from hangscope.analyzers.graph import Meeting, MissingRank, Outside, rank_node
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.liveness import Basis
 from hangscope.analyzers.node import Node, Wait
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.model.ranks import RankSet
+from hangscope.plugins.collectives.lagging import is_overtaken
 from hangscope.plugins.collectives.tally import has_queued
 
 _NOBODY = RankSet()
@@ -30,7 +31,7 @@ def meeting_waits(job: Job) -> dict[Node, Wait]:
         for thread in job.python_threads(process)
         if (call := held_call(thread))
     }
-    if job.is_post_mortem:
+    if any(thread.is_recorded for thread in calls):
         calls = _completed(calls)
     for thread, call in calls.items():
         if call.frames:
@@ -56,6 +57,9 @@ def meeting_waits(job: Job) -> dict[Node, Wait]:
         is_certain &= all(call.is_group_known for call in meeting.calls.values())
         if meeting.call.group.has_unknown_members and not ranks:
             ranks, is_certain = _unaccounted(job, calls), False
+        if not ranks and meeting.first.is_recorded and is_overtaken(meeting):
+            waits[meeting] = Wait([Outside("its peers, which have finished it", "working")])
+            continue
         absent = [rank_node(job, rank) for rank in ranks]
         group = meeting.call.group
         if crowd := _crowd(job, job.world if group.has_unknown_members else group.ranks):

@@ -7,40 +7,42 @@ or as a tie within one small group. The ranks of the other groups show which way
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import permutations
 
 from hangscope.analyzers import alignment, control_flow, wording
 from hangscope.analyzers.call import Call
-from hangscope.analyzers.cause import Cause
 from hangscope.analyzers.graph import WaitGraph
-from hangscope.analyzers.rules import Inquiry
+from hangscope.analyzers.label import Label
+from hangscope.analyzers.liveness import Basis
 from hangscope.analyzers.thread import ThreadNode
-from hangscope.model.diagnosis import Confidence, Location
-from hangscope.plugins.collectives.mismatch import TIE, Side, take_alike, uneven_work
+from hangscope.model.diagnosis import Location
+from hangscope.plugins.collectives.mismatch import (
+    Divergence,
+    Side,
+    divergence,
+    take_alike,
+    uneven_work,
+)
 
 _MOST_PLACES = 8  # they are compared in pairs
 
 
-def explain_divergence(cycle: Side, graph: WaitGraph, confidence: Confidence) -> Cause | None:
-    return _uneven(_places(cycle), graph, confidence) or _lone_call(cycle, graph, confidence)
+def across_groups(cycle: Side, graph: WaitGraph, basis: Basis) -> Divergence | None:
+    """Return the divergence behind a cycle that runs through several groups, if one shows."""
+    return _uneven(_places(cycle), graph, basis) or _lone_call(cycle, graph, basis)
 
 
-def settle_ties(inquiry: Inquiry) -> list[Cause]:
-    return [_settle_tie(cause, inquiry.graph) for cause in inquiry.causes]
-
-
-def _settle_tie(cause: Cause, graph: WaitGraph) -> Cause:
+def settle_tie(found: Divergence, graph: WaitGraph) -> None:
     """One side's call is an extra one if ranks that are past the other side's have made no more."""
-    tied = [suspect for suspect in cause.culprits if isinstance(suspect, ThreadNode)]
-    if TIE not in cause.evidence or not tied:
-        return cause
+    tied = [suspect for suspect in found.suspects if isinstance(suspect, ThreadNode)]
+    if not (found.is_tie and tied):
+        return
     waiting = _waiting(tied[0], graph)
     if any(thread not in waiting for thread in tied):
-        return cause
-    if (found := only_condition({thread: waiting[thread] for thread in tied})) is None:
-        return cause
-    place = alignment.path(found[0])
+        return
+    if (guard := only_condition({thread: waiting[thread] for thread in tied})) is None:
+        return
+    place = alignment.path(guard[0])
     other = next(thread for thread in tied if alignment.path(thread) != place)
     call, usual = waiting[other], alignment.path(other)
     witnesses = [
@@ -49,14 +51,11 @@ def _settle_tie(cause: Cause, graph: WaitGraph) -> Cause:
         if alignment.path(thread) == usual and own.number and thread.rank not in call.group.ranks
         if (issued := _issued_on_its_own(other, thread, own)) is not None and issued < own.number
     ]
-    if {_issued_on_its_own(thread, other, call) for thread in witnesses} != {call.number or 0}:
-        return cause
-    evidence = f"{wording.subject(witnesses)} went on without it too, in other groups"
-    return replace(
-        cause,
-        culprits=[thread for thread in tied if alignment.path(thread) == place],
-        evidence=[evidence if line == TIE else line for line in cause.evidence],
-    )
+    if {_issued_on_its_own(thread, other, call) for thread in witnesses} == {call.number or 0}:
+        found.settle(
+            [thread for thread in tied if alignment.path(thread) == place],
+            f"{wording.subject(witnesses)} went on without it too, in other groups",
+        )
 
 
 def only_condition(cycle: Side) -> tuple[ThreadNode, Location] | None:
@@ -85,7 +84,7 @@ def _waiting(thread: ThreadNode, graph: WaitGraph) -> Side:
     )
 
 
-def _uneven(places: Sequence[ThreadNode], graph: WaitGraph, confidence: Confidence) -> Cause | None:
+def _uneven(places: Sequence[ThreadNode], graph: WaitGraph, basis: Basis) -> Divergence | None:
     left = {
         pair: loop for pair in permutations(places, 2) if (loop := control_flow.loop_left(*pair))
     }
@@ -102,10 +101,10 @@ def _uneven(places: Sequence[ThreadNode], graph: WaitGraph, confidence: Confiden
     if not (looping and done):
         return None
     culprits = looping + done if len(looping) == len(done) else min(looping, done, key=len)
-    return uneven_work(culprits, looping, done, loop, confidence)
+    return divergence(basis, uneven_work(looping, done, loop), culprits)
 
 
-def _lone_call(cycle: Side, graph: WaitGraph, confidence: Confidence) -> Cause | None:
+def _lone_call(cycle: Side, graph: WaitGraph, basis: Basis) -> Divergence | None:
     """Did some make a call of their own, or the others skip it? Ranks that stand exactly where
     those others do show which is usual, by how many calls they have made on their own such group.
     """
@@ -135,7 +134,7 @@ def _lone_call(cycle: Side, graph: WaitGraph, confidence: Confidence) -> Cause |
         summary = f"{peers} went on without {call.label}, in which {wording.subject(callers).waits}"
     culprits = callers if is_extra else without
     advice = take_alike(condition, call)
-    return Cause("collective-mismatch", confidence, culprits, lambda *_: summary, help=[advice])
+    return divergence(basis, Label("collective-mismatch", summary, [advice]), culprits)
 
 
 def _position(thread: ThreadNode, call: Call) -> object:

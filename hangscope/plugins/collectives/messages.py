@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 
-from hangscope.analyzers.cause import Cause
 from hangscope.analyzers.graph import WaitGraph
 from hangscope.analyzers.job import Job
-from hangscope.analyzers.log_rules import LogRule, Weight
+from hangscope.analyzers.liveness import Basis, State
+from hangscope.analyzers.log_rules import LogRule
+from hangscope.analyzers.obstacle import Obstacle, Weight
 
 _SIZES_DIFFER = LogRule(
     "sizes differ",
-    Weight.OVER_SUSPECTS,
+    Weight.TOLD,
     "collective-mismatch",
-    "failed",
-    "likely",
+    State.FAILED,
+    Basis.INFERRED,
     "a rank was sent more than it expected: the ranks pass tensors of different sizes",
     "pass tensors of one size and dtype on every rank; TORCH_DISTRIBUTED_DEBUG=DETAIL names them",
 )
 _TIMED_OUT = LogRule(
     "timeout",
-    Weight.TIMEOUT,
+    Weight.SYMPTOM,
     "rank-absent",
-    "hang",
-    "possible",
+    State.STUCK,
+    Basis.GUESSED,
     "a collective timed out, and the log does not say which rank it waited for",
     "pass the logs of all ranks, each with its rank in its name or before its lines",
 )
@@ -33,46 +33,46 @@ LOG_RULES = [
     _TIMED_OUT._replace(kind="gave up"),
     LogRule(
         "garbled",
-        Weight.OVER_SUSPECTS,
+        Weight.TOLD,
         "collective-mismatch",
-        "failed",
-        "likely",
+        State.FAILED,
+        Basis.INFERRED,
         "a collective of objects received nonsense, as when other ranks are in another collective",
         "make the same collectives on every rank; TORCH_DISTRIBUTED_DEBUG=DETAIL names the odd one",
     ),
     LogRule(
         "disagreed",
-        Weight.OVER_NAMELESS,
+        Weight.HINTED,
         "collective-mismatch",
-        "failed",
-        "likely",
+        State.FAILED,
+        Basis.INFERRED,
         "the ranks compared their models or tensors, and found that they differ",
         "build the same model, and run the same modules on tensors of one shape, on every rank",
     ),
     LogRule(
         "aborted",
-        Weight.OVER_NAMELESS,
+        Weight.HINTED,
         "rank-exited",
-        "failed",
-        "likely",
+        State.FAILED,
+        Basis.INFERRED,
         "a rank died of a {exception}, and the log does not say which",
         "fix that error; the timeouts of other ranks follow from it",
     ),
     LogRule(
         "not met",
-        Weight.TIMEOUT,
+        Weight.SYMPTOM,
         "rendezvous-incomplete",
-        "hang",
-        "likely",
+        State.STUCK,
+        Basis.INFERRED,
         "the ranks did not all meet, and those that came gave up",
         "start as many ranks as the world size says, all with one MASTER_ADDR and MASTER_PORT",
     ),
     LogRule(
         "watchdog stuck",
-        Weight.TIMEOUT,
+        Weight.SYMPTOM,
         "collective-stalled",
-        "hang",
-        "possible",
+        State.STUCK,
+        Basis.GUESSED,
         "NCCL's watchdog was stuck, as it is behind a CUDA call or a held GIL",
         "look for a CUDA call that does not return, and for native code that blocks with the GIL",
     ),
@@ -80,8 +80,8 @@ LOG_RULES = [
         "peer lost",
         Weight.ECHO,
         "rank-exited",
-        "failed",
-        "possible",
+        State.FAILED,
+        Basis.GUESSED,
         "a rank lost a peer, and the log does not say which",
         "look for the rank that ended first, in the logs of all hosts",
     ),
@@ -89,15 +89,15 @@ LOG_RULES = [
         "peer failed",
         Weight.ECHO,
         "rank-exited",
-        "failed",
-        "likely",
+        State.FAILED,
+        Basis.INFERRED,
         "a checkpoint failed on other ranks, which the error lists",
         "see the logs of those ranks",
     ),
 ]
 
 
-def explain_sizes(job: Job, graph: WaitGraph) -> Iterator[Cause]:
+def unequal_sizes(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
     """The rank that aborts is the receiver, which need not be the odd one."""
     for event in job.events(_SIZES_DIFFER.kind)[:1]:
-        yield replace(_SIZES_DIFFER.cause(event, job), covers=graph.nodes)
+        yield _SIZES_DIFFER.obstacle(event, job, holds_up=graph.nodes.copy())

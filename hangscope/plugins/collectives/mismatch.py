@@ -3,24 +3,43 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from hangscope.analyzers import alignment, control_flow, wording
-from hangscope.analyzers.call import ROOTED, Call
-from hangscope.analyzers.cause import Cause
+from hangscope.analyzers.call import ROOTED, Call, Source
+from hangscope.analyzers.label import Label
+from hangscope.analyzers.liveness import Basis, State
+from hangscope.analyzers.obstacle import Obstacle, Weight
 from hangscope.analyzers.thread import ThreadNode
-from hangscope.model.diagnosis import Confidence, Location
+from hangscope.model.diagnosis import Location
 
 Side = dict[ThreadNode, Call]
-TIE = "no side is the larger, so either may be the wrong one"
+_TIE = "no side is the larger, so either may be the wrong one"
+
+
+@dataclass(eq=False)
+class Divergence(Obstacle):
+    """Ranks of one group that have gone different ways. Its suspects are those that strayed."""
+
+    sides: Sequence[Side] = ()
+    is_tie: bool = False
+
+    def settle(self, strayed: Sequence[ThreadNode], reason: str) -> None:
+        """Break its tie."""
+        self.suspects, self.is_tie = strayed, False
+        self.label.evidence = [reason if line is _TIE else line for line in self.label.evidence]
+
+
+def divergence(basis: Basis, label: Label, suspects: Sequence[ThreadNode]) -> Divergence:
+    weight = Weight.SUSPECTED if basis is Basis.GUESSED else Weight.SEEN
+    return Divergence(State.STUCK, basis, label, suspects, weight=weight)
 
 
 def first_of(side: Side) -> tuple[ThreadNode, Call]:
     return next(iter(side.items()))
 
 
-def explain_mismatch(
-    sides: Sequence[Side], confidence: Confidence, stray: int | None = None
-) -> Cause:
+def mismatch(sides: Sequence[Side], basis: Basis, stray: int | None = None) -> Divergence:
     """The sides other than the largest are to blame; on a tie, the `stray` one of two, or all."""
     sides = _with_those_let_go(sides)
     weights = _weights(sides)
@@ -36,22 +55,18 @@ def explain_mismatch(
         if len(sides) == 2 and (
             loop := control_flow.loop_left(first_of(inside)[0], first_of(outside)[0])
         ):
-            return uneven_work(culprits, list(inside), list(outside), loop, confidence)
+            found = divergence(basis, uneven_work(list(inside), list(outside), loop), culprits)
+            return replace(found, sides=sides)
 
     odd_ranks, usual_ranks = wording.subject(list(odd)), wording.subject(list(usual))
     odd_name, usual_name = _contrast(odd_thread, odd_call, usual_thread, usual_call)
     summary = f"{odd_ranks.is_} in {odd_name}, {usual_ranks} in {usual_name}"
-    evidence = [TIE] if is_tie else []
+    evidence = [_TIE] if is_tie else []
     if weights[by_weight[-1]] > len(usual):
         evidence.append(f"the other ranks have been through {usual_call.label} already")
-    return Cause(
-        "collective-mismatch",
-        confidence,
-        culprits,
-        lambda *_: summary,
-        evidence=evidence,
-        help=[_advice(odd_thread, odd_call, usual_thread, usual_call)],
-    )
+    advice = _advice(odd_thread, odd_call, usual_thread, usual_call)
+    found = divergence(basis, Label("collective-mismatch", summary, [advice], evidence), culprits)
+    return replace(found, sides=sides, is_tie=is_tie)
 
 
 def _with_those_let_go(sides: Sequence[Side]) -> Sequence[Side]:
@@ -114,12 +129,12 @@ def _advice(odd: ThreadNode, odd_call: Call, usual: ThreadNode, usual_call: Call
         return f"pass the same `{root}` on every rank; it is a global rank, not a local one"
     for thread, call, other in ((odd, odd_call, usual), (usual, usual_call, odd)):
         if condition := control_flow.own_condition(thread, other):
-            if call.label.startswith("DDP b"):
+            if call.source is Source.FORWARD:
                 return (
                     "to run the model on one rank alone, call `model.module`, not the DDP wrapper"
                 )
             return take_alike(condition, call)
-    if "DDP all_reduce" in (odd_call.label, usual_call.label):
+    if Source.BACKWARD in (odd_call.source, usual_call.source):
         return "every rank must run backward at every step, through the same parameters"
     return "every rank of a group must make the same collectives, in the same order"
 
@@ -129,23 +144,19 @@ def take_alike(condition: Location, call: Call) -> str:
 
 
 def uneven_work(
-    culprits: Sequence[ThreadNode],
     inside: Sequence[ThreadNode],
     outside: Sequence[ThreadNode],
     loop: Location,
-    confidence: Confidence,
-) -> Cause:
+) -> Label:
     done, looping = wording.subject(outside), wording.subject(inside)
     evidence = [
         f"{wording.subject([thread])} is at {counters}"
         for thread in inside[:1]
         if (counters := control_flow.progress(thread))
     ]
-    return Cause(
+    return Label(
         "uneven-work",
-        confidence,
-        culprits,
-        lambda *_: f"{done.has} left the loop at {loop}, and {looping.is_} still in it",
+        f"{done.has} left the loop at {loop}, and {looping.is_} still in it",
         evidence=evidence,
         help=[
             "give every rank the same number of steps (DistributedSampler pads its shards), "

@@ -1,107 +1,101 @@
-"""Ranks that the files of a dead job show to be missing from an operation.
+"""Ranks that an operation lacks, and of which too little is known to say what they do.
 
-Files say less than a live process does. A rank of which they say nothing may be the cause, or one
-more victim that was ended before it could speak; so such ranks are weighed together.
+Such a rank may be the cause, or one more victim that could not be seen or was ended before it could
+speak. So they are weighed together.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 
-from hangscope.analyzers import wording
+from hangscope.analyzers import claims, wording
 from hangscope.analyzers.call import DEVICE
-from hangscope.analyzers.cause import LET_IT_FINISH, Cause
-from hangscope.analyzers.context import waiting_meeting
+from hangscope.analyzers.claims import waiting_meeting
 from hangscope.analyzers.graph import Meeting, MissingRank, WaitGraph
 from hangscope.analyzers.job import Job
+from hangscope.analyzers.label import Label
+from hangscope.analyzers.liveness import Basis, State
 from hangscope.analyzers.log_rules import quote
-from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.node import Node
-from hangscope.analyzers.rules import Inquiry
+from hangscope.analyzers.obstacle import Obstacle, Weight
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.analyzers.wording import Suspect
-from hangscope.model.diagnosis import Confidence
+from hangscope.plugins.collectives.rendezvous import never_started
+from hangscope.plugins.collectives.unseen_hosts import lost_hosts
 
 _FEW = 4  # silent ranks are named only if they are at most one in this many
 
 
-def review_files(inquiry: Inquiry) -> list[Cause] | None:
-    job, graph, causes, unexplained = inquiry
-    if not job.is_post_mortem:
-        return None
-    named = [cause for cause in causes if cause.culprits]
-    ends = [end for end in unexplained if isinstance(end, Suspect)]
-    named += _explain_missing(ends, job, graph, has_cause=bool(named))
-    return named or causes
+def unaccounted(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
+    """Yield what stands behind such ranks, unless some rank is seen to hold the others up."""
+    if not graph.meetings:
+        return
+    ends = (end for end in graph.ends() if isinstance(end, Suspect) and not _has_ended(end))
+    awaited = {end: meeting for end in ends if (meeting := waiting_meeting(end, graph)[0])}
+    if not awaited:
+        yield from _unplaced(job, graph)
+    elif not _is_any_shown(awaited, graph) and (found := _behind(awaited, job, graph)):
+        yield found if found.state is State.UNKNOWN else replace(found, holds_up=list(awaited))
 
 
-def _explain_missing(
-    ends: Sequence[Suspect], job: Job, graph: WaitGraph, *, has_cause: bool
-) -> list[Cause]:
-    """`ends` wait for nothing, and no other rule explains them."""
-    awaited = {
-        suspect: meeting for suspect in ends if (meeting := waiting_meeting(suspect, graph)[0])
-    }
-    shown = {p: sign for p, meeting in awaited.items() if (sign := _sign(p, meeting))}
+def _has_ended(end: Suspect) -> bool:
+    if isinstance(end, MissingRank):
+        return end.has_exited
+    return not end.is_alive or bool(end.is_main and end.process.crash)
+
+
+def _is_any_shown(awaited: Collection[Suspect], graph: WaitGraph) -> bool:
+    shown = [end for end in awaited if isinstance(end, ThreadNode) and claims.is_legible(end)]
+    # On a GPU, victims stand at lines of their own too, so stacks in files count only if few.
+    is_bare = all(t.is_recorded and t.has_stack and not t.process.groups for t in shown)
+    is_bare &= not any(event.kind == "absent" for t in shown for event in t.process.log)
     waiting = sum(isinstance(node, ThreadNode) for node in graph.waits)
-    if len(shown) > waiting and all(sign == "stack" for sign in shown.values()):
-        shown = {}  # on a GPU, victims stand at lines of their own too
-    if shown:
-        return [
-            _absent(suspect, awaited[suspect], sign, len(shown), waiting)
-            for suspect, sign in shown.items()
-            if isinstance(suspect, ThreadNode)
-        ]
-    if has_cause or not awaited:
-        return []
-    suspects = _suspects(list(awaited), job, graph)
-    if suspects:
-        return [_silent(suspects, awaited[suspects[0]], job)]
-    return [undecided(list(dict.fromkeys(awaited.values())), list(awaited), job)]
+    return bool(shown) and not (is_bare and len(shown) > waiting)
 
 
-def _sign(suspect: Suspect, meeting: Meeting) -> str | None:
-    """What shows that it is not in the operation, if anything does."""
-    if isinstance(suspect, MissingRank):
-        return None
-    if any(event.kind == "absent" for event in suspect.process.log):
-        return "named"
-    own = None if suspect.rank is None else suspect.job.group_of(suspect.rank, meeting.call.group)
-    if "dump" in suspect.process.origins or (own and own.count is not None):
-        return "count"
-    return "stack" if suspect.has_stack else None
+def _behind(awaited: dict[Suspect, Meeting], job: Job, graph: WaitGraph) -> Obstacle | None:
+    silent, meeting = list(awaited), next(iter(awaited.values()))
+    if meeting.first.is_recorded:
+        if suspects := _suspects(silent, job, graph):
+            return _silent(suspects, awaited[suspects[0]], job)
+        return _undecided(list(dict.fromkeys(awaited.values())), silent, job)
+    if host := lost_hosts(job, graph):
+        return host
+    missing = [rank for rank in silent if isinstance(rank, MissingRank)]
+    if missing and meeting.call.operation == "init_process_group":
+        return never_started(missing, meeting)
+    # Among several that were not seen most are victims, so only a lone one is a suspect.
+    lone = [rank for rank in silent if len(graph.targets(awaited[rank])) == 1]
+    return _unseen(lone) if lone else None
 
 
-def _absent(thread: ThreadNode, meeting: Meeting, sign: str, absent: int, waiting: int) -> Cause:
-    label, evidence, is_minority = meeting.call.label, [], absent <= waiting
-    if thread.motion is Motion.ADVANCING:
-        return Cause(
-            "slow-rank",
-            "possible",
-            [thread],
-            lambda culprits, waiting: f"{waiting.waits} for {culprits}, which moved between dumps",
-            help=[LET_IT_FINISH],
-            status="slow",
-        )
-    if sign == "count":
-        evidence.append("nothing is pending there, so no other rank's collective holds it up")
-    if not is_minority:
-        evidence.append(f"those that wait are the fewer: {label} may be theirs alone")
-    is_sure = is_minority and (sign != "stack" or thread.job.has_timed_out)
-    if sign == "count" and absent > 1 and meeting.call.group.backend == "gloo":
-        evidence.append("gloo records no send or recv, so one of these may wait for another")
-        is_sure = False
-    advice = "see the end of its own log for what it was doing"
-    if thread.frames:
-        advice = f"find out why this line does not return; its rank must go on to {label}"
-    return Cause(
-        "rendezvous-incomplete" if meeting.call.is_rendezvous else "rank-absent",
-        "likely" if is_sure else "possible",
-        [thread],
-        lambda culprits, others: f"{culprits} did not reach {label}, and {others} waited",
-        evidence=evidence,
+def _unseen(suspects: Sequence[Suspect]) -> Obstacle:
+    advice, first = "close the gap below, and attach again", suspects[0]
+    if isinstance(first, ThreadNode) and not (
+        first.is_recorded or first.frames or first.process.gaps
+    ):
+        advice = "attach again: it ran no Python code, as when a process starts or ends"
+    label = Label(
+        "rank-absent",
+        lambda culprits, waiting: f"{waiting.waits} for {culprits}, which could not be seen",
+        evidence=["it may be stuck, slow, or in the same operation"],
         help=[advice],
     )
+    return Obstacle(State.UNKNOWN, Basis.GUESSED, label, suspects, weight=Weight.SUSPECTED)
+
+
+def _unplaced(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
+    """Files tell of a wait, and not even of who else takes part in the operation."""
+    for meeting in graph.meetings:
+        if not meeting.first.is_recorded or graph.targets(meeting):
+            continue
+        is_unknown = (
+            meeting.call.group.has_unknown_members and meeting.own_state(None) is State.STUCK
+        )
+        is_cut_short = job.has_complained and not (meeting.is_whole and job.has_timed_out)
+        if (is_unknown or is_cut_short) and not meeting.call.may_run_at_exit:
+            yield replace(_undecided([meeting], [], job), holds_up=[meeting])
 
 
 def _suspects(silent: Sequence[Suspect], job: Job, graph: WaitGraph) -> list[Suspect]:
@@ -136,32 +130,27 @@ def _was_closed(suspect: Suspect) -> bool:
     return isinstance(suspect, ThreadNode) and any(e.kind == "closing" for e in suspect.process.log)
 
 
-def _silent(suspects: Sequence[Suspect], meeting: Meeting, job: Job) -> Cause:
+def _silent(suspects: Sequence[Suspect], meeting: Meeting, job: Job) -> Obstacle:
+    is_one = len(suspects) == 1
     if _has_only_lost_peers(job):
-        return Cause(
+        state = State.FAILED
+        label = Label(
             "rank-exited",
-            "likely" if len(suspects) == 1 else "possible",
-            suspects,
-            lambda culprits, waiting: (
-                f"{culprits} left without an error, and {waiting} lost contact"
-            ),
+            lambda who, waiting: f"{who} left without an error, and {waiting} lost contact",
             evidence=["the others lost a connection, and none of them timed out"],
             help=["a rank may only return or exit once all ranks have made their last collective"],
-            status="failed",
         )
-    silence = "left no dump" if job.has_dumps else "never reported"
-    label = meeting.call.label + (f" #{meeting.call.number}" if meeting.call.number else "")
-    confidence: Confidence = (
-        "likely" if len(suspects) == 1 and len(meeting.calls) > 1 else "possible"
-    )
-    return Cause(
-        "rendezvous-incomplete" if meeting.call.is_rendezvous else "rank-absent",
-        confidence,
-        suspects,
-        lambda culprits, waiting: f"{waiting} waited in {label} for {culprits}, which {silence}",
-        evidence=list(_about_silence(suspects)),
-        help=[],
-    )
+    else:
+        state, is_one = State.STUCK, is_one and len(meeting.calls) > 1
+        silence = "left no dump" if job.has_dumps else "never reported"
+        call = meeting.call.label + (f" #{meeting.call.number}" if meeting.call.number else "")
+        label = Label(
+            "rendezvous-incomplete" if meeting.call.is_rendezvous else "rank-absent",
+            lambda who, waiting: f"{waiting} waited in {call} for {who}, which {silence}",
+            evidence=list(_about_silence(suspects)),
+        )
+    basis = Basis.INFERRED if is_one else Basis.GUESSED
+    return Obstacle(state, basis, label, suspects, weight=Weight.SUSPECTED)
 
 
 def _about_silence(suspects: Sequence[Suspect]) -> Iterator[str]:
@@ -178,9 +167,9 @@ def _about_silence(suspects: Sequence[Suspect]) -> Iterator[str]:
     yield from (f"its last complaint, {quote(event)}" for event in errors[-1:])
 
 
-def undecided(meetings: Sequence[Meeting], candidates: Sequence[Suspect], job: Job) -> Cause:
+def _undecided(meetings: Sequence[Meeting], candidates: Sequence[Suspect], job: Job) -> Obstacle:
     """A wait is proven, and nothing shows whose fault it was."""
-    label = meetings[0].call.label
+    call = meetings[0].call.label
     whom, them = ", and the files do not say for whom", wording.subject(candidates)
     evidence = [f"it can be any of {them}"] if candidates else []
     if len(candidates) == 1 and not them.is_plural:
@@ -189,22 +178,16 @@ def undecided(meetings: Sequence[Meeting], candidates: Sequence[Suspect], job: J
     if job.has_logged("folded"):
         evidence.append("Ray has folded like lines into one; set RAY_DEDUP_LOGS=0")
     if _has_only_lost_peers(job):
-        return Cause(
+        label = Label(
             "rank-exited",
-            "possible",
-            [],
-            lambda _, waiting: f"{waiting} lost a peer in {label}, and the files do not say which",
+            lambda _, waiting: f"{waiting} lost a peer in {call}, and the files do not say which",
             evidence=evidence,
             help=["look for the rank that ended first, in the logs of all hosts"],
-            status="failed",
-            roots=meetings,
         )
-    return Cause(
+        return Obstacle(State.FAILED, Basis.GUESSED, label, weight=Weight.WAITED)
+    label = Label(
         "rendezvous-incomplete" if meetings[0].call.is_rendezvous else "rank-absent",
-        "possible",
-        [],
-        lambda _, waiting: f"{waiting} waited in {label}{whom}",
+        lambda _, waiting: f"{waiting} waited in {call}{whom}",
         evidence=evidence,
-        help=[],
-        roots=meetings,
     )
+    return Obstacle(State.STUCK, Basis.GUESSED, label, weight=Weight.WAITED)

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 
 from hangscope.analyzers import wording
-from hangscope.analyzers.cause import Cause
-from hangscope.analyzers.graph import Meeting, MissingRank, WaitGraph
-from hangscope.analyzers.job import Job
+from hangscope.analyzers.graph import Meeting
+from hangscope.analyzers.label import Label
+from hangscope.analyzers.liveness import Basis, State
+from hangscope.analyzers.obstacle import Obstacle, Weight
 from hangscope.analyzers.wording import Suspect
 from hangscope.model.capture import Process
-from hangscope.model.diagnosis import Confidence, Status
-from hangscope.plugins.collectives.disagreement import covering
 
 _SETTINGS: dict[str, Callable[[Process], object]] = {
     "world size": lambda process: process.world_size,
@@ -20,13 +19,7 @@ _SETTINGS: dict[str, Callable[[Process], object]] = {
 }
 
 
-def explain_differing_settings(job: Job, graph: WaitGraph) -> Iterator[Cause]:
-    for meeting in graph.meetings:
-        if cause := _differing_settings(meeting):
-            yield covering(cause, meeting, graph)
-
-
-def _differing_settings(meeting: Meeting) -> Cause | None:
+def differing_settings(meeting: Meeting) -> Obstacle | None:
     """Ranks that were told different things, whether or not all have come."""
     if meeting.call.operation != "init_process_group":
         return None
@@ -53,56 +46,45 @@ def _differing_settings(meeting: Meeting) -> Cause | None:
         )
         if is_alias and any(thread.motion.is_work for thread in job.main_threads):
             continue
-        return Cause(
-            "rendezvous-incomplete",
-            "possible" if is_alias else "likely",
-            culprits,
-            lambda *_, summary=summary: summary,
-            help=[f"give every rank the same {meeting.call.settings}"],
-            roots=[meeting],
-            fault="environment",
-        )
+        advice = f"give every rank the same {meeting.call.settings}"
+        label = Label("rendezvous-incomplete", summary, [advice], fault="environment")
+        basis = Basis.GUESSED if is_alias else Basis.INFERRED
+        return Obstacle(State.STUCK, basis, label, culprits, weight=Weight.SETUP)
     return None
 
 
-def never_came(suspect: Suspect, meeting: Meeting, confidence: Confidence) -> Cause:
-    label, evidence = meeting.call.label, []
-    status: Status = "hang"
-    advice = f"every rank must call {label}; see what keeps this one from it"
-    if isinstance(suspect, MissingRank) and not suspect.has_exited:
-        point = meeting.first.process.meeting_point or ""
-        is_local = point.startswith("localhost:")
-        evidence = [f"the others meet at {point}"] * bool(point)
-        evidence += ["ranks on other hosts could not be seen, and may still be starting"] * (
-            not is_local
-        )
-        confidence, status = ("likely", "hang") if is_local else ("possible", "inconclusive")
-        size = meeting.call.size_setting
-        advice = f"start the missing ranks, or lower {size} to the number that you start"
-    return Cause(
+def never_came(meeting: Meeting) -> Label:
+    call = meeting.call.label
+    return Label(
         "rendezvous-incomplete",
-        confidence,
-        [suspect],
-        lambda culprits, waiting: f"{waiting.waits} in {label} for {culprits}, which did not come",
-        evidence=evidence,
-        help=[advice],
-        status=status,
+        lambda culprits, waiting: f"{waiting.waits} in {call} for {culprits}, which did not come",
+        help=[f"every rank must call {call}; see what keeps this one from it"],
     )
 
 
-def unformed(meeting: Meeting) -> Cause:
+def never_started(missing: Sequence[Suspect], meeting: Meeting) -> Obstacle:
+    """Where the ranks meet on this host alone, those that are not here are nowhere."""
+    label, point = never_came(meeting), meeting.first.process.meeting_point or ""
+    label.evidence = [f"the others meet at {point}"] * bool(point)
+    size = meeting.call.size_setting
+    label.help = [f"start the missing ranks, or lower {size} to the number that you start"]
+    state, basis = State.STUCK, Basis.INFERRED
+    if not point.startswith("localhost:"):
+        label.evidence.append("ranks on other hosts could not be seen, and may still be starting")
+        state, basis = State.UNKNOWN, Basis.GUESSED
+    return Obstacle(state, basis, label, missing, holds_up=missing, weight=Weight.SUSPECTED)
+
+
+def unformed(meeting: Meeting) -> Label:
     """All ranks are there, so they cannot reach each other, or mean different groups."""
     advice, evidence = meeting.call.reaching, []
     if meeting.call.operation == "new_group":
         advice = "make the same groups in the same order on every rank: the count is in their names"
         if len({len(thread.process.groups) for thread in meeting.calls}) > 1:
             evidence.append("they have made different numbers of groups before this one")
-    return Cause(
+    return Label(
         "rendezvous-incomplete",
-        "possible",
-        [],
         lambda _, waiting: f"{waiting} are all in {meeting.call.label}, and do not meet",
         evidence=evidence,
         help=[advice],
-        roots=[meeting],
     )

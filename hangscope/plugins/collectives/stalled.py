@@ -3,128 +3,88 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from hangscope import hostnames
-from hangscope.analyzers import alignment, control_flow, hosts, wording
+from hangscope.analyzers import hosts, wording
 from hangscope.analyzers.call import DEVICE, ROOTED
-from hangscope.analyzers.cause import LET_IT_FINISH, Cause
 from hangscope.analyzers.graph import Meeting, WaitGraph
+from hangscope.analyzers.job import Job
+from hangscope.analyzers.label import Label
+from hangscope.analyzers.liveness import Basis, State
+from hangscope.analyzers.obstacle import Obstacle
 from hangscope.analyzers.thread import ThreadNode
-from hangscope.model.diagnosis import Confidence
-from hangscope.plugins.collectives.mismatch import explain_mismatch
+from hangscope.plugins.collectives.divergence import conflict
 from hangscope.plugins.collectives.rendezvous import unformed
 
 _MOST_ADDRESSES = 3
-_LONG_KERNEL = 60.0  # seconds
 
 
-def explain_live_meeting(meeting: Meeting, graph: WaitGraph) -> Cause | None:
-    is_foreign = meeting.call.has_own_rules or meeting.first.job.is_post_mortem
-    return None if is_foreign else explain_full_meeting(meeting, graph)
-
-
-def explain_full_meeting(meeting: Meeting, graph: WaitGraph) -> Cause | None:
-    threads, call = list(meeting.calls), meeting.call
-    if meeting.is_transferring:
-        return None
-    if any(thread.process.unanswered for thread in threads):
-        return stalled([meeting], "likely")
-    if any(call.operation == DEVICE for call in meeting.calls.values()):
-        if len(threads) == len(call.group.ranks):
-            return stalled([meeting], "possible")
-        return _counts_differ(threads, graph) if _awaited(threads, graph) else None
+def explain_full_meeting(meeting: Meeting, graph: WaitGraph) -> Label:
+    call = meeting.call
     if call.is_rendezvous:
         return unformed(meeting)
-    if call.group.is_queued and call.group.is_recorded:
-        return _unfinished_on_gpu(meeting, graph)
-    sites = alignment.by_path([thread for thread in threads if thread.frames] or threads)
-    if not call.is_point_to_point and not all(
-        control_flow.belong_together(sites[0][0], other[0]) for other in sites[1:]
-    ):
-        return explain_mismatch([{a: meeting.calls[a] for a in site} for site in sites], "likely")
-    return stalled([meeting], "possible")
+    if not meeting.is_whole:
+        return _counts_differ(list(meeting.calls))
+    label = _stalled([meeting], "it does not complete")
+    label.help = ["check that all ranks pass tensors of the same shape and dtype"]
+    names = {thread.process.host for thread in meeting.calls} - {""}
+    if any(own.operation == DEVICE for own in meeting.calls.values()):
+        label.evidence = ["NCCL calls return at once, so these lines only show where Python waits"]
+        label.help[0] += ", then run with NCCL_DEBUG=INFO"
+    elif call.group.is_queued and call.group.is_recorded:
+        label.evidence = ["their operations agree; a long kernel on any one GPU looks the same"]
+        label.help = ["if it stays so, run with NCCL_DEBUG=INFO, and CUDA_LAUNCH_BLOCKING=1"]
+        if root := ROOTED.get(call.operation or ""):
+            label.help.insert(0, f"check that all ranks pass the same `{root}`: it is not recorded")
+    elif len(names) > 1:
+        label.help[0] += f", then the links between {hostnames.fold(names)}"
+    return label
 
 
-def _awaited(threads: Sequence[ThreadNode], graph: WaitGraph) -> bool:
-    return any(graph.waiters.get(thread) for thread in threads)
-
-
-def _counts_differ(behind: Sequence[ThreadNode], graph: WaitGraph) -> Cause:
+def _counts_differ(behind: Sequence[ThreadNode]) -> Label:
     """Python runs ahead of its GPU, so a victim's count may be the higher or the lower."""
-    return Cause(
+    return Label(
         "collective-stalled",
-        "possible",
-        [],
         lambda _, waiting: f"{waiting.waits} for the GPU, after different numbers of collectives",
         evidence=[
             f"{wording.subject(behind).has} issued the fewest, which does not show who is wrong",
             "the operations themselves could not be read",
         ],
         help=["every rank must make the same collectives; its Flight Recorder shows which differ"],
-        roots=[m for thread in behind if (m := graph.meeting_of(thread))],
     )
 
 
-def _unfinished_on_gpu(meeting: Meeting, graph: WaitGraph) -> Cause | None:
-    """Issued by all is not begun by all: it may lie behind a long kernel on any of them."""
-    call, job = meeting.call, meeting.first.job
-    if not call.is_point_to_point and len(meeting.calls) < len(call.group.ranks):
-        cause = Cause(
-            "slow-rank",
-            "possible",
-            list(meeting.calls),
-            lambda who, _: f"the GPU of {who} has not got through {call}, and its peers' have",
-            help=[LET_IT_FINISH],
-        )
-    else:
-        cause = stalled([meeting], "possible")
-        cause.evidence = ["their operations agree; a long kernel on any one GPU looks the same"]
-        cause.help = ["if it stays so, run with NCCL_DEBUG=INFO, and CUDA_LAUNCH_BLOCKING=1"]
-        if root := ROOTED.get(call.operation or ""):
-            cause.help.insert(0, f"check that all ranks pass the same `{root}`: it is not recorded")
-    ages = [own.group.open_for for own in meeting.calls.values()]
-    is_young = any(age is not None and age < _LONG_KERNEL for age in ages) and not job.is_overdue
-    cause.status = "inconclusive" if is_young else "slow" if cause.culprits else "hang"
-    return cause
-
-
-def stalled(meetings: Sequence[Meeting], confidence: Confidence) -> Cause:
-    threads = [thread for meeting in meetings for thread in meeting.calls]
+def _stalled(meetings: Sequence[Meeting], how: str) -> Label:
     labels = {call.label for meeting in meetings for call in meeting.calls.values()}
     place = next(iter(labels)) if len(labels) == 1 else "communication"
-    silent = sorted({a.rpartition(":")[0] for thread in threads for a in thread.process.unanswered})
-    evidence, advice = [], "check that all ranks pass tensors of the same shape and dtype"
-    names = {thread.process.host for thread in threads} - {""}
-    between = ""
-    if links := _cut_links(threads):
-        between, checked = _name_links(links)
-        evidence.append(f"TCP data {between} goes unacknowledged")
-        advice = f"check {checked}"
-    elif silent:
-        senders = wording.subject([thread for thread in threads if thread.process.unanswered])
-        peers = ", ".join(silent[:_MOST_ADDRESSES]) + ", …" * (len(silent) > _MOST_ADDRESSES)
-        evidence.append(f"TCP data from {senders} to {peers} goes unacknowledged")
-        advice = "check the link and firewall between those hosts"
-    elif any(meeting.call.operation == DEVICE for meeting in meetings):
-        evidence.append("NCCL calls return at once, so these lines only show where Python waits")
-        advice += ", then run with NCCL_DEBUG=INFO"
-    elif len(names) > 1:
-        advice += f", then the links between {hostnames.fold(names)}"
-    return Cause(
-        "collective-stalled",
-        confidence,
-        [],
-        lambda _, waiting: (
-            f"{waiting} have all reached {place}, and "
-            + (f"nothing gets through {between}" if between else "it does not complete")
-        ),
-        evidence=evidence,
-        help=[advice],
-        roots=meetings,
-        fault="network" if links or silent else None,
-        bad_hosts=_hub(links),
+    return Label(
+        "collective-stalled", lambda _, waiting: f"{waiting} have all reached {place}, and {how}"
     )
+
+
+def cut_links(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
+    """Yield the links on which ranks send in vain, where their operations lack nobody."""
+    full = [[m] for m in graph.meetings if not graph.targets(m) and not m.is_transferring]
+    cycles = [c.meetings for c in graph.cycles if not (c.is_local or c.exits)]
+    for meetings in (*full, *(own for own in cycles if not conflict([m.call for m in own]))):
+        if senders := [t for meeting in meetings for t in meeting.calls if t.process.unanswered]:
+            yield Obstacle(State.STUCK, Basis.INFERRED, _cut(meetings, senders), holds_up=meetings)
+
+
+def _cut(meetings: Sequence[Meeting], senders: Sequence[ThreadNode]) -> Label:
+    if links := _host_pairs(senders):
+        between, checked = _name_links(links)
+        label = _stalled(meetings, f"nothing gets through {between}")
+    else:
+        silent = sorted({a.rpartition(":")[0] for t in senders for a in t.process.unanswered})
+        peers = ", ".join(silent[:_MOST_ADDRESSES]) + ", …" * (len(silent) > _MOST_ADDRESSES)
+        between = f"from {wording.subject(senders)} to {peers}"
+        checked = "the link and firewall between those hosts"
+        label = _stalled(meetings, "it does not complete")
+    label.evidence, label.help = [f"TCP data {between} goes unacknowledged"], [f"check {checked}"]
+    label.fault, label.bad_hosts = "network", _hub(links)
+    return label
 
 
 def _hub(links: Sequence[tuple[str, str]]) -> list[str]:
@@ -132,7 +92,7 @@ def _hub(links: Sequence[tuple[str, str]]) -> list[str]:
     return sorted(set(links[0]).intersection(*links)) if len(links) > 1 else []
 
 
-def _cut_links(threads: Sequence[ThreadNode]) -> list[tuple[str, str]]:
+def _host_pairs(threads: Sequence[ThreadNode]) -> list[tuple[str, str]]:
     """The pairs of hosts of which one sends to the other in vain."""
     owners, links = hosts.hosts_by_address(threads[0].job), set()
     for thread in threads:

@@ -3,32 +3,28 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
 from hangscope import hostnames
 from hangscope.analyzers import hosts
-from hangscope.analyzers.cause import Cause
 from hangscope.analyzers.graph import MissingRank, WaitGraph
 from hangscope.analyzers.job import Job
+from hangscope.analyzers.label import Label
+from hangscope.analyzers.liveness import Basis, State
+from hangscope.analyzers.obstacle import Obstacle
 from hangscope.analyzers.wording import Subject, duration
 from hangscope.model.capture import Host
 
 _SLOW_START_SECONDS = 120.0
 
 
-def explain_unseen_hosts(job: Job, graph: WaitGraph) -> Iterator[Cause]:
-    if cause := _unseen(job, graph):
-        yield replace(cause, covers=graph.nodes)
-
-
-def _unseen(job: Job, graph: WaitGraph) -> Cause | None:
+def lost_hosts(job: Job, graph: WaitGraph) -> Obstacle | None:
     """While anything that was seen holds the others up, the unseen ranks may be its victims."""
-    if job.is_post_mortem or not (missing := hosts.missing_hosts(job)):
+    if not (missing := hosts.missing_hosts(job)):
         return None
     ends = graph.ends()
     awaited = [end for end in ends if isinstance(end, MissingRank) and not end.has_exited]
-    if not awaited or len(awaited) < len(ends) or next(graph.cycles(), None):
+    if not awaited or len(awaited) < len(ends) or graph.cycles:
         return None
     meetings = graph.meetings
     is_starting = all(meeting.call.is_rendezvous for meeting in meetings)
@@ -40,10 +36,8 @@ def _unseen(job: Job, graph: WaitGraph) -> Cause | None:
     age = max(process.age for process in job.ranks.values())
     young = f"the others began {duration(age)} ago; a host that is slow to start looks the same"
     runs = f"{names} {names.verb('runs', 'run')} no such program"
-    return Cause(
+    label = Label(
         "rendezvous-incomplete" if is_starting else "rank-exited",
-        "likely",
-        awaited,
         lambda culprits, waiting: f"{waiting.waits} for {culprits}, and {runs}",
         evidence=[young] if is_starting and age < _SLOW_START_SECONDS else [],
         help=[
@@ -52,11 +46,12 @@ def _unseen(job: Job, graph: WaitGraph) -> Cause | None:
             else f"see the end of the log on {names}; `dmesg` shows an out-of-memory kill"
         ],
     )
+    return Obstacle(State.STUCK, Basis.INFERRED, label, awaited)
 
 
 def _ended(
     awaited: list[MissingRank], missing: Sequence[Host], names: Subject, *, is_starting: bool
-) -> Cause:
+) -> Obstacle:
     """The cluster itself says what became of them."""
     fates = {host.fate for host in missing}
     fate = missing[0].fate if len(fates) == 1 else "no longer run"
@@ -70,14 +65,13 @@ def _ended(
         advice = f"see why {names} cannot start; the gap below says how"
     elif is_taken:
         advice = "restart the job from its last checkpoint"
-    return Cause(
+    label = Label(
         "rendezvous-incomplete" if is_starting else "rank-exited",
-        "likely",
-        awaited,
         lambda culprits, waiting: f"{waiting.waits} for {culprits}, and {names} {fate}",
         help=[advice],
         fault="environment" if is_taken else None,
     )
+    return Obstacle(State.STUCK, Basis.INFERRED, label, awaited)
 
 
 def _silent(
@@ -87,25 +81,26 @@ def _silent(
     names: Subject,
     *,
     is_starting: bool,
-) -> Cause:
+) -> Obstacle:
     """A host that merely refused us says nothing of its ranks. One that is down does."""
     is_down = all(host.failure != "refused" for host in missing)
     unanswered = hosts.silent_strangers(job)
-    state = "did not answer" if is_down else "could not be captured"
+    how = "did not answer" if is_down else "could not be captured"
     evidence = [f"TCP data to {unanswered[0]} goes unacknowledged"] if unanswered else []
     evidence.append("every rank that was seen is waiting")
-    return Cause(
+    label = Label(
         "rendezvous-incomplete" if is_starting else "rank-absent",
-        "likely" if is_down and unanswered else "possible",
-        awaited,
-        lambda culprits, waiting: f"{waiting.waits} for {culprits}, and {names} {state}",
+        lambda culprits, waiting: f"{waiting.waits} for {culprits}, and {names} {how}",
         evidence=evidence,
         help=[
             f"check that {names.is_} up and on the network; if not, restart the job elsewhere"
             if is_down
             else "close the gap below, and attach again"
         ],
-        status="hang" if is_down or unanswered else "inconclusive",
         fault="host" if is_down else None,
         bad_hosts=[host.name for host in missing if is_down and not host.fate],
+    )
+    state = State.STUCK if is_down or unanswered else State.UNKNOWN
+    return Obstacle(
+        state, Basis.INFERRED if is_down and unanswered else Basis.GUESSED, label, awaited
     )

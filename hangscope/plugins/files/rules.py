@@ -9,7 +9,8 @@ from hangscope.plugins.files import causes, locks
 
 RULES = Rules(
     waits=[Rule(Clue.LOCK, locks.file_lock_wait)],
-    causes=[
+    dead_ends=[locks.foreign_lock, causes.silent_file, causes.unanswered_prompt],
+    labels=[
         Rule(Depth.OWN_WAIT, locks.explain_foreign_lock, ThreadNode),
         Rule(Depth.OWN_WAIT, locks.explain_lock_cycle, Cycle),
         Rule(Depth.OWN_WAIT, causes.explain_terminal, ThreadNode),

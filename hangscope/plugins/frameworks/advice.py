@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from hangscope.analyzers import alignment, control_flow, frameworks, wording
-from hangscope.analyzers.call import Call
-from hangscope.analyzers.cause import Cause
+from hangscope.analyzers.call import Call, Source
 from hangscope.analyzers.graph import Meeting, WaitGraph
-from hangscope.analyzers.rules import Inquiry
+from hangscope.analyzers.label import Label
+from hangscope.analyzers.liveness import State
+from hangscope.analyzers.roots import Root
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.frameworks.framework import Collective, Mistake
 from hangscope.model.capture import Frame
@@ -36,27 +37,23 @@ class _Caller(NamedTuple):
     condition: Location | None
 
 
-def advise(inquiry: Inquiry) -> list[Cause]:
-    return [_in_framework_terms(cause, inquiry.graph) for cause in inquiry.causes]
-
-
-def _in_framework_terms(cause: Cause, graph: WaitGraph) -> Cause:
-    culprits = [suspect for suspect in cause.culprits if isinstance(suspect, ThreadNode)]
-    if not culprits or cause.status == "slow":
-        return cause
+def advise(label: Label, root: Root, graph: WaitGraph) -> None:
+    """Put a label's advice in the terms of the frameworks in the culprits' stacks."""
+    culprits = [suspect for suspect in root.culprits if isinstance(suspect, ThreadNode)]
+    if not culprits or root.state is State.ADVANCING:
+        return
     sides = _sides(culprits, graph)
     frames = list(_frames_around([culprits[0], *sides]))
-    if cause.code == "collective-mismatch" and len(sides) > 1:
-        _reword_mismatch(cause, sides, frames)
-    elif cause.code == "collective-cycle":
+    if label.code == "collective-mismatch" and len(sides) > 1:
+        _reword_mismatch(label, sides, frames)
+    elif label.code == "collective-cycle":
         transfers = [call.is_point_to_point for call in sides.values()]
         mistake = Mistake.CROSSED_TRANSFERS if all(transfers) else Mistake.STRAY_COLLECTIVE
         if any(transfers) and (fix := frameworks.fix_for(mistake, frames)):
-            cause.help = [fix]
-    elif cause.code in _MISTAKES and (fix := frameworks.fix_for(_MISTAKES[cause.code], frames)):
-        cause.help = [fix]
-    _mention_restart(cause, culprits[0])
-    return cause
+            label.help = [fix]
+    elif label.code in _MISTAKES and (fix := frameworks.fix_for(_MISTAKES[label.code], frames)):
+        label.help = [fix]
+    _mention_restart(label, culprits[0])
 
 
 def _sides(culprits: Sequence[ThreadNode], graph: WaitGraph) -> dict[ThreadNode, Call]:
@@ -84,7 +81,7 @@ def _frames_around(threads: Sequence[ThreadNode]) -> Iterator[Frame]:
 
 
 def _reword_mismatch(
-    cause: Cause, sides: Mapping[ThreadNode, Call], frames: Sequence[Frame]
+    label: Label, sides: Mapping[ThreadNode, Call], frames: Sequence[Frame]
 ) -> None:
     first, second = list(sides)[:2]
     pairs = [(first, second), (second, first)]
@@ -105,13 +102,13 @@ def _reword_mismatch(
     fixes = [fix] if mistake and (fix := frameworks.fix_for(mistake, frames)) else []
     if suspect and (not fixes or suspect.collective.weight or suspect.collective.fix):
         fixes.append(_call_it_everywhere(suspect))
-    cause.help = fixes or cause.help
+    label.help = fixes or label.help
     if suspect and suspect.collective.weight == 1:
-        cause.shown = suspect.thread
+        label.shown = suspect.thread
     elif len(guarded) == 1:
-        cause.shown = guarded[0]
+        label.shown = guarded[0]
     # Where a line does not name the call that it is stuck in, the report has to.
-    cause.evidence += [
+    label.evidence += [
         f"{wording.subject([s.thread.job.main(s.thread.process)]).is_} in {s.name}"
         for s in suspects
         if s.thread.location and _word(s.name) not in (s.thread.location.text or "")
@@ -132,12 +129,12 @@ def _shared_mistake(
     pairs: Sequence[tuple[ThreadNode, ThreadNode]],
     guarded: Sequence[ThreadNode],
 ) -> Mistake | None:
-    if any(sides[thread].label.startswith("DDP b") for thread in guarded):
+    if any(sides[thread].source is Source.FORWARD for thread in guarded):
         return Mistake.LONE_FORWARD
     if guarded:
         return None
     first, second = pairs[0]
-    if [sides[first].label, sides[second].label].count("DDP all_reduce") == 1:
+    if [sides[first].source, sides[second].source].count(Source.BACKWARD) == 1:
         # A rank that is deeper in the user's code is in a callback, and has skipped nothing.
         is_level = len(first.user_frames) == len(second.user_frames)
         return Mistake.UNUSED_PARAMETER if is_level else None
@@ -151,9 +148,9 @@ def _call_it_everywhere(suspect: _Caller) -> str:
     return collective.fix or f"every rank must call {suspect.name}{how}{hint}"
 
 
-def _mention_restart(cause: Cause, thread: ThreadNode) -> None:
+def _mention_restart(label: Label, thread: ThreadNode) -> None:
     count = thread.process.environment.get("TORCHELASTIC_RESTART_COUNT", "0")
-    if count.isdecimal() and count != "0" and cause.code in _AFTER_RESTART:
+    if count.isdecimal() and count != "0" and label.code in _AFTER_RESTART:
         times = "once" if count == "1" else f"{count} times"
-        cause.evidence.append(f"torchrun has restarted this job {times}")
-        cause.help.append(_AFTER_RESTART[cause.code])
+        label.evidence.append(f"torchrun has restarted this job {times}")
+        label.help.append(_AFTER_RESTART[label.code])

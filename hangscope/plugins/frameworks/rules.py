@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from hangscope.analyzers.rules import Clue, Rule, Rules, Stage
+from hangscope.analyzers.rules import Clue, Rule, Rules
 from hangscope.plugins.frameworks import advice, waits
 
 RULES = Rules(
     waits=[Rule(Clue.LIBRARY, waits.worker_wait)],
-    reviews=[Rule(Stage.ADVICE, advice.advise)],
+    advisers=[advice.advise],
 )

@@ -7,18 +7,19 @@ the job has failed, or stands still, in the way that this binding would make it.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from hangscope.analyzers import wording
-from hangscope.analyzers.cause import Cause
 from hangscope.analyzers.graph import Meeting, MissingRank, WaitGraph, rank_node
 from hangscope.analyzers.job import Job
+from hangscope.analyzers.label import Label
+from hangscope.analyzers.liveness import Basis, State
 from hangscope.analyzers.motion import Motion
+from hangscope.analyzers.obstacle import Obstacle, Weight
 from hangscope.analyzers.remarks import Remark, Remarks, has_raised, remarks_of, speakers
-from hangscope.analyzers.rules import Inquiry
 from hangscope.analyzers.thread import GONE, ThreadNode
 from hangscope.analyzers.wording import Suspect
-from hangscope.model.diagnosis import Confidence, Status
 from hangscope.model.ranks import MAX_RANK
 from hangscope.plugins.gpu import activity as gpus
 from hangscope.plugins.gpu.facts import UNBIND, GpuBinding, gpu_binding
@@ -35,50 +36,49 @@ def _binding(thread: ThreadNode) -> GpuBinding:
     return gpu_binding(thread.process.environment)
 
 
-def review_binding(inquiry: Inquiry) -> list[Cause] | None:
-    job, graph, causes, _ = inquiry
-    return [cause] if (cause := _explain_binding(job, graph, causes, remarks_of(job))) else None
+def bad_bindings(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
+    if found := _told(job, graph, remarks_of(job)) or _seen(job, graph):
+        yield replace(found, holds_up=found.suspects)
 
 
-def _explain_binding(
-    job: Job, graph: WaitGraph, causes: Sequence[Cause], remarks: Remarks
-) -> Cause | None:
+def _told(job: Job, graph: WaitGraph, remarks: Remarks) -> Obstacle | None:
     if remarks["shared gpu"]:
         return _told_shared(job, remarks["shared gpu"])
     # JAX only logs CUDA's reason, and raises an error that can have many others.
     refused = [r for r in remarks["no cuda"] if r.speaker and _wanted(r.speaker) is not None]
-    if told := [r for r in (*remarks["no such gpu"], *refused) if _bears_on_outcome(r, causes)]:
-        return _told_missing(told, remarks)
-    if (
-        not any("CUDA_VISIBLE_DEVICES" in p.environment for p in job.ranks.values())
-        and not job.gpus
-    ):
-        return None
-    if any(main.motion is Motion.ADVANCING for main in job.main_threads) and not causes:
-        return None
-    for cause in causes:
-        if cause.code in ("rank-exited", "rendezvous-incomplete") and (
-            found := _left_for_lack(job, graph, cause)
-        ):
-            return found
-    is_stalled = bool(causes) and all(_may_be_of_links(cause) for cause in causes)
-    if (is_stalled or not causes) and (lacking := [a for a in job.main_threads if _will_lack(a)]):
-        return _missing(lacking, _binding(lacking[0]), _wanted(lacking[0]), "possible", "hang")
-    users = (
-        [main for main in job.main_threads if _is_at_first_gpu_collective(main)]
-        if is_stalled
-        else []
-    )
-    return _sharing(users, causes) or _apart(users, causes)
+    told = [*remarks["no such gpu"], *refused]
+    if fatal := [r for r in told if r.place or (r.speaker and has_raised(r.speaker))]:
+        return _told_missing(fatal, remarks)
+    # A live process that was refused, and went on, has fallen back to the CPU.
+    return _told_missing(told, remarks) if told and _lacks_nobody(graph) else None
 
 
-def _may_be_of_links(cause: Cause) -> bool:
-    """All ranks are there and nothing happens, or one has crashed in native code."""
-    has_crashed = any(
-        isinstance(suspect, ThreadNode) and suspect.process.exit_status == _SEGFAULT
-        for suspect in cause.culprits
-    )
-    return cause.code in ("collective-stalled", "no-progress") or has_crashed
+def _seen(job: Job, graph: WaitGraph) -> Obstacle | None:
+    is_bound = any("CUDA_VISIBLE_DEVICES" in p.environment for p in job.ranks.values())
+    if not (is_bound or job.gpus) or any(t.motion is Motion.ADVANCING for t in job.main_threads):
+        return None
+    if found := _left_for_lack(job, graph):
+        return found
+    if lacking := list(filter(_will_lack, job.main_threads)):
+        binding, index = _binding(lacking[0]), _wanted(lacking[0])
+        found = _missing(lacking, binding, index, Basis.GUESSED, State.STUCK)
+        return replace(found, weight=Weight.SUSPECTED)
+    # A bad link shows as an operation that lacks nobody, or as a crash in native code.
+    crashed = [t for t in job.main_threads if t.process.exit_status == _SEGFAULT]
+    if not (crashed or _lacks_nobody(graph)):
+        return None
+    users = list(filter(_is_at_first_gpu_collective, job.main_threads))
+    if (found := _sharing(users) or _apart(users)) is None:
+        return None
+    state = State.FAILED if any(thread.process.crash for thread in crashed) else State.STUCK
+    return replace(found, state=state, weight=Weight.SETUP if crashed else Weight.SUSPECTED)
+
+
+def _lacks_nobody(graph: WaitGraph) -> bool:
+    """Whether all the waiting ends in operations that every member has reached."""
+    ends = graph.ends()
+    is_still = (isinstance(end, Meeting) and end.own_state(None) is State.STUCK for end in ends)
+    return bool(ends) and all(is_still)
 
 
 def _wanted(thread: ThreadNode) -> int | None:
@@ -97,10 +97,10 @@ def _missing(
     culprits: Sequence[Suspect],
     binding: GpuBinding | None,
     index: int | None,
-    confidence: Confidence,
-    status: Status,
+    basis: Basis,
+    state: State,
     evidence: Sequence[str] = (),
-) -> Cause:
+) -> Obstacle:
     gpu = "a GPU" if index is None else f"GPU {index}"
     is_known = binding is not None and bool(binding.visible)
     sees = f", and can see only {binding.seen}" if binding and is_known else " that it cannot see"
@@ -116,17 +116,11 @@ def _missing(
         return f"{who if culprits else 'a task'} asks for {gpu}{sees}"
 
     lines = [*evidence, *([f"it has {binding.source}"] if binding and is_known else [])]
-    return Cause("gpu-binding", confidence, culprits, summary, advice, lines, status)
+    label = Label("gpu-binding", summary, evidence=lines, help=advice)
+    return Obstacle(state, basis, label, culprits, weight=Weight.SETUP)
 
 
-def _bears_on_outcome(remark: Remark, causes: Sequence[Cause]) -> bool:
-    """A live process that was refused, and went on, has fallen back to the CPU."""
-    return bool(remark.place or (remark.speaker and has_raised(remark.speaker))) or (
-        bool(causes) and all(cause.confidence == "possible" for cause in causes)
-    )
-
-
-def _told_missing(told: list[Remark], remarks: Remarks) -> Cause:
+def _told_missing(told: list[Remark], remarks: Remarks) -> Obstacle:
     culprits, first = speakers(told), told[0]
     binding = _binding(culprits[0]) if culprits else None
     evidence = [first.cite(f"it failed with `{first.fields['error']}`")]
@@ -136,11 +130,11 @@ def _told_missing(told: list[Remark], remarks: Remarks) -> Cause:
     ]
     # A process that has raised, and waits for the others before it exits, makes this a hang.
     is_alive = any(a.process.state not in GONE and not a.process.origins for a in culprits)
-    status: Status = "hang" if is_alive and not any(a.process.crash for a in culprits) else "failed"
+    state: State = (
+        State.STUCK if is_alive and not any(a.process.crash for a in culprits) else State.FAILED
+    )
     if all("peer" in remark.fields for remark in told):
-        cause = _unreachable(culprits, binding, "likely", evidence)
-        cause.status = status
-        return cause
+        return replace(_unreachable(culprits, binding, Basis.INFERRED, evidence), state=state)
     index = first.number("index")
     if index is None and culprits and binding:
         local = culprits[0].process.environment.get("LOCAL_RANK", "")
@@ -149,19 +143,16 @@ def _told_missing(told: list[Remark], remarks: Remarks) -> Cause:
     is_proven = bool(binding and index is not None and binding.lacks(index))
     is_proven &= any(map(has_raised, culprits))
     return _missing(
-        culprits, binding, index, "confirmed" if is_proven else "likely", status, evidence
+        culprits, binding, index, Basis.READ if is_proven else Basis.INFERRED, state, evidence
     )
 
 
-def _left_for_lack(job: Job, graph: WaitGraph, cause: Cause) -> Cause | None:
+def _left_for_lack(job: Job, graph: WaitGraph) -> Obstacle | None:
     """At the job's start, just those tasks are gone whose numbers exceed the GPUs they see."""
-    gone = [suspect for suspect in cause.culprits if _is_gone(suspect)]
+    gone = [end for end in graph.ends() if isinstance(end, Suspect) and _is_gone(end)]
+    gone.sort(key=lambda suspect: suspect.rank or 0)
     alive = [main for main in job.main_threads if main.process.state not in GONE]
-    if (
-        not gone
-        or len(gone) < len(cause.culprits)
-        or not all(_is_starting(a, graph) for a in alive)
-    ):
+    if not gone or not all(_is_starting(thread, graph) for thread in alive):
         return None
     bindings = [binding for binding in map(_binding, alive) if binding.policy]
     lacking = {
@@ -174,8 +165,8 @@ def _left_for_lack(job: Job, graph: WaitGraph, cause: Cause) -> Cause | None:
         return None
     binding, index = lacking[gone[0].rank or 0]
     who = wording.subject(gone)
-    found = _missing(gone, binding, index, "likely", "hang")
-    found.evidence = [
+    found = _missing(gone, binding, index, Basis.INFERRED, State.STUCK)
+    found.label.evidence = [
         f"{who.has} exited, and JAX and most scripts take GPU number SLURM_LOCALID",
         f"Slurm's binding {binding.policy} shows each task only {binding.seen}",
     ]
@@ -203,7 +194,10 @@ def _is_at_first_gpu_collective(thread: ThreadNode) -> bool:
     process = thread.process
     if "cuda" in process.fact(ACCELERATOR, Accelerator()).backends:
         return not thread.innermost_loop or not _has_looped(thread)
-    counts = [group.count or 0 for group in process.groups if "nccl" in group.backend]
+    queued = [group for group in process.groups if group.is_queued]
+    if any(operation.is_done for group in queued for operation in group.operations):
+        return False  # so its communicator works
+    counts = [group.count or 0 for group in queued]
     return bool(counts) and max(counts) <= _FIRST_COLLECTIVES
 
 
@@ -217,7 +211,7 @@ def _node(thread: ThreadNode) -> str:
     return thread.process.environment.get("SLURMD_NODENAME") or thread.process.host
 
 
-def _sharing(users: Sequence[ThreadNode], causes: Sequence[Cause]) -> Cause | None:
+def _sharing(users: Sequence[ThreadNode]) -> Obstacle | None:
     by_gpu: dict[tuple[str, str], list[ThreadNode]] = defaultdict(list)
     for thread in users:
         binding = _binding(thread)
@@ -231,43 +225,44 @@ def _sharing(users: Sequence[ThreadNode], causes: Sequence[Cause]) -> Cause | No
     if not shared:
         return None
     (node, gpu), first = next(iter(shared.items()))
-    return Cause(
+    label = Label(
         "gpu-binding",
-        "likely",
-        [thread for threads in shared.values() for thread in threads],
-        lambda *_: f"{wording.subject(first)} share GPU {gpu} of {node}",
+        f"{wording.subject(first)} share GPU {gpu} of {node}",
         evidence=["NCCL needs a GPU of its own for each rank"],
         help=[_OWN_GPUS],
-        status=causes[0].status,
+    )
+    return Obstacle(
+        State.STUCK,
+        Basis.INFERRED,
+        label,
+        [thread for threads in shared.values() for thread in threads],
+        weight=Weight.SETUP,
     )
 
 
-def _apart(users: Sequence[ThreadNode], causes: Sequence[Cause]) -> Cause | None:
+def _apart(users: Sequence[ThreadNode]) -> Obstacle | None:
     confined = [a for a in users if (b := _binding(a)).is_private and len(b.tasks) > 1]
     if not confined:
         return None
-    cause = _unreachable(confined, _binding(confined[0]), "possible", [])
-    cause.status = causes[0].status
-    return cause
+    return _unreachable(confined, _binding(confined[0]), Basis.GUESSED, [])
 
 
 def _unreachable(
     culprits: Sequence[ThreadNode],
     binding: GpuBinding | None,
-    confidence: Confidence,
+    basis: Basis,
     told: list[str],
-) -> Cause:
-    return Cause(
+) -> Obstacle:
+    label = Label(
         "gpu-binding",
-        confidence,
-        culprits,
         lambda who, _: f"{who if culprits else 'tasks'} cannot reach the other GPUs of a node",
         evidence=[*told, *([f"it has {binding.source}"] if binding and binding.visible else [])],
         help=[UNBIND],
     )
+    return Obstacle(State.STUCK, basis, label, culprits, weight=Weight.SETUP)
 
 
-def _told_shared(job: Job, told: Sequence[Remark]) -> Cause:
+def _told_shared(job: Job, told: Sequence[Remark]) -> Obstacle:
     """NCCL numbers ranks within their group, so these are the job's only if their speaker's is."""
     pair = told[0].number("first") or 0, told[0].number("second") or 0
     is_told = "first" in told[0].fields  # NCCL 2.30 names no ranks
@@ -277,10 +272,8 @@ def _told_shared(job: Job, told: Sequence[Remark]) -> Cause:
     ranks = {r.number(side) or 0 for r in told for side in ("first", "second")} if is_global else ()
     culprits = [rank_node(job, rank) for rank in sorted(ranks) if rank < MAX_RANK]
     which = f"its ranks {pair[0]} and {pair[1]}" if is_told else "several ranks"
-    return Cause(
+    label = Label(
         "gpu-binding",
-        "confirmed",
-        culprits or speakers(list(told)),
         lambda who, _: (
             f"{who} {who.verb('shares a GPU with another', 'share a GPU')}"
             if culprits or speakers(list(told))
@@ -288,5 +281,7 @@ def _told_shared(job: Job, told: Sequence[Remark]) -> Cause:
         ),
         evidence=[told[0].cite(f"NCCL found {which} on one device")],
         help=[_OWN_GPUS],
-        status="failed",
+    )
+    return Obstacle(
+        State.FAILED, Basis.READ, label, culprits or speakers(list(told)), weight=Weight.SETUP
     )

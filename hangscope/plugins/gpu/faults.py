@@ -2,61 +2,67 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from hangscope.analyzers import wording
-from hangscope.analyzers.cause import LET_IT_FINISH, Cause
 from hangscope.analyzers.graph import Meeting, WaitGraph
 from hangscope.analyzers.job import Job
+from hangscope.analyzers.label import LET_IT_FINISH, Label
+from hangscope.analyzers.liveness import Basis, State
 from hangscope.analyzers.motion import Motion
+from hangscope.analyzers.node import Node
+from hangscope.analyzers.obstacle import Obstacle, Weight
 from hangscope.analyzers.remarks import Remark, remarks_of
-from hangscope.analyzers.rules import Inquiry
+from hangscope.analyzers.roots import Root
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.model.capture import Gpu, GpuError
-from hangscope.model.diagnosis import CONFIDENCES, Confidence
 from hangscope.plugins.gpu import activity as gpus
 from hangscope.plugins.gpu.facts import FATAL_XIDS, PASSING_XIDS
 from hangscope.plugins.torch.calls import has_nothing_queued
 
+_ALL_SPIN = "every GPU spins in a kernel that moves no data, and none has failed"
 _RESTART = "restart the job; this error needs no reset, unless it comes back"
 _REPLACE = "restart the job without this GPU's host, and have the GPU reset or replaced"
 
 
-def review_errors(inquiry: Inquiry) -> list[Cause] | None:
-    job, graph, causes, _ = inquiry
-    return [cause] if job.gpus and (cause := _explain_failed_gpu(job, graph, causes)) else None
-
-
-def review_activity(inquiry: Inquiry) -> list[Cause] | None:
-    job, graph, causes, _ = inquiry
+def device_faults(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
+    """Yield the GPUs that have failed, and those that stall or delay their ranks."""
     if logged := _explain_logged_xid(job, graph, remarks_of(job)["xid"]):
-        return [logged] if logged.culprits else [*causes, logged]
-    return _weigh_gpu_activity(job, graph, causes) if job.gpus else None
+        yield replace(logged, weight=Weight.SETUP if logged.suspects else Weight.SUSPECTED)
+    if job.gpus and (found := _explain_failed_gpu(job, graph) or _by_activity(job, graph)):
+        yield found
 
 
-def _fault(error: GpuError, thread: ThreadNode) -> tuple[Confidence, str] | None:
+def mention_spinning(label: Label, root: Root, graph: WaitGraph) -> None:
+    """Add to a stalled operation what its members' GPUs do."""
+    members = root.place.calls if isinstance(root.place, Meeting) else ()
+    if members and all(any(map(gpus.is_spinning, gpus.gpus_of(thread))) for thread in members):
+        label.evidence.append(_ALL_SPIN)
+
+
+def _fault(error: GpuError, thread: ThreadNode) -> tuple[Basis, str] | None:
     if error.kind == "lost":
-        return "confirmed", "the driver has lost it"
+        return Basis.READ, "the driver has lost it"
     if error.kind == "ecc":  # counted since the driver was loaded, so perhaps before this job
         return (
-            "possible",
+            Basis.GUESSED,
             f"it has had {error.code} uncorrected memory error{'s' * (error.code > 1)}",
         )
     if error.code not in FATAL_XIDS or error.age is None or error.age > thread.process.age:
         return None
     ago = wording.duration(max(error.age, 0))
-    return "likely", f"Xid {error.code} {ago} ago: {FATAL_XIDS[error.code]}"
+    return Basis.INFERRED, f"Xid {error.code} {ago} ago: {FATAL_XIDS[error.code]}"
 
 
 def _name(gpu: Gpu) -> str:
     return f"GPU {gpu.index}" + f" ({gpu.bus})" * bool(gpu.bus)
 
 
-def _roots(threads: Sequence[ThreadNode], graph: WaitGraph) -> list[Meeting]:
-    """A rank whose GPU has failed has issued its collective, and seems as present as the rest."""
-    targets = (target for thread in threads for target in graph.targets(thread))
-    return list(dict.fromkeys(target for target in targets if isinstance(target, Meeting)))
+def _held_up(threads: Sequence[ThreadNode], graph: WaitGraph) -> list[Node]:
+    """A rank whose GPU has stopped has issued its collective, and seems as present as the rest."""
+    meetings = dict.fromkeys(filter(None, map(graph.meeting_of, threads)))
+    return [node for node in (*threads, *meetings) if not graph.targets(node)]
 
 
 def _spinning(job: Job, culprits: Sequence[ThreadNode]) -> list[str]:
@@ -68,55 +74,46 @@ def _spinning(job: Job, culprits: Sequence[ThreadNode]) -> list[str]:
     return [f"the GPUs of {wording.subject(others)} only spin, waiting"] if others else []
 
 
-def _explain_failed_gpu(job: Job, graph: WaitGraph, causes: Sequence[Cause]) -> Cause | None:
-    blamed = {suspect for cause in causes for suspect in cause.culprits}
-    # A job can outlive an error, and hang much later for another reason.
-    explained = [c for c in causes if c.confidence != "possible"]
-    found: dict[Confidence, list[tuple[ThreadNode, Gpu, str]]] = {}
+def _explain_failed_gpu(job: Job, graph: WaitGraph) -> Obstacle | None:
+    found: dict[Basis, list[tuple[ThreadNode, Gpu, str]]] = {}
     for main in job.main_threads:
         for gpu in gpus.gpus_of(main) if main.motion is not Motion.ADVANCING else ():
-            for confidence, what in filter(None, (_fault(error, main) for error in gpu.errors)):
+            for basis, what in filter(None, (_fault(error, main) for error in gpu.errors)):
                 is_held = gpus.waits_for_gpu(main) and not gpus.is_computing(gpu)
-                is_own = all(main in cause.culprits for cause in explained)
-                if confidence == "possible":
-                    is_cause = is_held and not explained
-                else:
-                    is_cause = (is_held or main in blamed) and (is_own or confidence == "confirmed")
-                if is_cause:
-                    found.setdefault(confidence, []).append((main, gpu, what))
+                is_end = not graph.targets(main) and (main in graph.waiters or main.process.crash)
+                if is_held or (is_end and basis is not Basis.GUESSED):
+                    found.setdefault(basis, []).append((main, gpu, what))
     if not found:
         return None
-    confidence = min(found, key=CONFIDENCES.index)
-    faults = found[confidence]
+    basis = min(found)
+    faults = found[basis]
     culprits = list(dict.fromkeys(thread for thread, _, _ in faults))
     errors = (error for _, gpu, _ in faults for error in gpu.errors if _fault(error, culprits[0]))
     is_passing = all(error.kind == "xid" and error.code in PASSING_XIDS for error in errors)
-    verdict = "may have failed" if confidence == "possible" else "has failed"
-    return Cause(
+    verdict = "may have failed" if basis == Basis.GUESSED else "has failed"
+    label = Label(
         "device-stalled",
-        confidence,
-        culprits,
         lambda who, _: f"the GPU of {who} {verdict}",
-        evidence=[f"{_name(gpu)}: {what}" for _, gpu, what in faults[:2]]
-        + _spinning(job, culprits),
+        evidence=(
+            [f"{_name(gpu)}: {what}" for _, gpu, what in faults[:2]] + _spinning(job, culprits)
+        ),
         help=[_RESTART if is_passing else _REPLACE],
-        roots=_roots(culprits, graph),
         fault="gpu",
         bad_hosts=[] if is_passing else [thread.process.host for thread in culprits],
     )
+    # A job can outlive an error, and hang much later for another reason. It cannot outlive a GPU.
+    weight = Weight.SETUP if basis is Basis.READ else Weight.TOLD
+    return Obstacle(
+        State.STUCK, basis, label, culprits, holds_up=_held_up(culprits, graph), weight=weight
+    )
 
 
-def _weigh_gpu_activity(job: Job, graph: WaitGraph, causes: list[Cause]) -> list[Cause]:
-    """Where the stacks leave doubt, and only show waits for GPUs, what the GPUs do decides."""
-    if any(cause.confidence != "possible" for cause in causes):
-        return causes
+def _by_activity(job: Job, graph: WaitGraph) -> Obstacle | None:
+    """Where the stacks show only waits for GPUs, what the GPUs do tells them apart."""
     waiting = {main: own for main in job.main_threads if (own := gpus.gpus_of(main))}
-    if (
-        len(waiting) < len(job.main_threads)
-        or job.unseen
-        or not all(map(gpus.waits_for_gpu, waiting))
-    ):
-        return causes
+    is_whole = len(waiting) == len(job.main_threads) and not job.unseen
+    if not (is_whole and all(map(gpus.waits_for_gpu, waiting))):
+        return None
     computing = [main for main, own in waiting.items() if any(map(gpus.is_computing, own))]
     idle = [
         main
@@ -125,31 +122,26 @@ def _weigh_gpu_activity(job: Job, graph: WaitGraph, causes: list[Cause]) -> list
     ]
     spinning = [main for main, own in waiting.items() if any(map(gpus.is_spinning, own))]
     if computing and not job.is_overdue:
-        return [_slow_gpu(computing, job, graph)] if len(computing) < len(waiting) else []
-    if computing:
-        return [_endless(computing, job, graph, "has computed for the whole timeout")]
+        return _slow_gpu(computing, job, graph) if len(computing) < len(waiting) else None
+    if computing:  # it may never end, or just be given more than a timeout's worth at once
+        found = _endless(computing, job, graph, "has computed for the whole timeout")
+        return replace(found, state=State.UNKNOWN)
     behind = [main for main in waiting if has_nothing_queued(main) and main in graph.waiters]
     if idle and (spinning or len(waiting) == 1):
-        return [_idle_gpu(idle, job, graph)]
+        return _idle_gpu(idle, job, graph)
     if stuck := [main for main in spinning if main in behind or len(waiting) == 1]:
-        return [_endless(stuck, job, graph, "runs a kernel that moves no data")]
-    if len(spinning) == len(waiting):
-        causes = causes or [_all_spin(spinning)]
-        remark = "every GPU spins in a kernel that moves no data, and none has failed"
-        return [replace(cause, evidence=[*cause.evidence, remark]) for cause in causes]
-    return causes
+        return _endless(stuck, job, graph, "runs a kernel that moves no data")
+    return _all_spin(spinning) if len(spinning) == len(waiting) and not graph.meetings else None
 
 
-def _all_spin(threads: list[ThreadNode]) -> Cause:
-    return Cause(
+def _all_spin(threads: list[ThreadNode]) -> Obstacle:
+    label = Label(
         "collective-stalled",
-        "possible",
-        [],
-        lambda *_: (
-            f"{wording.subject(threads).waits} for the GPU, in no operation that is recorded"
-        ),
+        f"{wording.subject(threads).waits} for the GPU, in no operation that is recorded",
+        evidence=[_ALL_SPIN],
         help=["look for a collective in a CUDA graph, or in a framework's own NCCL calls"],
     )
+    return Obstacle(State.STUCK, Basis.GUESSED, label, weight=Weight.WAITED)
 
 
 def _may_wait_for_host(thread: ThreadNode) -> bool:
@@ -158,46 +150,60 @@ def _may_wait_for_host(thread: ThreadNode) -> bool:
     return is_working and "jax" in thread.process.versions
 
 
-def _slow_gpu(threads: list[ThreadNode], job: Job, graph: WaitGraph) -> Cause:
-    return Cause(
+def _slow_gpu(threads: list[ThreadNode], job: Job, graph: WaitGraph) -> Obstacle:
+    label = Label(
         "slow-rank",
-        "likely",
-        threads,
         lambda who, waiting: f"{waiting.waits} for {who}, whose GPU is still computing",
         evidence=_spinning(job, threads),
         help=[LET_IT_FINISH],
-        status="slow",
-        roots=_roots(threads, graph),
+    )
+    return Obstacle(
+        State.ADVANCING,
+        Basis.INFERRED,
+        label,
+        threads,
+        holds_up=_held_up(threads, graph),
+        weight=Weight.COUNTED,
     )
 
 
-def _idle_gpu(threads: list[ThreadNode], job: Job, graph: WaitGraph) -> Cause:
-    return Cause(
+def _idle_gpu(threads: list[ThreadNode], job: Job, graph: WaitGraph) -> Obstacle:
+    label = Label(
         "device-stalled",
-        "possible",
-        threads,
         lambda who, _: f"{who.waits} for a GPU that runs nothing",
         evidence=[f"{_name(gpus.gpus_of(threads[0])[0])} is idle", *_spinning(job, threads)],
         help=["look for a stream that waits on an event which is never recorded"],
-        roots=_roots(threads, graph),
+    )
+    return Obstacle(
+        State.STUCK,
+        Basis.GUESSED,
+        label,
+        threads,
+        holds_up=_held_up(threads, graph),
+        weight=Weight.COUNTED,
     )
 
 
-def _endless(threads: list[ThreadNode], job: Job, graph: WaitGraph, doing: str) -> Cause:
+def _endless(threads: list[ThreadNode], job: Job, graph: WaitGraph, doing: str) -> Obstacle:
     gpu = gpus.gpus_of(threads[0])[0]
     kernel, memory = (max(use[-1:], default=0) for use in (gpu.kernel_percent, gpu.memory_percent))
-    return Cause(
+    label = Label(
         "device-stalled",
-        "possible",
-        threads,
         lambda who, _: f"{who.waits} for a GPU that {doing}",
         evidence=[f"{_name(gpu)} ran kernels {kernel}% of the time, and used its memory {memory}%"],
         help=["run with CUDA_LAUNCH_BLOCKING=1, so that the stack shows which kernel does not end"],
-        roots=_roots(threads, graph),
+    )
+    return Obstacle(
+        State.STUCK,
+        Basis.GUESSED,
+        label,
+        threads,
+        holds_up=_held_up(threads, graph),
+        weight=Weight.COUNTED,
     )
 
 
-def _explain_logged_xid(job: Job, graph: WaitGraph, xids: Sequence[Remark]) -> Cause | None:
+def _explain_logged_xid(job: Job, graph: WaitGraph, xids: Sequence[Remark]) -> Obstacle | None:
     """The kernel's log is of a host and of all its jobs, so a line must name one of this job."""
     fatal = [xid for xid in xids if xid.number("code") in FATAL_XIDS and "Nonfatal" not in xid.text]
     if not fatal:
@@ -208,16 +214,21 @@ def _explain_logged_xid(job: Job, graph: WaitGraph, xids: Sequence[Remark]) -> C
     hosts = [c.process.host for c in culprits] or [xid.fields.get("host", "") for xid in fatal]
     first = (own or fatal)[-1]
     code = first.number("code") or 0
-    return Cause(
+    label = Label(
         "device-stalled",
-        "likely" if own or not job.main_threads else "possible",
-        culprits,
         lambda who, _: f"the GPU {f'of {who}' if own else 'at ' + first.fields['bus']} has failed",
         evidence=[first.cite(f"Xid {code}: {FATAL_XIDS[code]}")],
         help=[_RESTART if code in PASSING_XIDS else _REPLACE],
         fault="gpu",
         bad_hosts=[] if code in PASSING_XIDS else hosts,
-        roots=_roots(culprits, graph),
+    )
+    return Obstacle(
+        State.STUCK,
+        Basis.INFERRED if own or not job.main_threads else Basis.GUESSED,
+        label,
+        culprits,
+        holds_up=_held_up(culprits, graph),
+        weight=Weight.COUNTED,
     )
 
 

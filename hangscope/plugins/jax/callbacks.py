@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from hangscope.analyzers.cause import Cause
 from hangscope.analyzers.graph import Cycle, WaitGraph
+from hangscope.analyzers.label import Label
 from hangscope.analyzers.liveness import Basis, Kind
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.node import Wait
@@ -36,18 +36,13 @@ def callback_wait(thread: ThreadNode) -> Wait | None:
     return Wait(callbacks, "a computation", basis=basis, needs_all=False, kind=Kind.ANSWER)
 
 
-def explain_callback_cycle(cycle: Cycle, graph: WaitGraph) -> Cause | None:
+def explain_callback_cycle(cycle: Cycle, graph: WaitGraph) -> Label | None:
     threads = cycle.members
     if cycle.meetings or not all(_is_callback(t) and waits_for_result(t) for t in threads):
         return None
-    is_guess = any(graph.waits[thread].basis is Basis.GUESSED for thread in threads)
-    return Cause(
+    return Label(
         "lock-deadlock",
-        "possible" if is_guess else "likely",
-        threads,
-        lambda *_: (
-            "a host callback waits for JAX, which is busy with the computation that called it"
-        ),
+        "a host callback waits for JAX, which is busy with the computation that called it",
         evidence=["no thread of XLA's is at work"],
         help=[
             "use NumPy inside a callback: convert its arguments with `np.asarray`, and call no JAX"

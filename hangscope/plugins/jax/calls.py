@@ -6,7 +6,8 @@ import re
 from dataclasses import dataclass
 
 from hangscope.analyzers import motion
-from hangscope.analyzers.call import DEVICE, Call
+from hangscope.analyzers.call import DEVICE, Call, Source
+from hangscope.analyzers.liveness import Basis
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.model.capture import Group, Process
@@ -51,8 +52,27 @@ class JaxCall(Call):
         "reach it; unset any *_proxy variable"
     )
 
+    def basis(self, thread: ThreadNode) -> Basis:
+        """On a GPU or TPU, a wait for a computation may be for a long one of this process alone.
+
+        A background thread, as Orbax's, waits for its counterpart and not for the main thread.
+        """
+        is_own = self.source is Source.DEVICE and not runs_on_cpu(thread.process)
+        if is_own or not thread.is_main:
+            return Basis.GUESSED
+        return (
+            Basis.INFERRED if thread.is_recorded else Basis.READ
+        )  # dumps are of different moments
+
+    def may_end_unseen(self, thread: ThreadNode) -> bool:
+        return False
+
     @property
-    def has_own_rules(self) -> bool:
+    def shows_its_place(self) -> bool:
+        return True
+
+    @property
+    def may_run_at_exit(self) -> bool:
         return not self.is_rendezvous
 
     def __str__(self) -> str:
@@ -91,7 +111,10 @@ def jax_call(thread: ThreadNode) -> JaxCall | None:
         return coordinated(wait.kind, label, members)
     if not waits_for_result(thread) or (runs_on_cpu(thread.process) and has_busy_threads(thread)):
         return None
-    return JaxCall(_label(thread), DEVICE, Group("devices", world, "xla", is_default=True))
+    name, devices = _name(thread), Group("devices", world, "xla", is_default=True)
+    return JaxCall(
+        name or COMPUTATION, DEVICE, devices, source=Source.USER if name else Source.DEVICE
+    )
 
 
 def has_raised_before_shutdown(thread: ThreadNode) -> bool:
@@ -124,13 +147,13 @@ def waits_for_result(thread: ThreadNode) -> bool:
     return any(_RUNTIME_SYMBOL.match(frame.symbol) for frame in thread.record.native)
 
 
-def _label(thread: ThreadNode) -> str:
+def _name(thread: ThreadNode) -> str | None:
     frames = thread.stack.library
     if orbax := next((frame for frame in frames if _ORBAX in frame.file), None):
         name = bare_name(orbax)
         return f"Orbax {name}" if re.fullmatch(r"[a-z]\w*", name) else "an Orbax barrier"
     utility = _MULTIHOST.find(frames)
-    return bare_name(utility) if utility else COMPUTATION
+    return bare_name(utility) if utility else None
 
 
 def is_plain_without_pause(thread: ThreadNode) -> bool:

@@ -1,19 +1,23 @@
-"""JAX processes that wait in different places, and one that is still compiling."""
+"""JAX's words for what its processes wait in, and the ways of its own in which they are late."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from hangscope.analyzers import alignment, control_flow, motion, wording
-from hangscope.analyzers.call import DEVICE, Call
-from hangscope.analyzers.cause import Cause
-from hangscope.analyzers.context import waiting_meeting
-from hangscope.analyzers.graph import Cycle, Meeting, WaitGraph
+from hangscope.analyzers import control_flow, motion, wording
+from hangscope.analyzers.call import DEVICE, Call, Source
+from hangscope.analyzers.claims import waiting_meeting
+from hangscope.analyzers.graph import DeadEnd, Meeting, WaitGraph
+from hangscope.analyzers.job import Job
+from hangscope.analyzers.label import Label
+from hangscope.analyzers.liveness import Basis, State
+from hangscope.analyzers.node import Node
+from hangscope.analyzers.obstacle import Obstacle
 from hangscope.analyzers.thread import ThreadNode
-from hangscope.model.diagnosis import Confidence, Location
-from hangscope.plugins.collectives.mismatch import Side, explain_mismatch, first_of, uneven_work
+from hangscope.model.diagnosis import Location
+from hangscope.plugins.collectives.mismatch import Divergence, Side, first_of, uneven_work
 from hangscope.plugins.jax import calls as jax_calls
 from hangscope.plugins.jax.calls import BARRIER, COMPUTATION, KEY, SHUTDOWN, START, JaxCall
 
@@ -27,85 +31,21 @@ def _kind(call: Call) -> str:
     return call.kind if isinstance(call, JaxCall) else ""
 
 
-def _sides(meetings: Sequence[Meeting]) -> list[Side]:
-    """The largest first. A barrier has a name, and computations only their places in the code."""
-    sides: dict[Hashable, Side] = defaultdict(dict)
-    for meeting in meetings:
-        for thread, call in meeting.calls.items():
-            sides[call.label, call.operation == DEVICE and alignment.path(thread)][thread] = call
-    return sorted(sides.values(), key=len, reverse=True)
-
-
-def _is_between_processes(thread: ThreadNode, call: Call) -> bool:
-    """On a GPU or TPU, a wait for a computation may be for a long one of this process alone."""
-    return call.label != COMPUTATION or jax_calls.runs_on_cpu(thread.process)
-
-
-def _is_own(meeting: Meeting) -> bool:
-    return isinstance(meeting.call, JaxCall) and meeting.call.has_own_rules
-
-
-def explain_cycle(cycle: Cycle, graph: WaitGraph) -> Cause | None:
-    meetings = cycle.meetings
-    # Those who wait for a process outside the cycle are spread over several places by that.
-    if not meetings or not all(map(_is_own, meetings)) or cycle.is_local or cycle.exits:
+def explain_divergence(found: Divergence, graph: WaitGraph) -> Label | None:
+    sides, label = sorted(found.sides, key=len, reverse=True), found.label
+    calls = {thread: call for side in sides for thread, call in side.items()}
+    if not calls or not all(isinstance(c, JaxCall) and not c.is_rendezvous for c in calls.values()):
         return None
-    calls = {thread: call for meeting in meetings for thread, call in meeting.calls.items()}
-    confidence: Confidence = "confirmed" if cycle.is_certain else "likely"
-    if any(thread.is_recorded for thread in calls):  # dumps may be of different moments
-        confidence = "likely"
-    if not all(_is_between_processes(*pair) for pair in calls.items()):
-        confidence = "possible"
-    # A background thread, as Orbax's, waits for its counterpart, not for the main thread.
-    if any(not thread.is_main for thread in calls):
-        if saving := list(filter(_is_saving, cycle.threads)):
-            return _saving([thread.job.main(thread.process) for thread in saving])
-        confidence = "possible"
-    sides = _sides(meetings)
-    return _disagreement(sides, confidence) if len(sides) > 1 else _stalled(meetings)
-
-
-def explain_full_meeting(meeting: Meeting, graph: WaitGraph) -> Cause | None:
-    if not _is_own(meeting):
-        return None
-    meetings = [meeting]
-    if not meeting.first.job.ranks:  # stack dumps that do not say whose they are
-        meetings = graph.meetings
-        if meeting is not meetings[0] or sum(len(other.calls) for other in meetings) < 2:
-            return None
-    sides = _sides(meetings)
-    if len(meetings) == 1 and not any(_have_parted(sides[0], other) for other in sides[1:]):
-        return _stalled(meetings)
-    is_sure = all(_is_between_processes(*pair) for side in sides for pair in side.items())
-    return replace(_disagreement(sides, "likely" if is_sure else "possible"), roots=meetings)
-
-
-def _have_parted(first: Side, second: Side) -> bool:
-    """Python runs ahead of its device, so different lines alone show no disagreement."""
-    (ours, our_call), (theirs, their_call) = first_of(first), first_of(second)
-    labels = {our_call.label, their_call.label}
-    if len(labels) == 1 and control_flow.belong_together(ours, theirs):
-        return False
-    return (len(labels) > 1 and COMPUTATION not in labels) or any(
-        control_flow.own_condition(*pair) or control_flow.loop_left(*pair)
-        for pair in ((ours, theirs), (theirs, ours))
-    )
-
-
-def _disagreement(sides: Sequence[Side], confidence: Confidence) -> Cause:
-    cause = explain_mismatch(sides, confidence)
-    if cause.code == "uneven-work":
-        return replace(cause, help=[_SAME_STEPS])
-    done = [thread for side in sides for thread, call in side.items() if _kind(call) == SHUTDOWN]
-    rest = [thread for side in sides for thread, call in side.items() if _kind(call) != SHUTDOWN]
+    if label.code == "uneven-work":
+        return replace(label, help=[_SAME_STEPS])
+    done = [thread for thread, call in calls.items() if _kind(call) == SHUTDOWN]
+    rest = [thread for thread, call in calls.items() if _kind(call) != SHUTDOWN]
     if done and rest and len(sides) == 2:
-        culprits = [suspect for suspect in cause.culprits if isinstance(suspect, ThreadNode)]
         if not _condition(rest[0], done[0]) and (loop := rest[0].innermost_loop):
-            place = Location(loop[0].file, loop[1].start, loop[0].function)
-            cause = uneven_work(culprits, rest, done, place, confidence)
-            return replace(cause, evidence=[*cause.evidence, _finished(done)], help=[_SAME_STEPS])
-        cause.evidence.append(_finished(done))
-    return replace(cause, help=[_advice(sides[-1], sides[0])])
+            label = uneven_work(rest, done, Location(loop[0].file, loop[1].start, loop[0].function))
+            return replace(label, evidence=[*label.evidence, _finished(done)], help=[_SAME_STEPS])
+        label = replace(label, evidence=[*label.evidence, _finished(done)])
+    return replace(label, help=[_advice(sides[-1], sides[0])])
 
 
 def _condition(thread: ThreadNode, other: ThreadNode) -> Location | None:
@@ -130,7 +70,7 @@ def _advice(odd: Side, usual: Side) -> str:
             return (
                 f"call Orbax on every process, outside the `if` at {condition}; it picks who writes"
             )
-        if call.label in (COMPUTATION, "process_allgather"):
+        if call.source is Source.DEVICE or call.label == "process_allgather":
             return (
                 "every process must compute or gather a global array: do that before the `if` "
                 f"at {condition}, and only print or save inside it"
@@ -143,8 +83,10 @@ def _advice(odd: Side, usual: Side) -> str:
     return "every process must run the same computations and barriers, in the same order"
 
 
-def _stalled(meetings: Sequence[Meeting]) -> Cause:
-    calls = [call for meeting in meetings for call in meeting.calls.values()]
+def explain_full_meeting(meeting: Meeting, graph: WaitGraph) -> Label | None:
+    if not isinstance(meeting.call, JaxCall) or meeting.call.is_rendezvous:
+        return None
+    calls = list(meeting.calls.values())
     labels = {call.label for call in calls}
     place = labels.pop() if len(labels) == 1 else COMPUTATION
     evidence, advice = [], "check that every process can reach the coordinator, process 0"
@@ -155,14 +97,11 @@ def _stalled(meetings: Sequence[Meeting]) -> Cause:
     elif calls[0].operation == DEVICE:
         evidence.append("JAX queues computations, so these lines only show where Python waits")
         advice = "check that all processes run the same program on the same shapes, then the links"
-    return Cause(
+    return Label(
         "collective-stalled",
-        "possible",
-        [],
         lambda _, waiting: f"{waiting} have all reached {place}, and it does not complete",
         evidence=evidence,
         help=[advice],
-        roots=meetings,
     )
 
 
@@ -172,28 +111,34 @@ def _is_saving(thread: ThreadNode) -> bool:
     return is_writing or any(o.motion.is_work and jax_calls.is_in_orbax(o) for o in threads)
 
 
-def _saving(mains: Sequence[ThreadNode]) -> Cause:
-    return Cause(
-        "slow-rank",
-        "possible",
-        list(dict.fromkeys(mains)),
-        lambda culprits, waiting: (
-            f"{waiting.waits} for {culprits}, still writing in the background"
-        ),
-        help=["let it finish; if it may outlast the barrier's timeout, raise that"],
-        status="slow",
-    )
+def background_saves(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
+    """Ranks only seem to wait for each other while one still writes what a barrier is for."""
+    for cycle in graph.cycles:
+        members = [thread for meeting in cycle.meetings for thread in meeting.calls]
+        is_own = all(isinstance(meeting.call, JaxCall) for meeting in cycle.meetings)
+        if not is_own or cycle.is_local or all(thread.is_main for thread in members):
+            continue
+        if saving := [job.main(thread.process) for thread in cycle.threads if _is_saving(thread)]:
+            label = Label(
+                "slow-rank",
+                lambda who, waiting: f"{waiting.waits} for {who}, still writing in the background",
+                help=["let it finish; if it may outlast the barrier's timeout, raise that"],
+            )
+            suspects = list(dict.fromkeys(saving))
+            yield Obstacle(State.ADVANCING, Basis.GUESSED, label, suspects, holds_up=cycle.meetings)
 
 
-def explain_raised(thread: ThreadNode, graph: WaitGraph) -> Cause | None:
+def raised(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
     """An exception does not end a JAX process: its exit handler waits for all the others."""
-    if not jax_calls.has_raised_before_shutdown(thread):
+    return DeadEnd(Basis.READ) if jax_calls.has_raised_before_shutdown(thread) else None
+
+
+def explain_raised(thread: ThreadNode, graph: WaitGraph) -> Label | None:
+    if not raised(thread, graph):
         return None
     process = thread.process
-    return Cause(
+    return Label(
         "rank-exited",
-        "confirmed",
-        [thread],
         lambda culprits, _: (
             f"{culprits} raised {process.exception}, and {culprits.verb('waits', 'wait')} "
             "at the shutdown barrier"
@@ -204,19 +149,24 @@ def explain_raised(thread: ThreadNode, graph: WaitGraph) -> Cause | None:
     )
 
 
-def explain_compiling(thread: ThreadNode, graph: WaitGraph) -> Cause | None:
+def compilers(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
     """The waiting may end at one of the compiler's threads, for which its caller stands."""
-    main = thread.job.main(thread.process)
-    if not (compiler := next(filter(jax_calls.is_compiling, (thread, main)), None)):
-        return None
-    is_awaited = waiting_meeting(compiler, graph)[0] is not None
-    # A healthy job compiles small programs now and then.
-    if not is_awaited and (compiler.has_moved or compiler.issued_collectives):
-        return None
-    return Cause(
+    ends: dict[ThreadNode, list[Node]] = defaultdict(list)
+    for end in graph.ends():
+        callers = (end, job.main(end.process)) if isinstance(end, ThreadNode) else ()
+        if caller := next((t for t in callers if t.is_alive and jax_calls.is_compiling(t)), None):
+            ends[caller].append(end)
+    for caller, own in ends.items():
+        is_awaited = waiting_meeting(caller, graph)[0] is not None
+        # A healthy job compiles small programs now and then.
+        if is_awaited or not (caller.has_moved or caller.issued_collectives):
+            label = _compiling(is_awaited=is_awaited)
+            yield Obstacle(State.ADVANCING, Basis.INFERRED, label, [caller], holds_up=own)
+
+
+def _compiling(*, is_awaited: bool) -> Label:
+    return Label(
         "slow-rank",
-        "likely",
-        [compiler],
         lambda culprits, waiting: (
             f"{waiting.waits} for {culprits}, which {culprits.verb('is', 'are')} still compiling"
             if is_awaited
@@ -226,5 +176,4 @@ def explain_compiling(thread: ThreadNode, graph: WaitGraph) -> Cause | None:
             "let it finish; JAX_LOG_COMPILES=1 shows what is compiled, and "
             "JAX_COMPILATION_CACHE_DIR keeps the result for the next run"
         ],
-        status="slow",
     )

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from hangscope.analyzers import wording
-from hangscope.analyzers.cause import Cause
-from hangscope.analyzers.graph import rank_node
+from hangscope.analyzers.graph import WaitGraph, rank_node
 from hangscope.analyzers.job import Job
+from hangscope.analyzers.label import Label
+from hangscope.analyzers.liveness import Basis, State
+from hangscope.analyzers.node import Node
+from hangscope.analyzers.obstacle import Obstacle, Weight
 from hangscope.analyzers.remarks import Remark, Remarks, remarks_of
-from hangscope.analyzers.rules import Inquiry
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.analyzers.wording import Suspect
 from hangscope.model.ranks import MAX_RANK, RankSet
@@ -23,7 +26,7 @@ _START_ALL = "start num_processes processes, all with process 0's host as coordi
 _ITS_LOG = "see the end of that process's own log for what it was doing"
 
 
-def _explain_coordination(job: Job, remarks: Remarks) -> Cause | None:
+def _explain_coordination(job: Job, remarks: Remarks) -> Obstacle | None:
     """The later messages of a failing job follow from the earlier, so the order matters."""
     if silent := remarks["jax silent"]:
         return _silent(job, silent)
@@ -35,14 +38,13 @@ def _explain_coordination(job: Job, remarks: Remarks) -> Cause | None:
     if barriers:
         return _barrier(job, barriers, remarks)
     if unmet := remarks["jax unreachable"]:
-        return Cause(
+        label = Label(
             "rendezvous-incomplete",
-            "likely",
-            [],
-            lambda *_: "jax.distributed.initialize gave up before all processes had met",
+            "jax.distributed.initialize gave up before all processes had met",
             evidence=[unmet[0].cite("a process could not register with the coordinator")],
             help=[_START_ALL],
         )
+        return Obstacle(State.STUCK, Basis.INFERRED, label)
     return None
 
 
@@ -59,19 +61,17 @@ def _tasks(remarks: Sequence[Remark]) -> RankSet:
     return RankSet(number for number in numbers if number < MAX_RANK)
 
 
-def _silent(job: Job, silent: Sequence[Remark]) -> Cause:
-    return Cause(
+def _silent(job: Job, silent: Sequence[Remark]) -> Obstacle:
+    label = Label(
         "rank-exited",
-        "likely",
-        _parties(job, _tasks(silent)),
         lambda culprits, _: f"{culprits} stopped sending heartbeats to JAX's coordinator",
         evidence=[silent[0].cite("the coordinator then ended the other processes")],
         help=["see the end of its own log; `dmesg` on its host shows an out-of-memory kill"],
-        status="failed",
     )
+    return Obstacle(State.FAILED, Basis.INFERRED, label, _parties(job, _tasks(silent)))
 
 
-def _barrier(job: Job, timeouts: Sequence[Remark], remarks: Remarks) -> Cause:
+def _barrier(job: Job, timeouts: Sequence[Remark], remarks: Remarks) -> Obstacle:
     def counted(name: str) -> Remark | None:
         return next((r for r in remarks["jax reached"] if r.fields["name"] == name), None)
 
@@ -82,7 +82,7 @@ def _barrier(job: Job, timeouts: Sequence[Remark], remarks: Remarks) -> Cause:
     first = max(timeouts, key=reached)
     name, count = first.fields["name"], counted(first.fields["name"])
     late = _tasks([remark for remark in remarks["jax late"] if remark.fields["name"] == name])
-    label = "the shutdown barrier" if _is_shutdown(first) else f"barrier {name.partition('::')[0]}"
+    place = "the shutdown barrier" if _is_shutdown(first) else f"barrier {name.partition('::')[0]}"
     size = (count.number("size") if count else None) or 0
     tally = f"{reached(first)} of {size} processes had come" if size else "it timed out"
     evidence = [first.cite(tally)]
@@ -91,61 +91,50 @@ def _barrier(job: Job, timeouts: Sequence[Remark], remarks: Remarks) -> Cause:
     code, advice, culprits = "rank-absent", _ITS_LOG, _parties(job, late)
     is_few = bool(late) and (2 * reached(first) >= size if size else len(late) == 1)
     if _JOINING.search(name):
-        code, label, advice = "rendezvous-incomplete", "jax.distributed.initialize", _START_ALL
+        code, place, advice = "rendezvous-incomplete", "jax.distributed.initialize", _START_ALL
         is_few = bool(late)
     elif count and 2 * reached(first) < size and (early := count.number("first")) is not None:
-        return _alone(job, min(early, MAX_RANK - 1), label, _is_shutdown(first), evidence)
+        return _alone(job, min(early, MAX_RANK - 1), place, _is_shutdown(first), evidence)
     elif others := [t for t in timeouts if t.fields["name"] != name and reached(t) == len(late)]:
         code, advice = "collective-mismatch", "give the barrier the same name on every process"
         evidence.append(others[0].cite(f"as many waited in {others[0].fields['name']}"))
     who = wording.subject(culprits) if late else "some processes"
-    return Cause(
-        code,
-        "likely" if is_few else "possible",
-        culprits,
-        lambda *_: f"{who} did not reach {label} in time",
-        evidence=evidence,
-        help=[advice],
-    )
+    label = Label(code, f"{who} did not reach {place} in time", evidence=evidence, help=[advice])
+    return Obstacle(State.STUCK, Basis.INFERRED if is_few else Basis.GUESSED, label, culprits)
 
 
-def _alone(job: Job, rank: int, label: str, is_shutdown: bool, evidence: list[str]) -> Cause:
+def _alone(job: Job, rank: int, place: str, is_shutdown: bool, evidence: list[str]) -> Obstacle:
     """Those that a message names as late are then the many, and went on as they should."""
     culprits = _parties(job, RankSet.of(rank))
     if not is_shutdown:
-        return Cause(
+        label = Label(
             "collective-mismatch",
-            "possible",
-            culprits,
-            lambda who, _: f"{who} waited in {label}, which most processes did not enter",
+            lambda who, _: f"{who} waited in {place}, which most processes did not enter",
             evidence=evidence,
             help=["every process must reach each barrier, and make each Orbax save"],
         )
+        return Obstacle(State.STUCK, Basis.GUESSED, label, culprits)
     errors = [
         f"{process.name}: {process.exception}: {process.exception_message}"
         for process in job.capture.processes
         if process.exception and not JAX_GAVE_UP.search(process.exception_message)
     ]
-    return Cause(
+    label = Label(
         "rank-exited",
-        "likely",
-        culprits,
         lambda who, _: f"{who} ended its program while most processes went on",
         evidence=[*evidence, *errors[:1]],
         help=["fix that error" if errors else "see its own log for an error, or for fewer steps"],
-        status="failed",
     )
+    return Obstacle(State.FAILED, Basis.INFERRED, label, culprits)
 
 
-def _key(job: Job, timeouts: Sequence[Remark]) -> Cause:
+def _key(job: Job, timeouts: Sequence[Remark]) -> Obstacle:
     """Each process publishes its devices under a key that ends in its number."""
     found = (_TOPOLOGY_KEY.search(remark.fields["name"]) for remark in timeouts)
     late = RankSet(min(int(match[1]), MAX_RANK - 1) for match in found if match)
     name = timeouts[0].fields["name"]
-    return Cause(
+    label = Label(
         "rank-absent",
-        "likely" if late else "possible",
-        _parties(job, late),
         lambda who, _: (
             f"{who} did not start JAX's backend, and the others gave up"
             if late
@@ -154,9 +143,12 @@ def _key(job: Job, timeouts: Sequence[Remark]) -> Cause:
         evidence=[timeouts[0].cite(f"nobody set the key {name[:80]}")],
         help=[_ITS_LOG if late else "every process must run the same computations, in one order"],
     )
+    return Obstacle(
+        State.STUCK, Basis.INFERRED if late else Basis.GUESSED, label, _parties(job, late)
+    )
 
 
-def _explain_xla_rendezvous(remarks: Remarks) -> Cause | None:
+def _explain_xla_rendezvous(remarks: Remarks) -> Obstacle | None:
     """It is among one process's device threads. XLA takes back a warning that was early."""
     stuck = remarks["xla gave up"] or remarks["xla stuck"][len(remarks["xla unstuck"]) :]
     if not stuck:
@@ -172,27 +164,27 @@ def _explain_xla_rendezvous(remarks: Remarks) -> Cause | None:
         )
     elif "who" not in last.fields:
         summary = "XLA's device threads waited for each other, or for other processes"
-    return Cause(
+    label = Label(
         "collective-stalled",
-        "possible",
-        [],
-        lambda *_: summary,
+        summary,
         evidence=[last.cite(f"XLA had waited {last.fields['seconds']} s for {name}")],
         help=[advice],
-        status="failed" if remarks["xla gave up"] else "hang",
     )
+    return Obstacle(State.FAILED if remarks["xla gave up"] else State.STUCK, Basis.GUESSED, label)
 
 
-def review_log(inquiry: Inquiry) -> list[Cause] | None:
+def logged_waits(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
     """JAX aborts every process in the end, so only an error of a rank's own says more."""
-    job, _, causes, _ = inquiry
+    if not job.is_post_mortem:
+        return
     remarks = remarks_of(job)
-    blamed = [suspect for cause in causes for suspect in cause.culprits]
-    crashes = (suspect.process.crash for suspect in blamed if isinstance(suspect, ThreadNode))
-    errors = [crash for crash in crashes if crash and crash.kind]
-    if not job.is_post_mortem or any(not JAX_GAVE_UP.search(error.message) for error in errors):
-        return None
-    told = _explain_coordination(job, remarks)
-    if not told and (remarks["xla gave up"] or not blamed):  # XLA ends one that waits too long
-        told = _explain_xla_rendezvous(remarks)
-    return [told] if told else None
+    if told := _explain_coordination(job, remarks) or _explain_xla_rendezvous(remarks):
+        # XLA's warning alone says less than a rank that is seen to be elsewhere.
+        is_warning = told.label.code == "collective-stalled" and told.state is State.STUCK
+        held = [] if is_warning else [node for node in graph.nodes if not _has_own_error(node)]
+        yield replace(told, holds_up=held, weight=Weight.HINTED if is_warning else Weight.TOLD)
+
+
+def _has_own_error(node: Node) -> bool:
+    crash = node.process.crash if isinstance(node, ThreadNode) else None
+    return bool(crash and crash.kind and not JAX_GAVE_UP.search(crash.message))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from hangscope.analyzers.graph import Cycle, Meeting
-from hangscope.analyzers.rules import Clue, Depth, Rule, Rules, Stage
+from hangscope.analyzers.rules import Clue, Depth, Rule, Rules
 from hangscope.analyzers.thread import ThreadNode
+from hangscope.plugins.collectives.mismatch import Divergence
 from hangscope.plugins.jax import callbacks, calls, causes, log_causes, logs
 from hangscope.plugins.jax.facts import ACCELERATOR, Accelerator
 
@@ -13,14 +14,14 @@ RULES = Rules(
     calls=[Rule(Clue.LIBRARY, calls.jax_call)],
     activities=[calls.activity],
     needs_no_native_stack=[calls.is_plain_without_pause],
-    causes=[
+    obstacles=[causes.background_saves, causes.compilers, log_causes.logged_waits],
+    dead_ends=[causes.raised],
+    labels=[
         Rule(Depth.ORIGIN, callbacks.explain_callback_cycle, Cycle),
         Rule(Depth.HALT, causes.explain_raised, ThreadNode),
-        Rule(Depth.ORIGIN, causes.explain_compiling, ThreadNode),
-        Rule(Depth.OWN_WAIT, causes.explain_cycle, Cycle),
-        Rule(Depth.OWN_WAIT, causes.explain_full_meeting, Meeting),
+        Rule(Depth.ORIGIN, causes.explain_divergence, Divergence),
+        Rule(Depth.ORIGIN, causes.explain_full_meeting, Meeting),
     ],
-    reviews=[Rule(Stage.LOG, log_causes.review_log)],
     held_errors=[lambda process: process.fact(ACCELERATOR, Accelerator()).backend_errors],
     peer_errors=[logs.JAX_GAVE_UP],
     error_patterns=logs.PATTERNS,

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 
-from hangscope.analyzers.log_rules import LogRule, Weight
+from hangscope.analyzers.liveness import Basis, State
+from hangscope.analyzers.log_rules import LogRule
+from hangscope.analyzers.obstacle import Weight
 from hangscope.log_patterns import LogPattern
 
 # torchrun's own pid or thread, which tells the launchers in one log apart: torch 2.3 and later.
@@ -101,29 +103,29 @@ PATTERNS = [
 LOG_RULES = [
     LogRule(
         "signalled",
-        Weight.FAILURE,
+        Weight.SYMPTOM,
         "rank-exited",
-        "failed",
-        "likely",
+        State.FAILED,
+        Basis.INFERRED,
         "a rank died of signal {signal}, and DeepSpeed's launcher does not say which",
         "`dmesg` on that host shows an out-of-memory kill or a segfault",
     ),
     LogRule(
         "out of memory",
-        Weight.OVER_NAMELESS,
+        Weight.HINTED,
         "rank-exited",
-        "failed",
-        "likely",
+        State.FAILED,
+        Basis.INFERRED,
         "a process of the job was killed for lack of memory",
         "ask for more memory, or use fewer DataLoader workers; `dmesg` names the process",
         "environment",
     ),
     LogRule(
         "node failed",
-        Weight.OVER_NAMELESS,
+        Weight.HINTED,
         "rank-exited",
-        "failed",
-        "likely",
+        State.FAILED,
+        Basis.INFERRED,
         "a node of the job failed",
         "run it on other nodes",
         "host",

@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 from hangscope.analyzers.call import Call
-from hangscope.analyzers.cause import Cause
-from hangscope.analyzers.context import waiting_meeting
-from hangscope.analyzers.graph import Meeting, WaitGraph
+from hangscope.analyzers.claims import waiting_meeting
+from hangscope.analyzers.graph import DeadEnd, Meeting, WaitGraph
+from hangscope.analyzers.label import Label
+from hangscope.analyzers.liveness import Basis
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.model.capture import Group
 from hangscope.plugins.mpi.facts import IS_FINALIZING, MPI_CALL, OPERATIONS
+
+
+class SpinningCall(Call):
+    def may_end_unseen(self, thread: ThreadNode) -> bool:
+        """MPI spins whether it waits or moves data, and does not count its calls."""
+        return True
 
 
 def mpi_call(thread: ThreadNode) -> Call | None:
@@ -16,7 +23,7 @@ def mpi_call(thread: ThreadNode) -> Call | None:
         return None
     operation = OPERATIONS[call.method.lower()][0]
     group = Group("MPI" if call.is_world else "unnamed", thread.job.world, "mpi4py", call.is_world)
-    return Call(call.method, operation, group, call.is_world, call.peer, call.tag)
+    return SpinningCall(call.method, operation, group, call.is_world, call.peer, call.tag)
 
 
 def is_spinning(thread: ThreadNode) -> bool:
@@ -29,33 +36,33 @@ def activity(thread: ThreadNode) -> str | None:
     return "in MPI_Finalize" if thread.process.fact(IS_FINALIZING) else None
 
 
-def explain_full_meeting(meeting: Meeting, graph: WaitGraph) -> Cause | None:
-    if meeting.call.group.backend != "mpi4py":
+def explain_full_meeting(meeting: Meeting, graph: WaitGraph) -> Label | None:
+    if not isinstance(meeting.call, SpinningCall):
         return None
-    return Cause(
+    return Label(
         "collective-stalled",
-        "possible",
-        [],
         lambda _, waiting: f"{waiting.is_} in {meeting.call.label}, which lacks nobody",
         evidence=["MPI spins whether it waits or moves data, and does not count its calls"],
         help=[
             "if this lasts, check that all pass buffers of one size and type, and one communicator"
         ],
-        status="inconclusive",
-        roots=[meeting],
     )
 
 
-def explain_finalizing(thread: ThreadNode, graph: WaitGraph) -> Cause | None:
+def finalizing(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
+    """A rank in MPI_Finalize waits there for those who wait for it."""
+    is_awaited = thread.process.fact(IS_FINALIZING) and waiting_meeting(thread, graph)[0]
+    return DeadEnd(Basis.INFERRED) if is_awaited else None
+
+
+def explain_finalizing(thread: ThreadNode, graph: WaitGraph) -> Label | None:
     meeting = (
         waiting_meeting(thread, graph)[0] if thread.process.fact(IS_FINALIZING, False) else None
     )
     if meeting is None:
         return None
-    return Cause(
+    return Label(
         "rank-exited",
-        "likely",
-        [thread],
         lambda culprits, waiting: (
             f"{culprits.has} ended, and {waiting.waits} in {meeting.call.label}"
         ),

@@ -9,7 +9,8 @@ RULES = Rules(
     calls=[Rule(Clue.LIBRARY, calls.mpi_call)],
     activities=[calls.activity],
     spins_in_wait=[calls.is_spinning],
-    causes=[
+    dead_ends=[calls.finalizing],
+    labels=[
         Rule(Depth.ORIGIN, calls.explain_full_meeting, Meeting),
         Rule(Depth.HALT, calls.explain_finalizing, ThreadNode),
     ],

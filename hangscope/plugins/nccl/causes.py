@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 from hangscope.analyzers import wording
-from hangscope.analyzers.cause import Cause
-from hangscope.analyzers.graph import rank_node
+from hangscope.analyzers.graph import WaitGraph, rank_node
 from hangscope.analyzers.job import Job
+from hangscope.analyzers.label import Label
+from hangscope.analyzers.liveness import Basis, State
 from hangscope.analyzers.log_rules import quote
-from hangscope.analyzers.rules import Inquiry
+from hangscope.analyzers.obstacle import Obstacle, Weight
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.model.capture import LogEvent
 from hangscope.model.ranks import MAX_RANK
@@ -17,17 +19,14 @@ from hangscope.model.ranks import MAX_RANK
 _SAME_CALLS = "every rank of a group must make the same collectives, in the same order"
 
 
-def review_counts(inquiry: Inquiry) -> list[Cause] | None:
-    job, _, causes, _ = inquiry
-    if any(cause.culprits or cause.status == "failed" for cause in causes):
-        return None
-    cause = _by_ras(job, bool(causes)) or _by_last_calls(job)
-    return [cause] if cause else None
+def odd_counts(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
+    if found := _by_ras(job, graph) or _by_last_calls(job):
+        yield found
 
 
-def _by_ras(job: Job, is_stalled: bool) -> Cause | None:
+def _by_ras(job: Job, graph: WaitGraph) -> Obstacle | None:
     events = job.events("ras apart")
-    is_stalled |= job.is_post_mortem or all(main.spins_in_wait for main in job.main_threads)
+    is_stalled = job.is_post_mortem or graph.meetings
     if not (events and is_stalled):
         return None
     first = next((event for event in events if "size" in event.fields), events[0])
@@ -36,22 +35,19 @@ def _by_ras(job: Job, is_stalled: bool) -> Cause | None:
     ranks = sorted({min(int(event.fields["member"]), MAX_RANK - 2) for event in alike})
     culprits = [rank_node(job, rank) for rank in ranks if is_behind and job.is_post_mortem]
     who = wording.subject(culprits) if culprits else f"pid {fields['pid']} on {fields['peer']}"
-    return Cause(
+    label = Label(
         "rank-absent" if is_behind else "collective-mismatch",
-        "possible",
-        culprits,
-        lambda *_: (
-            f"{who}: {'fewer' if is_behind else 'more'} {fields['operation']} calls than the others"
-        ),
+        f"{who}: {'fewer' if is_behind else 'more'} {fields['operation']} calls than the others",
         evidence=[
             quote(first),
             "one report cannot tell a rank that is stuck from one that is late",
         ],
         help=["see what that process does, with `hangscope attach PID` on its host"],
     )
+    return Obstacle(State.STUCK, Basis.GUESSED, label, culprits, weight=Weight.HINTED)
 
 
-def _by_last_calls(job: Job) -> Cause | None:
+def _by_last_calls(job: Job) -> Obstacle | None:
     """From the lines of NCCL_DEBUG_SUBSYS=COLL, of communicators that all ranks are in."""
     sides: dict[tuple[int, str], list[tuple[ThreadNode, LogEvent]]] = defaultdict(list)
     for main in job.main_threads if job.is_post_mortem and not job.has_logged("finished") else ():
@@ -68,15 +64,16 @@ def _by_last_calls(job: Job) -> Cause | None:
     is_behind, others = odd[0] < usual[0], wording.subject([main for main, _ in many])
     named = few if len(few) < len(many) or is_behind else []
     who = wording.subject([main for main, _ in few])
-    return Cause(
+    label = Label(
         "rank-absent" if is_behind else "collective-mismatch",
-        "possible",
-        [main for main, _ in named],
-        lambda *_: (
+        (
             f"{who} did not issue the {usual[1]} that {others} did last"
             if is_behind
             else f"{who} last issued {odd[1]}, and {others} {usual[1]}"
         ),
         evidence=[quote(few[0][1])],
         help=["see the end of its own log for what it was doing" if is_behind else _SAME_CALLS],
+    )
+    return Obstacle(
+        State.STUCK, Basis.GUESSED, label, [main for main, _ in named], weight=Weight.HINTED
     )

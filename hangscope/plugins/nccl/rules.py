@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from hangscope.analyzers.rules import Rule, Rules, Stage
+from hangscope.analyzers.rules import Rules
 from hangscope.plugins.nccl import causes, logs
 
 RULES = Rules(
-    reviews=[Rule(Stage.LOG, causes.review_counts)],
+    obstacles=[causes.odd_counts],
     log_patterns=logs.PATTERNS,
     log_rules=logs.LOG_RULES,
 )

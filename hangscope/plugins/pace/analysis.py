@@ -38,6 +38,10 @@ class StragglerAnalysis:
 
 def study(job: Job) -> StragglerAnalysis | None:
     """None unless every rank is on record: one that is not would seem to be its partners' work."""
+    return job.remembered(study, lambda: _study(job))
+
+
+def _study(job: Job) -> StragglerAnalysis | None:
     ranks = [job.ranks[rank] for rank in sorted(job.ranks)]
     if len(ranks) < 2 or len(ranks) < len(job.world) or not (ranks[0].history or ranks[0].profile):
         return None

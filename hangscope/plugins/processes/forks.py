@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from hangscope.analyzers.cause import Cause
-from hangscope.analyzers.graph import WaitGraph
+from hangscope.analyzers.graph import DeadEnd, WaitGraph
+from hangscope.analyzers.label import Label
+from hangscope.analyzers.liveness import Basis
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.thread import ThreadNode
-from hangscope.model.diagnosis import Confidence
+from hangscope.model.capture import Lock
 from hangscope.plugins.threads.lock_causes import holding
 from hangscope.plugins.threads.lock_waits import lock_name, wanted_lock
 from hangscope.plugins.torch.facts import LOADER_WORKER
@@ -14,29 +15,37 @@ from hangscope.plugins.torch.facts import LOADER_WORKER
 _OPENMP = ("libgomp", "libomp", "libiomp")
 
 
-def explain_inherited_lock(thread: ThreadNode, graph: WaitGraph) -> Cause | None:
+def lost_in_fork(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
+    """A wait for a lock's holder, or a pool's threads, that stayed behind in the parent."""
+    if lock := _inherited_lock(thread):
+        is_known = lock.has_owner_ended or bool(_holders(thread, lock))
+        return DeadEnd(Basis.READ if is_known else Basis.INFERRED, is_closed=True)
+    return DeadEnd(Basis.INFERRED, is_closed=True) if _waits_for_openmp(thread) else None
+
+
+def _inherited_lock(thread: ThreadNode) -> Lock | None:
     lock = wanted_lock(thread)
+    is_lost = lock and lock.is_inherited and not lock.is_shared and not thread.ends_soon
+    return lock if is_lost else None
+
+
+def _holders(thread: ThreadNode, lock: Lock) -> list[ThreadNode]:
     parent = thread.job.parent(thread.process)
-    if lock and lock.is_inherited and not lock.is_shared and not thread.ends_soon:
-        name, threads = lock_name(lock), thread.job.threads(parent) if parent else []
-        holders = [
-            other
-            for other in (*threads, thread)
-            if any(h.key == lock.key for h in other.record.holds)
-        ]
-        evidence = [
-            f"in the parent, {holding(holder, lock)}"
-            for holder in holders[:1]
-            if holder is not thread
-        ]
-        is_known = bool(holders) or lock.has_owner_ended
-        evidence += ["its holder is unknown; no thread of this process has it"] * (not is_known)
-        confidence: Confidence = "confirmed" if is_known else "likely"
-    elif _waits_for_openmp(thread):
-        name, confidence = "OpenMP's threads", "likely"
-        evidence = ["OpenMP was used before the fork, and its threads did not come along"]
-    else:
+    threads = (*(thread.job.threads(parent) if parent else ()), thread)
+    return [other for other in threads if any(h.key == lock.key for h in other.record.holds)]
+
+
+def explain_inherited_lock(thread: ThreadNode, graph: WaitGraph) -> Label | None:
+    if (dead_end := lost_in_fork(thread, graph)) is None:
         return None
+    if lock := _inherited_lock(thread):
+        name, holders = lock_name(lock), _holders(thread, lock)[:1]
+        evidence = [f"in the parent, {holding(h, lock)}" for h in holders if h is not thread]
+        if dead_end.basis is not Basis.READ:
+            evidence.append("its holder is unknown; no thread of this process has it")
+    else:
+        name = "OpenMP's threads"
+        evidence = ["OpenMP was used before the fork, and its threads did not come along"]
     advice = (
         'start the child with the "forkserver" or "spawn" method, or make the lock in the child'
     )
@@ -48,14 +57,11 @@ def explain_inherited_lock(thread: ThreadNode, graph: WaitGraph) -> Cause | None
             'use the "forkserver" or "spawn" method, or `torch.set_num_threads(1)` in the child'
         )
     since = ", held at the fork by a thread that it does not have" if lock else ", lost in a fork"
-    return Cause(
+    return Label(
         "fork-inherited-lock",
-        confidence,
-        [thread],
         lambda culprits, _: f"{culprits.waits} for {name}{since}",
         evidence=evidence,
         help=[advice],
-        is_deadlock=True,
     )
 
 

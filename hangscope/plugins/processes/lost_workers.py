@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from hangscope.analyzers import context, idling, releasers, wording
-from hangscope.analyzers.cause import Cause
-from hangscope.analyzers.graph import WaitGraph
-from hangscope.analyzers.liveness import Kind
+from hangscope.analyzers import claims, idling, releasers, wording
+from hangscope.analyzers.graph import DeadEnd, Outside, WaitGraph
+from hangscope.analyzers.label import Label
+from hangscope.analyzers.liveness import Basis, Kind
 from hangscope.analyzers.motion import Motion
-from hangscope.analyzers.thread import ThreadNode
+from hangscope.analyzers.thread import GONE, ThreadNode
 from hangscope.model.capture import Handoff
 from hangscope.plugins.processes.pools import POOL_RESULT, pool_workers
 
@@ -18,42 +18,46 @@ _STANDARD_HANDOFFS = ("/queue.py", "/threading.py", "/futures/_base.py")
 _WATCH_WORKERS = "wait with a timeout and check that the worker is alive, or use concurrent.futures"
 
 
-def explain_dead_worker(thread: ThreadNode, graph: WaitGraph) -> Cause | None:
-    if thread.process.state != "zombie":
-        return None
-    waiters = [w for k in (Kind.MESSAGE, Kind.LOCK) for w in context.waiters_by(k, thread, graph)]
-    if not waiters or waiters[0].ends_soon:
+def explain_dead_worker(thread: ThreadNode, graph: WaitGraph) -> Label | None:
+    waiters = list(graph.nearby_waiters(thread))
+    if thread.process.state not in GONE or not waiters:
         return None
     how, parent = wording.ended(thread.process.exit_status), wording.subject(waiters)
-    return Cause(
+    return Label(
         "worker-lost",
-        "likely",
-        [thread],
         lambda culprits, _: f"{culprits} {how}, and {parent.waits} for a result",
         help=[_WATCH_WORKERS],
     )
 
 
-def explain_lost_result(thread: ThreadNode, graph: WaitGraph) -> Cause | None:
-    """The worker is gone without a trace in the process table, so the waiter stands for it."""
+def lost_result(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
+    """A wait for a worker that is gone without a trace in the process table."""
+    if (loss := _loss(thread, graph)) is None:
+        return None
+    hope = Outside("a signal's handler", "unknown") if _may_be_parked(thread) else None
+    return DeadEnd(Basis.INFERRED if loss.is_sure else Basis.GUESSED, hope)
+
+
+def _loss(thread: ThreadNode, graph: WaitGraph) -> _Loss | None:
     is_waiting = thread.motion is Motion.BLOCKED or (
         thread.motion is Motion.POLLING and thread.innermost_loop
     )
     if not is_waiting or thread.ends_soon or idling.is_serving(thread):
         return None
     finders = {Kind.POOL: _lost_task, Kind.MESSAGE: _lost_sender}
-    kind = context.own_wait(thread, graph)
-    if (loss := finders[kind](thread) if kind in finders else _lost_thread(thread)) is None:
+    kind = claims.own_wait(thread, graph)
+    return finders[kind](thread) if kind in finders else _lost_thread(thread)
+
+
+def explain_lost_result(thread: ThreadNode, graph: WaitGraph) -> Label | None:
+    if (loss := _loss(thread, graph)) is None:
         return None
-    return Cause(
+    return Label(
         "worker-lost",
-        "likely" if loss.is_sure else "possible",
-        [thread],
         lambda culprits, _: f"{culprits.waits} for {loss.what} that has ended",
         evidence=loss.evidence,
         help=[loss.advice],
         fault="code" if loss.what == "a thread" else None,
-        status="inconclusive" if _may_be_parked(thread) else "hang",
     )
 
 
@@ -129,7 +133,7 @@ def _lost_thread(thread: ThreadNode) -> _Loss | None:
     advice = "pass the thread's exception on to its waiter, as concurrent.futures does"
     return _Loss(
         "a thread",
-        bool(threads) and (not others or context.is_sealed(thread)),
+        bool(threads) and not others,
         evidence or ["no thread is left to serve it"],
         advice,
     )

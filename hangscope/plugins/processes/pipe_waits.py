@@ -67,7 +67,14 @@ def pipe_wait(thread: ThreadNode) -> Wait | None:
         readers = [_due_to_read(process, thread) for process in _other_ends(thread, "r")]
         is_closed = bool(readers) and not other_readers(thread, readers)
         reason = "writes to a full pipe"
-        return Wait(readers, reason, needs_all=False, is_closed=is_closed, kind=Kind.FULL_PIPE)
+        return Wait(
+            readers,
+            reason,
+            needs_all=False,
+            is_closed=is_closed,
+            is_withheld=True,
+            kind=Kind.FULL_PIPE,
+        )
     kinds = {descriptor.kind for descriptor in thread.record.descriptors}
     is_message = thread.is_in(known.PROCESS_MESSAGE) and bool(kinds & {"pipe", "socket"})
     is_output = kinds == {"pipe"} and all(d.number != 0 for d in thread.record.descriptors)

@@ -2,42 +2,49 @@
 
 from __future__ import annotations
 
-from hangscope.analyzers import context, idling, wording
-from hangscope.analyzers.cause import Cause
-from hangscope.analyzers.graph import WaitGraph
-from hangscope.analyzers.liveness import Kind
+from collections.abc import Iterator
+
+from hangscope.analyzers import claims, idling, wording
+from hangscope.analyzers.graph import DeadEnd, WaitGraph
+from hangscope.analyzers.job import Job
+from hangscope.analyzers.label import Label
+from hangscope.analyzers.liveness import Basis, Kind, State
 from hangscope.analyzers.motion import Motion, only_ticks
+from hangscope.analyzers.obstacle import Obstacle
 from hangscope.analyzers.thread import ThreadNode
+from hangscope.analyzers.wording import Subject
 from hangscope.plugins.processes.pools import is_helper
 
 
 def _readers(child: ThreadNode, graph: WaitGraph) -> list[ThreadNode]:
-    waiters = context.waiters_by(Kind.MESSAGE, child, graph)
+    waiters = claims.waiters_by(Kind.MESSAGE, child, graph)
     still = (w for w in waiters if w.motion is Motion.BLOCKED and w.wakes_in is None)
     return [waiter for waiter in still if list(graph.targets(waiter)) == [child]]
 
 
-def explain_unflushed(child: ThreadNode, graph: WaitGraph) -> Cause | None:
+def unflushed_output(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
     """One who reads all of a server's output is content to wait; one who reads a line is not."""
-    if not (child.process.has_unflushed_output and idling.is_serving(child)):
-        return None
-    readers = [r for r in _readers(child, graph) if "readline(" in idling.line_text(r)]
-    if not (readers := [r for r in readers if r.innermost_loop is None or r.record.title]):
-        return None
-    who = wording.subject([child])
-    return Cause(
+    for child in graph.ends():
+        if not (isinstance(child, ThreadNode) and child.process.has_unflushed_output):
+            continue
+        readers = [r for r in _readers(child, graph) if "readline(" in idling.line_text(r)]
+        readers = [r for r in readers if r.innermost_loop is None or r.record.title]
+        if readers and idling.is_serving(child):
+            label = _unflushed(wording.subject([child]))
+            yield Obstacle(State.STUCK, Basis.INFERRED, label, readers, holds_up=[child])
+
+
+def _unflushed(who: Subject) -> Label:
+    return Label(
         "no-answer",
-        "likely",
-        readers,
         lambda culprits, _: f"{culprits.waits} for a line that {who} has printed, and not flushed",
         evidence=[f"{who} is waiting for requests, with text in the buffer of its `sys.stdout`"],
         help=["start the child with `python -u`, or print with flush=True"],
-        roots=[child],
         fault="code",
     )
 
 
-def explain_idle_turning(child: ThreadNode, graph: WaitGraph) -> Cause | None:
+def idle_turning(child: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
     """Only its parent could change what its loop sees, and that waits for it."""
     loop = child.loop
     if not (loop and loop.endless and loop.is_sealed) or child.motion is not Motion.POLLING:
@@ -53,10 +60,14 @@ def explain_idle_turning(child: ThreadNode, graph: WaitGraph) -> Cause | None:
         or any(may_feed)
     ):
         return None
-    return Cause(
+    return DeadEnd(Basis.GUESSED)
+
+
+def explain_idle_turning(child: ThreadNode, graph: WaitGraph) -> Label | None:
+    if not (idle_turning(child, graph) and (loop := child.loop)):
+        return None
+    return Label(
         "no-progress",
-        "possible",
-        [child],
         lambda culprits, waiting: (
             f"{culprits} goes round and sends nothing, while {waiting.waits} for it"
         ),

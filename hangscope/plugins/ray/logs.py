@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 
-from hangscope.analyzers.log_rules import LogRule, Weight
+from hangscope.analyzers.liveness import Basis, State
+from hangscope.analyzers.log_rules import LogRule
+from hangscope.analyzers.obstacle import Weight
 from hangscope.log_patterns import LogPattern
 
 # What a driver raises when a worker fails it.
@@ -33,10 +35,10 @@ PATTERNS = [
 LOG_RULES = [
     LogRule(
         "ray timeout",
-        Weight.TIMEOUT,
+        Weight.SYMPTOM,
         "no-progress",
-        "hang",
-        "possible",
+        State.STUCK,
+        Basis.GUESSED,
         "a call to a Ray worker timed out, and the log does not say what held that worker up",
         "see that worker's own log, or run `hangscope attach --ray` while it hangs",
     ),
@@ -44,8 +46,8 @@ LOG_RULES = [
         "actor died",
         Weight.ECHO,
         "worker-lost",
-        "failed",
-        "likely",
+        State.FAILED,
+        Basis.INFERRED,
         "a Ray actor died, and its caller failed for that",
         "see the end of that worker's own log; `dmesg` on its node shows an out-of-memory kill",
     ),
@@ -53,8 +55,8 @@ LOG_RULES = [
         "unplaced",
         Weight.ECHO,
         "resources-unavailable",
-        "hang",
-        "possible",
+        State.STUCK,
+        Basis.GUESSED,
         "Ray could not place a task, actor or placement group on the cluster",
         "compare what it asks for with `ray status`; ask for less, or free what others hold",
         "environment",

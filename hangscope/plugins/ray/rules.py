@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hangscope.analyzers.graph import Cycle, MissingRank
+from hangscope.analyzers.graph import Cycle
 from hangscope.analyzers.rules import Clue, Depth, Rule, Rules
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.plugins.ray import causes, logs, waits, workers
@@ -19,10 +19,11 @@ RULES = Rules(
         waits.is_between_calls,
         lambda thread: thread.record.fact(RAY_WAIT) is not None,
     ],
-    causes=[
+    obstacles=[causes.uncalled_founders],
+    dead_ends=[causes.endless_call, causes.unplaced],
+    labels=[
         Rule(Depth.ORIGIN, causes.explain_call_cycle, Cycle),
         Rule(Depth.ORIGIN, causes.explain_uncalled_member, Cycle),
-        Rule(Depth.ORIGIN, causes.explain_uncalled_founder, MissingRank),
         Rule(Depth.OWN_WAIT, causes.explain_endless_call, ThreadNode),
         Rule(Depth.OWN_WAIT, causes.explain_unplaced, ThreadNode),
     ],

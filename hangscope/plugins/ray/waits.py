@@ -175,7 +175,13 @@ def order_wait(thread: ThreadNode) -> Wait | None:
         return None
     callers = callers_of(cluster.in_collectives)
     return (
-        Wait(callers, "idle, with no call to run", needs_all=False, kind=Kind.ORDER)
+        Wait(
+            callers,
+            "idle, with no call to run",
+            basis=Basis.INFERRED,
+            needs_all=False,
+            kind=Kind.ORDER,
+        )
         if callers
         else None
     )

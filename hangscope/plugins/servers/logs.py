@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 
-from hangscope.analyzers.log_rules import LogRule, Weight
+from hangscope.analyzers.liveness import Basis, State
+from hangscope.analyzers.log_rules import LogRule
+from hangscope.analyzers.obstacle import Weight
 from hangscope.log_patterns import LogPattern
 
 # What an engine or its front end raises when a worker fails it.
@@ -31,28 +33,28 @@ _ATTACH = "run `hangscope attach PID` while it hangs, to see where each worker s
 LOG_RULES = [
     LogRule(
         "worker died",
-        Weight.FAILURE,
+        Weight.SYMPTOM,
         "worker-lost",
-        "failed",
-        "likely",
+        State.FAILED,
+        Basis.INFERRED,
         "the server's process {name} died",
         "see the end of that process's lines; `dmesg` shows an out-of-memory kill or a segfault",
     ),
     LogRule(
         "rpc timeout",
-        Weight.OVER_NAMELESS,
+        Weight.HINTED,
         "no-progress",
-        "hang",
-        "likely",
+        State.STUCK,
+        Basis.INFERRED,
         "vLLM's workers did not finish {call} in time, and the engine gave up waiting",
         _ATTACH,
     ),
     LogRule(
         "engine timeout",
-        Weight.TIMEOUT,
+        Weight.SYMPTOM,
         "no-progress",
-        "hang",
-        "likely",
+        State.STUCK,
+        Basis.INFERRED,
         "the server's engine did not finish a step in time, and its front end gave up",
         _ATTACH,
     ),
@@ -60,8 +62,8 @@ LOG_RULES = [
         "unread broadcast",
         Weight.ECHO,
         "no-progress",
-        "hang",
-        "possible",
+        State.STUCK,
+        Basis.GUESSED,
         "vLLM's engine waited for a worker, which hung or was long at work, as in compiling",
         _ATTACH,
     ),

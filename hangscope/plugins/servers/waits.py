@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 
 from hangscope.analyzers import idling, wording
-from hangscope.analyzers.cause import Cause
-from hangscope.analyzers.graph import WaitGraph
+from hangscope.analyzers.graph import DeadEnd, WaitGraph
 from hangscope.analyzers.job import Job
-from hangscope.analyzers.liveness import Kind
+from hangscope.analyzers.label import Label
+from hangscope.analyzers.liveness import Basis, Kind
 from hangscope.analyzers.motion import span
 from hangscope.analyzers.node import Node, Wait
 from hangscope.analyzers.thread import ThreadNode
@@ -67,18 +67,21 @@ def engines(job: Job) -> list[ThreadNode]:
 
 
 def starving_waits(job: Job) -> dict[Node, Wait]:
-    starving = filter(_is_starving, engines(job))
-    return {thread: Wait([], "scheduling nothing", kind=Kind.PLACEMENT) for thread in starving}
+    found = filter(_is_starving, engines(job))
+    return {thread: Wait([], "scheduling nothing", kind=Kind.PLACEMENT) for thread in found}
 
 
-def explain_starving(thread: ThreadNode, graph: WaitGraph) -> Cause | None:
+def starving(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
+    """A scheduler that turns, and never places what is in its queue."""
+    return DeadEnd(Basis.GUESSED) if _is_starving(thread) else None
+
+
+def explain_starving(thread: ThreadNode, graph: WaitGraph) -> Label | None:
     if not (_is_starving(thread) and (engine := thread.record.fact(ENGINE))):
         return None
     count, period = engine.waiting, wording.duration(span(thread.samples))
-    return Cause(
+    return Label(
         "no-progress",
-        "possible",
-        [thread],
         lambda culprits, _: (
             f"{culprits} {culprits.verb('turns', 'turn')}, and no request is ever scheduled"
         ),

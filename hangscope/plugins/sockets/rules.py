@@ -9,7 +9,9 @@ RULES = Rules(
     waits=[Rule(Clue.PRIMITIVE, waits.answer_wait), Rule(Clue.PRIMITIVE, waits.message_wait)],
     serves=[waits.serves_zeromq],
     pending_work=[waits.requests],
-    causes=[
+    dead_ends=[causes.silent_peer],
+    claims=[causes.open_request],
+    labels=[
         Rule(Depth.OWN_WAIT, causes.explain_network, ThreadNode),
         Rule(Depth.OWN_WAIT, causes.explain_request_cycle, Cycle),
         Rule(Depth.ABSENCE, causes.explain_silence, ThreadNode),

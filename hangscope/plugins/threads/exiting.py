@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from itertools import chain
 
 from hangscope import frames as known
-from hangscope.analyzers import context, idling, wording
-from hangscope.analyzers.cause import Cause
+from hangscope.analyzers import claims, idling, wording
 from hangscope.analyzers.exits import THREADS_SHUTDOWN, is_exiting
-from hangscope.analyzers.graph import Cycle, WaitGraph
+from hangscope.analyzers.graph import Cycle, DeadEnd, Outside, WaitGraph
+from hangscope.analyzers.label import Label
+from hangscope.analyzers.liveness import Basis
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.node import Wait
 from hangscope.analyzers.thread import ThreadNode
@@ -20,36 +21,44 @@ def _exiting_behind(thread: ThreadNode, graph: WaitGraph) -> ThreadNode | None:
     return next(filter(is_exiting, chain([thread], graph.nearby_waiters(thread))), None)
 
 
-def explain_failed_exit(thread: ThreadNode, graph: WaitGraph) -> Cause | None:
-    """Where the program raised, or ranks wait for it, what its threads do no longer matters."""
+def kept_exit(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
+    """A thread that keeps a finished program alive. A program may leave its work to threads."""
     main = _exiting_behind(thread, graph)
-    if main is None or not thread.is_alive:
+    if main is None or not thread.is_alive or thread.ends_soon:
         return None
-    is_awaited = context.waiting_meeting(main, graph)[0] is not None
-    has_raised = main.process.exception is not None
-    if not (is_awaited or has_raised) or thread.ends_soon:
-        return None
-    if thread.motion.is_work and not (is_awaited and has_raised):
-        return None
-    return exit_blocked(main, [thread], is_sure=not thread.motion.is_work)
-
-
-def explain_blocked_exit(thread: ThreadNode, graph: WaitGraph) -> Cause | None:
-    """A program may well leave its work to threads, so here they must be doing none."""
-    main = _exiting_behind(thread, graph)
+    if _is_too_late(main, thread, graph):
+        return DeadEnd(Basis.GUESSED if thread.motion.is_work else Basis.INFERRED)
     is_still = thread.motion is Motion.BLOCKED or (
         thread.motion is Motion.POLLING and not thread.has_moved
     )
-    if main is None or not is_still or thread.ends_soon or idling.is_serving(thread):
+    if not is_still or idling.is_serving(thread):
         return None
     if _works_periodically(thread) and not thread.job.ranks:
-        cause = exit_blocked(main, [thread], is_sure=False)
-        cause.status = "inconclusive"
-        cause.evidence.append("it works between sleeps, which may be what the program is for")
-        return cause
-    return exit_blocked(
-        main, [thread], is_sure=thread.motion is Motion.BLOCKED and context.is_lasting(thread)
-    )
+        return DeadEnd(Basis.GUESSED, Outside("the end of its work", "unknown"))
+    is_sure = thread.motion is Motion.BLOCKED and claims.is_lasting(thread)
+    return DeadEnd(Basis.INFERRED if is_sure else Basis.GUESSED)
+
+
+def _is_too_late(main: ThreadNode, keeper: ThreadNode, graph: WaitGraph) -> bool:
+    """Where the program raised, or ranks wait for it, what its threads do no longer matters."""
+    signs = claims.waiting_meeting(main, graph)[0] is not None, main.process.exception is not None
+    return all(signs) if keeper.motion.is_work else any(signs)
+
+
+def explain_failed_exit(thread: ThreadNode, graph: WaitGraph) -> Label | None:
+    main = _exiting_behind(thread, graph)
+    is_late = main is not None and _is_too_late(main, thread, graph)
+    return explain_blocked_exit(thread, graph) if is_late else None
+
+
+def explain_blocked_exit(thread: ThreadNode, graph: WaitGraph) -> Label | None:
+    main, dead_end = _exiting_behind(thread, graph), kept_exit(thread, graph)
+    if main is None or dead_end is None:
+        return None
+    label = _exit_blocked(main, [thread])
+    if dead_end.hope:
+        label.evidence.append("it works between sleeps, which may be what the program is for")
+    return label
 
 
 def _works_periodically(thread: ThreadNode) -> bool:
@@ -60,7 +69,7 @@ def _works_periodically(thread: ThreadNode) -> bool:
     return loop.kind == "for" or (loop.endless and not loop.only_waits)
 
 
-def exit_blocked(main: ThreadNode, keepers: Sequence[ThreadNode], *, is_sure: bool) -> Cause:
+def _exit_blocked(main: ThreadNode, keepers: Sequence[ThreadNode]) -> Label:
     error, who = main.process.exception, wording.subject([main])
     ended = f"raised {error}" if error else "is exiting"
     keeper = keepers[0]
@@ -72,11 +81,9 @@ def exit_blocked(main: ThreadNode, keepers: Sequence[ThreadNode], *, is_sure: bo
     else:
         what = str(wording.subject(keepers, with_owner=False))
         advice = "end that child in a `finally`, or start it with daemon=True"
-    return Cause(
+    return Label(
         "exit-blocked",
-        "likely" if is_sure else "possible",
-        keepers,
-        lambda *_: f"{who} {ended}, but {what} keeps it alive",
+        f"{who} {ended}, but {what} keeps it alive",
         evidence=["the traceback is in its log; that error is the first thing to fix"]
         * bool(error),
         help=[advice],
@@ -92,9 +99,6 @@ def exit_wait(thread: ThreadNode) -> Wait | None:
     return Wait(keepers, "its threads, to exit", is_demanding=False) if keepers else None
 
 
-def explain_exit_cycle(cycle: Cycle, graph: WaitGraph) -> Cause | None:
+def explain_exit_cycle(cycle: Cycle, graph: WaitGraph) -> Label | None:
     main = next(filter(is_exiting, cycle.threads), None)
-    if main is None or not (cycle.is_local and cycle.is_closed):
-        return None
-    keepers = [target for target in graph.targets(main) if isinstance(target, ThreadNode)]
-    return exit_blocked(main, keepers or [main], is_sure=True)
+    return _exit_blocked(main, cycle.culprits) if main and cycle.is_local else None

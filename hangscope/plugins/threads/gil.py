@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from hangscope.analyzers import context, wording
-from hangscope.analyzers.cause import Cause
-from hangscope.analyzers.graph import Cycle, WaitGraph
-from hangscope.analyzers.liveness import Kind
+from hangscope.analyzers import claims, wording
+from hangscope.analyzers.graph import Cycle, DeadEnd, WaitGraph
+from hangscope.analyzers.label import Label
+from hangscope.analyzers.liveness import Basis, Kind
 from hangscope.analyzers.motion import Motion, span
 from hangscope.analyzers.node import Wait
 from hangscope.analyzers.thread import ThreadNode
@@ -41,10 +41,17 @@ def gil_wait(thread: ThreadNode) -> Wait | None:
     # Whatever else a thread waits for, it needs the GIL to go on.
     is_held_up = wants_gil(thread) or (thread.is_main and thread.motion is not Motion.BLOCKED)
     keepers = [other for other in thread.siblings if keeps_gil(other)] if is_held_up else []
-    return Wait(keepers, "wants the GIL", kind=Kind.GIL) if keepers else None
+    return Wait(keepers, "wants the GIL", is_withheld=True, kind=Kind.GIL) if keepers else None
 
 
-def explain_gil(thread: ThreadNode, graph: WaitGraph) -> Cause | None:
+def blocked_with_gil(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
+    """No other thread can end a wait in native code that keeps the GIL."""
+    if thread.motion is not Motion.BLOCKED or not keeps_gil(thread) or thread.ends_soon:
+        return None
+    return DeadEnd(Basis.INFERRED if claims.is_lasting(thread) else Basis.GUESSED)
+
+
+def explain_gil(thread: ThreadNode, graph: WaitGraph) -> Label | None:
     if not keeps_gil(thread) or thread.ends_soon:
         return None
     starved = [other for other in thread.all_siblings if wants_gil(other)]
@@ -56,22 +63,16 @@ def explain_gil(thread: ThreadNode, graph: WaitGraph) -> Cause | None:
         [f"{wording.subject(starved, with_owner=False).waits} for the GIL"] if starved else []
     )
     if thread.motion.is_work:  # which may end; it matters only to a thread that waits for the GIL
-        if not context.waiters_by(Kind.GIL, thread, graph):
+        if not claims.waiters_by(Kind.GIL, thread, graph):
             return None
-        return Cause(
+        return Label(
             "gil-held",
-            "possible",
-            [thread],
             lambda culprits, _: f"{culprits.is_} computing in native code, holding the GIL",
             evidence=[*evidence[-1:], "samples cannot tell whether this call will end"],
             help=["if it does not, look for a runaway input, or run it in a process of its own"],
-            status="slow",
         )
-    is_deadlock = any(other in graph.targets(thread) for other in starved)
-    return Cause(
+    return Label(
         "gil-held",
-        "confirmed" if is_deadlock else "likely" if context.is_lasting(thread) else "possible",
-        [thread],
         lambda culprits, _: f"{culprits.is_} blocked in native code, holding the GIL",
         evidence=evidence,
         help=[
@@ -80,7 +81,5 @@ def explain_gil(thread: ThreadNode, graph: WaitGraph) -> Cause | None:
     )
 
 
-def explain_gil_cycle(cycle: Cycle, graph: WaitGraph) -> Cause | None:
-    starved = cycle.waiting_for(Kind.GIL)
-    keeper = graph.targets(starved)[0] if starved and cycle.is_closed else None
-    return explain_gil(keeper, graph) if isinstance(keeper, ThreadNode) else None
+def explain_gil_cycle(cycle: Cycle, graph: WaitGraph) -> Label | None:
+    return explain_gil(cycle.culprits[0], graph) if cycle.waiting_for(Kind.GIL) else None

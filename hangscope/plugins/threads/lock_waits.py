@@ -82,6 +82,15 @@ def is_owner_known(holder: ThreadNode, lock: Lock) -> bool:
     return lock.owner == holder.record.tid or (hold is not None and not hold.is_inferred)
 
 
+def _releases_soon(holder: ThreadNode, lock: Lock) -> bool:
+    """Whether it is in a short wait, inside a `with` that is itself inside its loop."""
+    hold, loop = hold_of(holder, lock), holder.innermost_loop
+    if not (hold and loop and holder.is_due):
+        return False
+    depth = next((index for index, frame in enumerate(holder.frames) if frame is loop[0]), -1)
+    return (depth, loop[1].start) < (hold.frame, hold.line)
+
+
 def lock_wait(thread: ThreadNode) -> Wait | None:
     if (lock := wanted_lock(thread)) is None:
         return None
@@ -93,12 +102,17 @@ def lock_wait(thread: ThreadNode) -> Wait | None:
     named = [] if is_closed else named_releasers(thread)
     children = thread.job.children(thread.process) if lock.is_signal and not named else []
     lost = [thread.job.main(child) for child in children if child.state == "zombie"]
+    coming = list(filter(is_on_its_way, named))
+    # Workers take turns at a queue under its lock, so all but one wait for that lock when idle.
+    is_of_queue = lock.is_shared and not lock.name
+    is_kept = bool(owners) and not (coming or is_of_queue or _releases_soon(owners[0], lock))
     return Wait(
-        [other for other in named if is_on_its_way(other)] or owners or named or lost,
+        coming or owners or named or lost,
         f"wants {lock_name(lock)}",
         basis=Basis.READ if is_read else Basis.INFERRED,
         needs_all=False,
         is_closed=is_closed,
         is_timed=thread.wakes_in is not None,
+        is_withheld=is_kept,
         kind=Kind.LOCK,
     )

@@ -17,7 +17,8 @@ RULES = Rules(
         Rule(Clue.REACH, waits.handoff_wait),
         Rule(Clue.GUESS, waits.unnamed_wait),
     ],
-    causes=[
+    dead_ends=[busy.idle_loop, exiting.kept_exit, gil.blocked_with_gil, lock_causes.ownerless_lock],
+    labels=[
         Rule(Depth.ORIGIN, exiting.explain_failed_exit, ThreadNode),
         Rule(Depth.GIL, gil.explain_gil, ThreadNode),
         Rule(Depth.GIL, gil.explain_gil_cycle, Cycle),

@@ -6,15 +6,19 @@ from collections.abc import Hashable, Sequence
 from functools import cache
 
 from hangscope import frames as known
-from hangscope.analyzers.call import DEVICE, POINT_TO_POINT, RENDEZVOUS, ROOTED, Call
+from hangscope.analyzers.call import DEVICE, POINT_TO_POINT, RENDEZVOUS, ROOTED, Call, Source
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.frameworks import HANDLE_WAITS
 from hangscope.model.capture import Frame, Group, NativeFrame
+from hangscope.patterns import FramePattern
 from hangscope.plugins.torch import facts as torch
 from hangscope.plugins.torch.call import TorchCall
 from hangscope.plugins.torch.logged import logged_call
+
+_DDP_FORWARD = FramePattern("torch/nn/parallel/distributed.py", "forward", "_pre_forward")
+_Implicit = tuple[str, str | None, Source]  # a call's label, operation and source
 
 
 def torch_call(thread: ThreadNode) -> Call | None:
@@ -110,16 +114,16 @@ def _implicit_call(thread: ThreadNode) -> Call | None:
     """A wait with no frame of torch.distributed: DDP, the handle of an async call, the GPU."""
     if (found := _remembered_operation(thread)) is None:
         return None
-    label, operation = found
+    label, operation, source = found
     groups = [group for group in thread.process.groups if len(group.ranks) > 1]
     group, is_known = thread.job.default_group(thread.process), len(groups) == 1
     if operation not in POINT_TO_POINT and len(groups) > 1:
         pending = [group for group in groups if _may_be_pending(thread, group)]
         group, is_known = min(pending, key=lambda g: len(g.ranks), default=group), len(pending) == 1
-    return TorchCall(label, operation, group, is_known)
+    return TorchCall(label, operation, group, is_known, source=source)
 
 
-def _remembered_operation(thread: ThreadNode) -> tuple[str, str | None] | None:
+def _remembered_operation(thread: ThreadNode) -> _Implicit | None:
     """With native stacks, the answer is the same for all ranks that share theirs."""
     if not thread.record.native:
         return _implicit_operation(thread)
@@ -128,15 +132,16 @@ def _remembered_operation(thread: ThreadNode) -> tuple[str, str | None] | None:
     return thread.job.remembered(key, lambda: _implicit_operation(thread))
 
 
-def _implicit_operation(thread: ThreadNode) -> tuple[str, str | None] | None:
+def _implicit_operation(thread: ThreadNode) -> _Implicit | None:
     if waits_for_device(thread):
         symbols = (frame.symbol for frame in thread.record.native)
-        return next((name for name in symbols if name.startswith("nccl")), "GPU sync"), DEVICE
+        name = next((name for name in symbols if name.startswith("nccl")), None)
+        return (name, DEVICE, Source.USER) if name else ("GPU sync", DEVICE, Source.DEVICE)
     own = thread.native.shows(_native_operation)
     if thread.native.has(torch.MPI_SYMBOL):
-        return (f"MPI {own}", own) if own else None
+        return (f"MPI {own}", own, Source.USER) if own else None
     if own in POINT_TO_POINT:
-        return {"recv": "irecv", "send": "isend"}.get(own, "a wait on the store"), own
+        return {"recv": "irecv", "send": "isend"}.get(own, "a wait on the store"), own, Source.USER
     # A signal or a profiler's pause wakes a thread; its native stack shows that it waits again.
     waits_again = thread.motion is Motion.POLLING and bool(thread.record.native)
     if not (thread.motion is Motion.BLOCKED or waits_again) or thread.syscall not in (
@@ -145,17 +150,18 @@ def _implicit_operation(thread: ThreadNode) -> tuple[str, str | None] | None:
     ):
         return None
     if of_ddp := thread.stack.shows(_ddp_call):
-        return of_ddp[0], of_ddp[1] or _operation_in_flight(thread)
+        source = Source.FORWARD if thread.is_in(_DDP_FORWARD) else Source.USER
+        return of_ddp[0], of_ddp[1] or _operation_in_flight(thread), source
     if thread.stack.shows(_is_in_backward):
         if thread.record.native:
             operation = own or _operation_in_flight(thread)
-            return (f"DDP {operation}", operation) if operation else None
+            return (f"DDP {operation}", operation, Source.BACKWARD) if operation else None
         # On a GPU, backward runs on threads of its own while this one sleeps.
         is_computing = any(sibling.motion.is_work for sibling in thread.siblings)
-        return None if is_computing else ("DDP all_reduce", "all_reduce")
+        return None if is_computing else ("DDP all_reduce", "all_reduce", Source.BACKWARD)
     if thread.native.has(torch.WORK_WAIT_SYMBOL):
         operation = _operation_in_flight(thread)
-        return (operation, operation) if operation else None
+        return (operation, operation, Source.USER) if operation else None
     return None
 
 

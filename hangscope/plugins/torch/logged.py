@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from hangscope.analyzers.call import POINT_TO_POINT, Call
+from hangscope.analyzers.call import POINT_TO_POINT, Call, Source
 from hangscope.analyzers.stacks import place
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.frames import blocking_frames, user_frames
@@ -30,7 +30,9 @@ def logged_call(thread: ThreadNode, seen: Call | None = None) -> Call | None:
 
     group, logged = min(pending, key=weight) if len(pending) > 1 else pending[0]
     is_known = thread.is_recorded or group.is_recorded or len({id(g) for g, _ in pending}) == 1
-    call = TorchCall(label_of(logged, seen), logged.name or None, group, is_known)
+    source = Source.BACKWARD if _is_of_backward(logged) else Source.USER
+    source = seen.source if seen and seen.operation == logged.name else source
+    call = TorchCall(label_of(logged, seen), logged.name or None, group, is_known, source=source)
     if group.is_queued and group.is_recorded and (own := user_frames(logged.frames)):
         is_there = list(map(place, own)) == list(map(place, thread.running_frames))
         call = replace(call, frames=() if is_there else own)
@@ -43,13 +45,18 @@ def label_of(operation: Operation, seen: Call | None) -> str:
     """As the user knows it: by the function that was called, which may make several."""
     if seen and seen.operation == operation.name:
         return seen.label
-    if operation.path and not operation.frames and operation.name == "all_reduce":
-        return "DDP all_reduce"  # from autograd's thread, which has no Python frame
+    if _is_of_backward(operation):
+        return "DDP all_reduce"
     library = blocking_frames(operation.frames)
     names = (bare_name(frame) for frame in library if C10D.matches(frame))
     called = next((name for name in names if name in OPERATIONS), None)
     is_apt = called and operation.name not in POINT_TO_POINT
     return (called if is_apt else operation.name) or "collective"
+
+
+def _is_of_backward(operation: Operation) -> bool:
+    """DDP issues its buckets from autograd's thread, which has no Python frame."""
+    return bool(operation.path) and not operation.frames and operation.name == "all_reduce"
 
 
 def _pending(process: Process) -> list[tuple[Group, Operation]]:

@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import islice
 
 from hangscope.analyzers import frameworks, wording
 from hangscope.analyzers.call import Call
 from hangscope.analyzers.calls import held_call
-from hangscope.analyzers.cause import Cause
 from hangscope.analyzers.graph import Meeting, WaitGraph
 from hangscope.analyzers.job import Job
+from hangscope.analyzers.label import Label
+from hangscope.analyzers.liveness import Basis, State
+from hangscope.analyzers.obstacle import Obstacle, Weight
 from hangscope.analyzers.thread import ThreadNode
-from hangscope.plugins.collectives.disagreement import covering
+from hangscope.plugins.collectives.disagreement import by_group, waits_of_group
 from hangscope.plugins.torch.calls import distributed_calls
 
 
-def explain_racing_threads(job: Job, graph: WaitGraph) -> Iterator[Cause]:
-    for meeting in graph.meetings:
-        if cause := _racing(meeting, graph):
-            yield covering(cause, meeting, graph)
+def racing_threads(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
+    """Yield one for each group at most."""
+    for meetings in by_group(job, graph).values():
+        found = (_racing(meeting, graph) for meeting in meetings)
+        yield from islice(filter(None, found), 1)
 
 
-def _racing(meeting: Meeting, graph: WaitGraph) -> Cause | None:
+def _racing(meeting: Meeting, graph: WaitGraph) -> Obstacle | None:
     """Only where all members are in the group's collectives; otherwise both wait for the absent."""
     group = meeting.call.group
     rivals = {
@@ -45,13 +49,15 @@ def _racing(meeting: Meeting, graph: WaitGraph) -> Cause | None:
     advice = "give that thread a group of its own, from `dist.new_group()`"
     if known and known[0].hint:
         advice = f"every rank must call {known[1]}; {known[0].hint}"
-    return Cause(
+    label = Label(
         "collective-mismatch",
-        "likely",
-        list(rivals),
         lambda who, _: f"{who.has} two threads in collectives of one group, in no fixed order",
         evidence=[f"{wording.subject([rival])} is in {call.label} ({call.group_name})"],
         help=[advice],
+    )
+    held = waits_of_group(meeting, graph)
+    return Obstacle(
+        State.STUCK, Basis.INFERRED, label, list(rivals), holds_up=held, weight=Weight.SETUP
     )
 
 

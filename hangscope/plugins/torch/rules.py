@@ -13,8 +13,9 @@ RULES = Rules(
     may_hide_a_call=[calls.may_wait_on_handle],
     activities=[calls.activity],
     spins_in_wait=[calls.waits_for_device],
-    foregone=[Rule(Depth.ORIGIN, racing_threads.explain_racing_threads)],
-    causes=[Rule(Depth.ORIGIN, torchrun.explain_waiting_launcher, ThreadNode)],
+    obstacles=[racing_threads.racing_threads],
+    dead_ends=[torchrun.late_nodes],
+    labels=[Rule(Depth.ORIGIN, torchrun.explain_waiting_launcher, ThreadNode)],
     peer_errors=[facts.COMMUNICATION_ERROR],
     log_patterns=logs.PATTERNS,
 )

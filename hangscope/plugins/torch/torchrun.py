@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-from hangscope.analyzers.cause import Cause
-from hangscope.analyzers.graph import WaitGraph
+from hangscope.analyzers.graph import DeadEnd, Outside, WaitGraph
+from hangscope.analyzers.label import Label
+from hangscope.analyzers.liveness import Basis
 from hangscope.analyzers.thread import ThreadNode
 
 _AGENT = "/torch/distributed/elastic/rendezvous/"
 
 
-def explain_waiting_launcher(thread: ThreadNode, graph: WaitGraph) -> Cause | None:
-    """torchrun starts no rank until all its nodes have met."""
-    if (
-        thread.job.ranks
-        or thread.job.has_logged("not met")
-        or thread.motion.is_work
-        or not any(_AGENT in f.file for f in thread.frames)
-    ):
+def late_nodes(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
+    """torchrun starts no rank until all its nodes have met, and has a timeout of its own."""
+    job = thread.job
+    if job.ranks or job.has_logged("not met") or thread.motion.is_work:
         return None
-    return Cause(
+    is_waiting = any(_AGENT in frame.file for frame in thread.frames)
+    return DeadEnd(Basis.GUESSED, Outside("a node that is late", "unknown")) if is_waiting else None
+
+
+def explain_waiting_launcher(thread: ThreadNode, graph: WaitGraph) -> Label | None:
+    if not late_nodes(thread, graph):
+        return None
+    return Label(
         "rendezvous-incomplete",
-        "possible",
-        [thread],
         lambda culprits, _: f"torchrun ({culprits}) waits for its other nodes",
         help=["start it on as many nodes as --nnodes says, each with the same address and port"],
-        status="inconclusive",  # they may be late, and torchrun has a timeout of its own
     )

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
+from dataclasses import replace
 
 from hangscope import frames as known
-from hangscope.analyzers.cause import Cause
 from hangscope.analyzers.graph import WaitGraph
 from hangscope.analyzers.job import Job
-from hangscope.analyzers.rules import Inquiry
+from hangscope.analyzers.label import Label
+from hangscope.analyzers.liveness import Basis, State
+from hangscope.analyzers.obstacle import Obstacle, Weight
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.model.capture import Process
 from hangscope.plugins.jax.facts import ACCELERATOR
@@ -35,11 +38,12 @@ def _in_c10d(job: Job, process: Process) -> list[ThreadNode]:
     ]
 
 
-def review_replicas(inquiry: Inquiry) -> list[Cause] | None:
-    return [cause] if (cause := _explain_shared_group(inquiry.job, inquiry.graph)) else None
+def shared_group(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
+    if found := _explain_shared_group(job, graph):
+        yield replace(found, holds_up=found.suspects)
 
 
-def _explain_shared_group(job: Job, graph: WaitGraph) -> Cause | None:
+def _explain_shared_group(job: Job, graph: WaitGraph) -> Obstacle | None:
     stuck = {
         thread: count
         for process in job.capture.processes
@@ -54,15 +58,18 @@ def _explain_shared_group(job: Job, graph: WaitGraph) -> Cause | None:
     evidence = [f"{count} replicas are threads of one process, which has one default group"]
     if any(XLA_LOADER.find(thread.frames) for thread in stuck):
         evidence.append("a DataLoader over a DataPipe makes a group, to share its seed")
-    return Cause(
+    label = Label(
         "xla-threads-share-group",
-        "possible" if first.process.origins else "likely",
-        [thread for thread in stuck if thread in graph.waiters] or list(stuck),
-        lambda *_: (
-            f"torch_xla's replica threads share torch.distributed, and hang in {call.function}"
-        ),
+        f"torch_xla's replica threads share torch.distributed, and hang in {call.function}",
         evidence=evidence,
         help=[_fix(first.process.versions.get("torch_xla", ""))],
+    )
+    return Obstacle(
+        State.STUCK,
+        Basis.GUESSED if first.process.origins else Basis.INFERRED,
+        label,
+        [thread for thread in stuck if thread in graph.waiters] or list(stuck),
+        weight=Weight.SETUP,
     )
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hangscope.analyzers.cause import Cause
+from hangscope.analyzers.label import Label
+from hangscope.analyzers.liveness import Basis, State
+from hangscope.analyzers.obstacle import Obstacle, Weight
 from hangscope.analyzers.remarks import Remarks, has_raised, speakers
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.model.capture import FileLock, Process
-from hangscope.model.diagnosis import Confidence, Status
 from hangscope.plugins.jax.facts import ACCELERATOR, Accelerator
 from hangscope.plugins.tpu.facts import TPU_LOCK_FILE, TpuSlice, tpu_slice
 
@@ -21,7 +22,7 @@ def holder_of(thread: ThreadNode) -> FileLock | None:
     return thread.process.fact(ACCELERATOR, Accelerator()).tpu_holder
 
 
-def explain_tpu_in_use(starting: Sequence[ThreadNode], remarks: Remarks) -> Cause | None:
+def explain_tpu_in_use(starting: Sequence[ThreadNode], remarks: Remarks) -> Obstacle | None:
     refusals = [*remarks["tpu held"], *remarks["tpu lock"]]
     # libtpu takes a leftover file over, unless it is another user's. Then it fails, and says so.
     blocked = [
@@ -42,19 +43,19 @@ def explain_tpu_in_use(starting: Sequence[ThreadNode], remarks: Remarks) -> Caus
     lock = next(filter(None, map(holder_of, culprits)), None)
     pid = next(filter(None, (refusal.number("pid") for refusal in refusals)), None)
     is_stale = lock.is_stale and not pid if lock else not remarks["tpu held"]
-    status: Status = "hang" if blocked else "failed"
+    state: State = State.STUCK if blocked else State.FAILED
     evidence = [
         refusal.cite("libtpu refused to start") for refusal in refusals[:1] if refusal.place
     ]
     if not blocked and culprits and not any(has_raised(a) or a.process.origins for a in culprits):
-        status = "hang" if starting else "slow"
+        state = State.STUCK if starting else State.ADVANCING
         evidence.append("JAX has fallen back to the CPU")
     # Old versions only log this, from every helper process too.
     is_fatal = blocked or any("rror" in r.text or "ABORTED" in r.text for r in refusals)
-    confidence: Confidence = "likely" if is_fatal or status != "failed" else "possible"
+    basis: Basis = Basis.INFERRED if is_fatal or state != State.FAILED else Basis.GUESSED
     if lock and lock.holder:
         holder = f"pid {lock.holder}" + f" ({lock.holder_name})" * bool(lock.holder_name)
-        why, confidence = f"{holder} holds it", "confirmed" if refusals else "likely"
+        why, basis = f"{holder} holds it", Basis.READ if refusals else Basis.INFERRED
         evidence.append(
             f"that process has {lock.path} {'open' if '/dev/' in lock.path else 'locked'}"
         )
@@ -62,7 +63,7 @@ def explain_tpu_in_use(starting: Sequence[ThreadNode], remarks: Remarks) -> Caus
     elif is_stale:
         why = f"{TPU_LOCK_FILE} is {'stale' if lock else 'probably stale'}"
         evidence += ["no process has it locked, or a chip open"] * bool(lock)
-        confidence = "likely" if refusals else "possible"
+        basis = Basis.INFERRED if refusals else Basis.GUESSED
         advice = f"delete it with `sudo rm {TPU_LOCK_FILE}`, once `sudo lslocks` shows no holder"
     elif pid:
         why = f"pid {pid} {'held' if lock else 'holds'} it"
@@ -73,12 +74,10 @@ def explain_tpu_in_use(starting: Sequence[ThreadNode], remarks: Remarks) -> Caus
             "find it with `sudo lsof -w /dev/accel* /dev/vfio/*`; "
             f"if there is none, `sudo rm {TPU_LOCK_FILE}`"
         )
-    return Cause(
+    label = Label(
         "tpu-in-use",
-        confidence,
-        culprits,
         lambda who, _: f"{who if culprits else 'the job'} cannot have the TPU: {why}",
         evidence=evidence,
         help=[advice],
-        status=status,
     )
+    return Obstacle(state, basis, label, culprits, weight=Weight.SETUP)

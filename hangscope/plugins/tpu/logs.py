@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from hangscope.analyzers.log_rules import LogRule, Weight
+from hangscope.analyzers.liveness import Basis, State
+from hangscope.analyzers.log_rules import LogRule
+from hangscope.analyzers.obstacle import Weight
 from hangscope.log_patterns import LogPattern
 
 _TPU_TYPE = r"(?:TPU[-\s]?|ACCELERATOR_TYPE\W{1,3})(?P<type>v\d(?:e|p|litepod)?-\d{1,5})\b"
@@ -54,10 +56,10 @@ DIGESTS = [
 LOG_RULES = [
     LogRule(
         "megascale chips",
-        Weight.OVER_SUSPECTS,
+        Weight.TOLD,
         "device-stalled",
-        "hang",
-        "likely",
+        State.STUCK,
+        Basis.INFERRED,
         "Megascale blames {cause} on {host}",
         "restart the job without those hosts, and report them",
         "host",
@@ -65,19 +67,19 @@ LOG_RULES = [
     ),
     LogRule(
         "megascale cause",
-        Weight.OVER_NAMELESS,
+        Weight.HINTED,
         "collective-stalled",
-        "hang",
-        "likely",
+        State.STUCK,
+        Basis.INFERRED,
         "Megascale blames the hang on {cause}, at worker {host}",
         "see the rest of its digest, and the log of the workers that it names",
     ),
     LogRule(
         "megascale",
-        Weight.TIMEOUT,
+        Weight.SYMPTOM,
         "collective-stalled",
-        "hang",
-        "possible",
+        State.STUCK,
+        Basis.GUESSED,
         "Megascale found a hang, and could not tell its cause",
         "compare the workers' states in the rest of its digest",
     ),

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from hangscope.analyzers.rules import Rule, Rules, Stage
+from hangscope.analyzers.rules import Rules
 from hangscope.plugins.tpu import logs, start
 
 RULES = Rules(
     activities=[start.activity],
-    reviews=[Rule(Stage.DEVICE_FAULT, start.review_start)],
+    obstacles=[start.tpu_faults],
     log_patterns=logs.DIGESTS,
     log_rules=logs.LOG_RULES,
     error_patterns=logs.PATTERNS,

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from hangscope import hostnames
 from hangscope.analyzers import hosts, wording
-from hangscope.analyzers.cause import Cause
 from hangscope.analyzers.graph import MissingRank, WaitGraph
 from hangscope.analyzers.job import Job
+from hangscope.analyzers.label import Label
+from hangscope.analyzers.liveness import Basis, State
 from hangscope.analyzers.motion import Motion
+from hangscope.analyzers.obstacle import Obstacle, Weight
 from hangscope.analyzers.remarks import Remark, Remarks, remarks_of, speakers
-from hangscope.analyzers.rules import Inquiry
 from hangscope.analyzers.thread import ThreadNode
-from hangscope.analyzers.wording import Subject
+from hangscope.analyzers.wording import Subject, Suspect
 from hangscope.model.capture import Host, Process
-from hangscope.model.diagnosis import Confidence
 from hangscope.patterns import FramePattern
 from hangscope.plugins.jax import calls as jax_calls
 from hangscope.plugins.jax.facts import ACCELERATOR, Accelerator
@@ -58,16 +59,16 @@ def _is_starting(thread: ThreadNode) -> bool:
 
 def explain_tpu_wait(
     job: Job, graph: WaitGraph, starting: Sequence[ThreadNode], remarks: Remarks
-) -> Cause:
+) -> Obstacle:
     """The TPU's start is a barrier across its slice. Without `starting`, only a log tells of it."""
     waiting = list(starting) or speakers([*remarks["tpu peer"], *remarks["tpu slow"]])
     tpu = _told_slice(waiting, remarks)
     running = {thread.process.host for thread in waiting}
     idle = _idle_hosts(job, tpu, running) if starting else []
     has_failed = bool(remarks["tpu peer"]) and not starting
-    state, advice, is_host_missing = _state_of_slice(tpu, running, idle, _gcloud(waiting))
+    so, advice, is_host_missing = _state_of_slice(tpu, running, idle, _gcloud(waiting))
     is_long = not starting or _timer(starting[0]) is None
-    confidence: Confidence = "likely" if has_failed or (is_long and is_host_missing) else "possible"
+    basis: Basis = Basis.INFERRED if has_failed or (is_long and is_host_missing) else Basis.GUESSED
 
     evidence, steps = list(_evidence(job, starting, remarks)), [advice]
     if not (idle or has_failed):
@@ -85,16 +86,15 @@ def explain_tpu_wait(
     def summary(culprits: Subject, others: Subject) -> str:
         who = others if is_named else culprits if starting else Subject("the job")
         waits = f"{who} gave up waiting" if has_failed else who.waits
-        return f"{waits} for the TPU to start: {state}"
+        return f"{waits} for the TPU to start: {so}"
 
-    return Cause(
-        "tpu-init-wait",
-        "confirmed" if idle else confidence,
+    label = Label("tpu-init-wait", summary, evidence=evidence, help=steps)
+    return Obstacle(
+        State.FAILED if has_failed else State.STUCK,
+        Basis.READ if idle else basis,
+        label,
         absent if is_named else waiting,
-        summary,
-        evidence=evidence,
-        help=steps,
-        status="failed" if has_failed else "hang",
+        weight=Weight.SETUP,
     )
 
 
@@ -183,31 +183,33 @@ def _gcloud(waiting: Sequence[ThreadNode]) -> str:
     return f"gcloud compute tpus tpu-vm ssh {name} --worker=all --command={shown}"
 
 
-def review_start(inquiry: Inquiry) -> list[Cause] | None:
-    job, graph, causes, _ = inquiry
-    return [cause] if (cause := _explain_tpu(job, graph, causes, remarks_of(job))) else None
+def tpu_faults(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
+    """Yield a TPU that is in use, or that waits for its slice."""
+    starting, remarks = starters(job, graph), remarks_of(job)
+    if in_use := explain_tpu_in_use(starting, remarks):
+        is_fatal = in_use.state is State.FAILED and in_use.basis is not Basis.GUESSED
+        if is_fatal or in_use.state is State.STUCK:
+            yield replace(in_use, holds_up=in_use.suspects)
+            return
+        yield replace(in_use, weight=Weight.ECHO)
+    if starting and not _awaits_a_known_rank(starting, graph):
+        yield replace(explain_tpu_wait(job, graph, starting, remarks), holds_up=starting)
+    elif not starting and (remarks["tpu peer"] or remarks["tpu slow"]):
+        # JAX's warning alone says little where the job went on, to fail in some other way.
+        weight = Weight.SETUP if remarks["tpu peer"] else Weight.ECHO
+        yield replace(explain_tpu_wait(job, graph, [], remarks), weight=weight)
 
 
-def _explain_tpu(job: Job, graph: WaitGraph, causes: list[Cause], remarks: Remarks) -> Cause | None:
-    starting = starters(job, graph)
-    in_use = explain_tpu_in_use(starting, remarks)
-    if in_use:
-        has_failed = in_use.status == "failed" and in_use.confidence != "possible"
-        if has_failed or in_use.status == "hang" or not causes:
-            return in_use
-    if starting:
-        # A host that is there, and has not got as far, is why the others wait.
-        own = {thread.rank for thread in starting} | {None}
-        is_explained = any(
-            suspect.rank not in own and (isinstance(suspect, ThreadNode) or suspect.has_exited)
-            for cause in causes
-            for suspect in cause.culprits
-        )
-        return None if is_explained else explain_tpu_wait(job, graph, starting, remarks)
-    # JAX's warning alone says little where the job went on, to fail in some other way.
-    if remarks["tpu peer"] or (remarks["tpu slow"] and not causes):
-        return explain_tpu_wait(job, graph, [], remarks)
-    return None
+def _awaits_a_known_rank(starting: Sequence[ThreadNode], graph: WaitGraph) -> bool:
+    """A host that is there, and has not got as far, is why the others wait."""
+    own = {thread.rank for thread in starting} | {None}
+    ends = (end for end in graph.ends() if isinstance(end, Suspect) and end.rank not in own)
+    return any(
+        end.has_exited
+        if isinstance(end, MissingRank)
+        else end in graph.waiters or end.process.crash or not end.is_alive
+        for end in ends
+    )
 
 
 def activity(thread: ThreadNode) -> str | None:

@@ -1,0 +1,32 @@
+"""The name, words and advice that a rule gives to a root cause."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from hangscope.model.diagnosis import Fault, Link, Location
+
+if TYPE_CHECKING:
+    from hangscope.analyzers.wording import Subject, Suspect
+
+LET_IT_FINISH = "let it finish; if it may outlast the group's timeout, raise that"
+
+
+@dataclass
+class Label:
+    """It has no status, confidence or culprit: the solver has settled those before it is made."""
+
+    code: str
+    # A function is given the culprits and those who wait, after like roots have been merged.
+    summary: str | Callable[[Subject, Subject], str]
+    help: list[str] = field(default_factory=list)
+    evidence: list[str] = field(default_factory=list)
+    fault: Fault | None = None  # where the evidence says more than the code does
+    bad_hosts: Sequence[str] = ()
+    location: Location | None = None  # of the culprits, where their latest lines say less
+    shown: Suspect | None = None  # the culprit whose line says the most
+    # For a cause that shows in a job's history, and not in where its threads stand now:
+    chain: list[Link] | None = None
+    observation: str = ""
