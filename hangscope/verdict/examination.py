@@ -9,7 +9,7 @@ from hangscope.analyzers.rules import Rules
 from hangscope.analyzers.solver import Solution, solve
 from hangscope.model.capture import Capture
 from hangscope.model.diagnosis import Diagnosis
-from hangscope.plugins.registry import RULES
+from hangscope.plugins.registry import guarded_rules
 from hangscope.verdict import post_mortem, summary, whereabouts
 from hangscope.verdict.facts import incident_facts, job_facts
 from hangscope.verdict.findings import build_findings
@@ -19,14 +19,14 @@ from hangscope.verdict.stack_groups import stack_groups
 from hangscope.verdict.timeline import timeline
 
 
-def diagnose(capture: Capture, rules: Rules = RULES) -> Diagnosis:
+def diagnose(capture: Capture, rules: Rules | None = None) -> Diagnosis:
     """Judge a capture, and put the result into words."""
-    return describe(solve(capture, rules))
+    return describe(solve(capture, rules or guarded_rules()))
 
 
 def examine(capture: Capture) -> tuple[Diagnosis, Job, WaitGraph]:
     """Return the diagnosis, with the job and the graph from which it was drawn."""
-    solution = solve(capture, RULES)
+    solution = solve(capture, guarded_rules())
     return describe(solution), solution.job, solution.graph
 
 

@@ -14,7 +14,6 @@ from hangscope.model import bundle
 from hangscope.model.capture import Capture
 from hangscope.report.json_report import to_json
 from hangscope.verdict import diagnose
-from hangscope.watchdog.decisions import is_fatal
 
 stored = cache(read_set)
 
@@ -64,7 +63,7 @@ def outcome(case, command, capture):
     result = case.judge(verdict_of(diagnosis))
     if command != "run":
         return result
-    is_killed = is_fatal(capture, diagnosis)
+    is_killed = diagnosis.is_fatal
     if case.code is None:
         return "killed" if is_killed else result
     is_left = result == "right" and case.status == "hang" and not is_killed

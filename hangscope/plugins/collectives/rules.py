@@ -18,6 +18,7 @@ from hangscope.plugins.collectives import (
     missing,
     stalled,
 )
+from hangscope.plugins.pace.causes import stragglers
 
 RULES = Rules(
     log_rules=messages.LOG_RULES,
@@ -29,6 +30,7 @@ RULES = Rules(
         messages.unequal_sizes,
         missing.unaccounted,
         stalled.cut_links,
+        stragglers,
     ],
     dead_ends=[crashed.gave_up],
     labels=[

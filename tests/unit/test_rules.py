@@ -1,4 +1,4 @@
-"""The engine takes all that it knows of libraries from runtimes, in any order."""
+"""The engine takes all that it knows of libraries from plug-ins, in any order."""
 
 import random
 from dataclasses import fields, replace
@@ -6,30 +6,28 @@ from pathlib import Path
 
 import pytest
 from built import at, capture, one_odd_rank, rank
-from hangscope.analyzers.cause import Cause
 
-from hangscope.analyzers.job import Job
 from hangscope.analyzers.liveness import State
 from hangscope.analyzers.node import Node, Wait
-from hangscope.analyzers.rules import Clue, Depth, Rule, Rules, combine
+from hangscope.analyzers.rules import Clue, Rule, Rules, combine
 from hangscope.model import bundle
 from hangscope.plugins.registry import RULES
-from hangscope.verdict.examination import judge
+from hangscope.verdict import diagnose
 
 BUNDLES = sorted((Path(__file__).parent.parent / "bundles").glob("*/manifest.json"))
 
 
 def shuffled(seed):
-    chance, parts = random.Random(seed), {f.name: getattr(RULES, f.name) for f in fields(RULES)}
+    chance, parts = random.Random(seed), {f.name: getattr(RULES, f.name) for f in fields(Rules)}
     return replace(RULES, **{name: chance.sample(p, len(p)) for name, p in parts.items()})
 
 
 @pytest.mark.parametrize("manifest", [None, *BUNDLES], ids=lambda m: m and m.parent.name)
 def test_the_order_of_rules_makes_no_difference(manifest):
     seen = bundle.load(manifest.parent) if manifest else capture(one_odd_rank(4, odd=2))
-    usual = judge(Job(seen, RULES))
+    usual = diagnose(seen)
     assert usual.findings
-    assert all(judge(Job(seen, shuffled(seed))) == usual for seed in range(8))
+    assert all(diagnose(seen, shuffled(seed)) == usual for seed in range(8))
 
 
 class Licence(Node):
@@ -41,15 +39,8 @@ class Licence(Node):
 
 
 @pytest.mark.parametrize(("state", "status"), [(State.STUCK, "hang"), (State.ADVANCING, "healthy")])
-def test_a_runtime_can_add_a_kind_of_node(state, status):
+def test_a_plugin_can_add_a_kind_of_node_and_needs_no_label_for_it(state, status):
     licence = Licence(state)
-
-    def explain(node, graph):
-        waiters = graph.waiters[node] if node.state is State.STUCK else []
-        return Cause("lock-held", "likely", waiters, lambda *_: "none", []) if waiters else None
-
-    own = Rules(
-        waits=[Rule(Clue.LIBRARY, lambda thread: Wait([licence], "a licence"))],
-        causes=[Rule(Depth.OWN_WAIT, explain, Licence)],
-    )
-    assert judge(Job(capture([rank(0, 1, at(1))]), combine([RULES, own]))).status == status
+    own = Rules(waits=[Rule(Clue.LIBRARY, lambda thread: Wait([licence], "a licence"))])
+    diagnosis = diagnose(capture([rank(0, 1, at(1))]), combine([RULES, own]))
+    assert (diagnosis.status, len(diagnosis.findings)) == (status, status == "hang")
