@@ -93,7 +93,11 @@ def is_served(thread: ThreadNode) -> bool:
 
 def _is_fed(thread: ThreadNode) -> bool:
     """Return whether it keeps waking from a wait that has no timeout, and so gets what it wants."""
-    if thread.syscall is None or thread.wakes_in is not None:
+    if thread.syscall is None:  # it was caught between two waits, so its variables have to tell
+        is_paced = thread.loop is not None and thread.loop.pauses
+        if is_paced or not (thread.samples and motion.has_changed_variables(thread.samples)):
+            return False
+    elif thread.wakes_in is not None:
         return False
     is_fruitless = thread.loop is not None and (thread.loop.only_waits or thread.loop.retries)
     is_fruitless |= frameworks.is_polling(thread.frames)

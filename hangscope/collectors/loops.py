@@ -46,6 +46,7 @@ class _Effect(Flag):
 class _Exit(NamedTuple):
     tests: list[ast.expr]
     is_on_success: bool = False  # it is taken once something has stopped raising
+    raises: bool = False
 
 
 class Loops:
@@ -73,7 +74,7 @@ class Loops:
         block.retries = any(way.is_on_success for way in exits)
         if block.pauses:
             block.only_waits = self._effects(body) in _Effect.ASKS | _Effect.WAITS | _Effect.SENSES
-            tests = [test for way in exits for test in way.tests]
+            tests = [test for way in exits if not way.raises for test in way.tests]
             is_alike = not _works_on(block.counters, body)
             block.retries |= block.only_waits or (is_alike and _tests_a_result(tests, body))
         block.tests_outside = block.retries and _tests_outside(exits, body)
@@ -231,7 +232,8 @@ def _exits(
     way = way or _Exit([])
     for node in nodes:
         if isinstance(node, (ast.Return, ast.Raise, ast.Break)):
-            yield from [] if is_nested and isinstance(node, ast.Break) else [way]
+            if not (is_nested and isinstance(node, ast.Break)):
+                yield way._replace(raises=isinstance(node, ast.Raise))
         elif isinstance(node, ast.If):
             under = _Exit([*way.tests, *_parts(node.test)])
             yield from _exits([*node.body, *node.orelse], under, is_nested=is_nested)

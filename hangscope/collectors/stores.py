@@ -36,6 +36,8 @@ def _stores(
         is_store = isinstance(getattr(node, "ctx", None), ast.Store) and node not in resets
         if is_store and (path := _path(node)) and ("." in path or shared is None or path in shared):
             yield path
+        elif is_store and isinstance(node, ast.Subscript) and (path := _path(node.value)):
+            yield f"{path}.{LENGTH}"
     for call in {ast.unparse(call.func): call for call in calls_in(code)}.values():
         receiver = [call.func.value] if isinstance(call.func, ast.Attribute) else []
         if called_name(call) in _RESIZERS:

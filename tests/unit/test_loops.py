@@ -68,6 +68,7 @@ def test_spelling_does_not_change_a_loop(source):
         ("for n in count():\n    with suppress(OSError): connect(); break", True),
         ("for n in count():\n    if ask(): break\n    print(n); time.sleep(n)", True),
         ("while not up:\n    try: connect(); up = True\n    except OSError: n += 1", True),
+        ("for n in count():\n    if diverges(): raise Error\n    train(); time.sleep(1)", False),
         ("for attempt in jobs:\n    if run(attempt): break\n    time.sleep(1)", False),
         ("for n in jobs:\n    try:\n        if run(n): break\n    except OSError: pass", False),
     ],
