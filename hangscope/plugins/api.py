@@ -2,6 +2,7 @@
 
 from hangscope.analyzers.graph import Cycle, WaitGraph
 from hangscope.analyzers.job import Job
+from hangscope.analyzers.label import Label
 from hangscope.analyzers.liveness import Basis
 from hangscope.analyzers.node import Wait
 from hangscope.analyzers.rules import Clue, Depth, Rule, Rules
@@ -24,6 +25,7 @@ __all__ = [
     "FramePattern",
     "Interpreter",
     "Job",
+    "Label",
     "LiveFrame",
     "LiveProcess",
     "Plugin",

@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cache
 from typing import Any
 
+from hangscope.analyzers.label import Label
 from hangscope.analyzers.liveness import Wait
 from hangscope.analyzers.node import Node
 from hangscope.analyzers.rules import Rule, Rules
 from hangscope.model.capture import Gap
 from hangscope.plugins.loading import Entry, gap_for, installed, resolve
 
-# What a rule that has raised is taken to have returned, where that is not None.
-_NO_ANSWER: dict[str, Any] = {
-    "joint_waits": {},
-    "pending_work": (),
-    "held_errors": (),
-    "foregone": (),
-    "obstacles": (),
-}
+Check = Callable[[Any], Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,48 +58,75 @@ def _check_rules(rules: Rules) -> None:
 
 
 def _guard(part: Any, name: str, entry: Entry, gaps: list[Gap]) -> Any:
-    if isinstance(part, Rule):
-        return replace(part, apply=_guard(part.apply, name, entry, gaps))
-    if not callable(part):  # a pattern
-        return part
-    check = _CHECKS.get(name)
+    """Wrap one item of the field `name` of a plug-in's Rules. A pattern needs no guard."""
 
-    def guarded(*arguments: object) -> Any:
-        try:
-            answer = part(*arguments)
-            if answer is None:
-                return _NO_ANSWER.get(name)
-            if name in _NO_ANSWER and isinstance(answer, Iterator):
-                answer = list(answer)  # a generator raises only as it is read
-            if check:
-                check(answer)
+    def report(error: Exception) -> None:
+        where = f"in one of its `{name}` rules"
+        gap = gap_for(entry, where, error)
+        # Once, since the message may differ for each of a million threads.
+        if not any(f" {entry.name} failed {where}" in known.problem for known in gaps):
+            gaps.append(gap)
+
+    def guarded(function: Callable[..., Any], check: Check | None, no_answer: Any) -> Any:
+        def call(*arguments: object) -> Any:
+            try:
+                if (answer := function(*arguments)) is None:
+                    return no_answer
+                answer = check(answer) if check else answer
+            except Exception as error:
+                report(error)
+                return no_answer
+            if isinstance(answer, Label) and callable(answer.summary):  # which is called later
+                return replace(answer, summary=guarded(answer.summary, _text, answer.code))
             return answer
-        except Exception as error:
-            where = f"in one of its `{name}` rules"
-            gap = gap_for(entry, where, error)
-            # Its message may differ for each of a million threads.
-            if not any(f" {entry.name} failed {where}" in known.problem for known in gaps):
-                gaps.append(gap)
-            return _NO_ANSWER.get(name)
 
-    return guarded
+        return call
+
+    check, no_answer = _ANSWERS.get(name, (None, None))
+    if isinstance(part, Rule):
+        return replace(part, apply=guarded(part.apply, check, no_answer))
+    return guarded(part, check, no_answer) if callable(part) else part
 
 
-def _check_wait(wait: object) -> None:
-    """Raise now what the solver would, when it could no longer be told whose mistake it is."""
+def _text(text: object) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"expected str, and got {type(text).__name__}")
+    return text
+
+
+def _label(label: object) -> Label:
+    if not (isinstance(label, Label) and type(label.help) is type(label.evidence) is list):
+        raise TypeError("expected a Label, whose help and evidence are lists")
+    summaries = [] if callable(label.summary) else [label.summary]
+    for text in (label.code, *summaries, *label.help, *label.evidence):
+        _text(text)
+    return label
+
+
+def _wait(wait: object) -> Wait[Node]:
     if not isinstance(wait, Wait) or not all(isinstance(node, Node) for node in wait.on):
         raise TypeError("expected a Wait on nodes of the job")
+    return wait
 
 
-def _check_joint_waits(waits: Mapping[Node, object]) -> None:
+def _joint_waits(waits: Mapping[Node, object]) -> Mapping[Node, object]:
     for wait in {id(wait): wait for wait in waits.values()}.values():
-        _check_wait(wait)
+        _wait(wait)
+    return waits
 
 
-_CHECKS: dict[str, Callable[[Any], None]] = {
-    "waits": _check_wait,
-    "joint_waits": _check_joint_waits,
+# By field of Rules: a check that raises at once what the engine would raise later, when it could
+# no longer tell whose mistake it is; and what a rule that has failed is taken to have returned.
+# `list` runs a generator to its end.
+_ANSWERS: dict[str, tuple[Check, Any]] = {
+    "waits": (_wait, None),
+    "joint_waits": (_joint_waits, {}),
+    "labels": (_label, None),
+    "activities": (_text, None),
+    "titles": (_text, None),
+    "pending_work": (list, ()),
+    "obstacles": (list, ()),
+    "held_errors": (list, ()),
 }
 
-ALL_RULES = list(_load()[0].values())
 RULES = guarded_rules()
