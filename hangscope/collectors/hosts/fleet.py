@@ -9,7 +9,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from queue import Empty
 from typing import TYPE_CHECKING
 
-from msgspec.structs import replace
+from msgspec import Raw
+from msgspec.structs import astuple, replace
 
 from hangscope import hostnames
 from hangscope.collectors.hosts import failures, parts, wire
@@ -24,13 +25,15 @@ from hangscope.collectors.hosts.messages import (
     Pulse,
     Received,
     Threads,
+    UnreadPart,
 )
 from hangscope.collectors.hosts.remote import Remote
 from hangscope.collectors.hosts.transport import Ended, Event, Gone, Transport, allow_many_files
 from hangscope.errors import HangscopeError
 from hangscope.model.capture import Capture, Host
 from hangscope.model.codec import DAMAGE
-from hangscope.model.sharing import ProcessDecoder
+from hangscope.model.migrations import migrate_json
+from hangscope.model.sharing import ProcessDecoder, UnreadCapture
 
 if TYPE_CHECKING:
     from hangscope.collectors.hosts.uploader import Uploader
@@ -161,8 +164,11 @@ class Fleet:
             remote.has_spoken, self._joined_at = True, remote.heard_at
             remote.said.clear()  # a banner
         try:
-            if isinstance(answer := remote.reader.feed(line), Part):
-                answer.capture = self._decoder.capture(answer.capture)
+            if isinstance(answer := remote.reader.feed(line), UnreadPart):
+                if remote.found and remote.found.plugins is None:
+                    _migrate_release(answer.capture)
+                capture = self._decoder.capture(answer.capture)
+                answer = Part(capture, *astuple(answer)[1:])
         except (wire.Garbled, *DAMAGE) as error:
             remote.failure = failures.other_version(f"its answer cannot be read ({error})")
             return
@@ -226,3 +232,8 @@ class Fleet:
             for host in whole.hosts
         ]
         return whole
+
+
+def _migrate_release(capture: UnreadCapture) -> None:
+    """Release 0.3.0 speaks this protocol, but its records are those of bundle format 2."""
+    capture.processes = [Raw(migrate_json(bytes(process), 2)) for process in capture.processes]

@@ -109,7 +109,8 @@ class Found(_Message):
     collector: str  # a random name
     process_table: str  # the same for collectors that see the same processes
     offers: list[Offer]
-    plugins: list[str] = []  # the third-party ones that it has, as in the Request
+    # The third-party ones that it has, as in the Request. Release 0.3.0 sends none of this.
+    plugins: list[str] | None = None
 
 
 class Part(_Message):
