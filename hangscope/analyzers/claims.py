@@ -8,6 +8,7 @@ from typing import NamedTuple
 from hangscope.analyzers import idling
 from hangscope.analyzers.calls import current_call
 from hangscope.analyzers.graph import Meeting, WaitGraph
+from hangscope.analyzers.job import Job
 from hangscope.analyzers.liveness import Basis, Kind, State
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.node import Node
@@ -77,6 +78,17 @@ def is_legible(thread: ThreadNode) -> bool:
     # Without a stack, a rank that uses a core may be spinning in a collective.
     is_rank = thread.is_whole_rank and thread.is_python
     return not is_rank or bool(thread.frames) or thread.motion is Motion.ADVANCING
+
+
+def headcount(job: Job, graph: WaitGraph) -> tuple[int, int]:
+    """Return how many threads are seen to keep meetings waiting, and how many threads wait."""
+
+    def count() -> tuple[int, int]:
+        ends = (end for end in graph.ends() if isinstance(end, ThreadNode) and is_legible(end))
+        absent = sum(waiting_meeting(end, graph)[0] is not None for end in ends)
+        return absent, sum(isinstance(node, ThreadNode) for node in graph.waits)
+
+    return job.remembered(headcount, count)
 
 
 def is_on_its_way(thread: ThreadNode, claim: Claim) -> bool:

@@ -217,13 +217,7 @@ def _had_long_stood(thread: ThreadNode, claim: Claim, solution: Solution) -> boo
     job, history = solution.job, thread.process.history
     if history and history.idle is not None and 0 <= history.idle < SHORT_WAIT and not job.log:
         return False
-    waiting, absent = job.remembered(
-        _had_long_stood,
-        lambda: (
-            sum(isinstance(node, ThreadNode) for node in solution.graph.waits),
-            len(solution.claims),
-        ),
-    )
+    absent, waiting = claims.headcount(job, solution.graph)
     if any(event.kind == "absent" for event in thread.process.log):
         return absent <= waiting
     if not thread.process.groups:  # a stack alone
@@ -243,7 +237,7 @@ def _is_sealed(thread: ThreadNode) -> bool:
         return False
     record = thread.record
     is_private = bool(record.handoff or (record.lock and not record.lock.is_shared))
-    is_idling = thread.loop is not None and idling.only_stays_alive(thread)
+    is_idling = thread.loop is not None and not record.holds and idling.only_stays_alive(thread)
     libraries = (o for o in thread.siblings if not (o.user_frames or o.is_in(*IDLE_THREADS)))
     sleepers = (o for o in releasers.own_relatives(thread) if not o.loop)
     return (

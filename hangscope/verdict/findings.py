@@ -75,7 +75,8 @@ def _label(root: Root, levels: list[list[Rule[Label]]], solution: Solution) -> L
     label = best_answer(apt, lambda label: label.code, place, graph)
     if label is None:
         label = place.label if isinstance(place, Obstacle) else general_label(root, solution)
-    if root.hope:
+    dead_end = solution.dead_ends.get(place) if isinstance(place, ThreadNode) else None
+    if root.hope and not (dead_end and dead_end.hope):  # of which its label has spoken
         label.evidence.insert(0, hope_from(root.hope))
     for advise in solution.job.rules.advisers:
         advise(label, root, graph)
@@ -107,10 +108,12 @@ def _finding(causes: Sequence[_Cause], status: Status, graph: WaitGraph) -> Find
         key=lambda suspect: suspect.rank or 0,
     )
     roots = [node for cause in causes for node in cause.root.nodes]
+    if not (culprits or any(map(graph.waiters.get, roots))):
+        roots += graph.meetings  # a message does not say whom it held up
     layers = [
         threads
         for layer in graph.behind(roots)
-        if (threads := [node for node in layer if isinstance(node, ThreadNode)])
+        if (threads := [n for n in layer if isinstance(n, ThreadNode) and n in graph.waits])
     ]
     victims = [thread for layer in layers for thread in layer]
     waiting = wording.ranks_of(victims) - wording.ranks_of(culprits)

@@ -252,7 +252,7 @@ CASES = [
         "a pipe that a sleeping grandchild keeps open",
         NO_CAUSE,
         """
-        subprocess.run("sleep 100000 & echo started", shell=True, capture_output=True)
+        subprocess.run("sleep 100000 & echo started", shell=True, capture_output=True)  # culprit
         """,
     ),
     hidden(

@@ -15,7 +15,7 @@ waits = st.builds(
     needs_all=st.booleans(),
     is_demanding=st.booleans(),
 )
-own_states = st.sampled_from([*State, State.STUCK, State.STUCK])
+own_states = st.sampled_from([State.ADVANCING, State.IDLE, State.UNKNOWN, *[State.STUCK] * 3])
 graphs = st.tuples(*[st.tuples(own_states, st.lists(waits, max_size=2))] * len(NODES))
 
 

@@ -28,7 +28,7 @@ def explain_absence(thread: ThreadNode, graph: WaitGraph) -> Label | None:
     if is_whole and (loop := control_flow.loop_left(meeting.first, thread)):
         return uneven_work(list(meeting.calls), [thread], loop)
     label = never_came(meeting) if meeting.call.is_rendezvous else _absent(thread, meeting.call)
-    label.evidence = list(_why_it_stays(thread, meeting))
+    label.evidence = list(_why_it_stays(thread, meeting, graph))
     return label
 
 
@@ -77,6 +77,8 @@ def _absent(thread: ThreadNode, call: Call) -> Label:
     doing = activity_of(thread)
     target = "the next collective" if call.source is Source.DEVICE else call.label
     advice = f"find out why this line does not return; its rank must go on to {target}"
+    if thread.is_recorded and not thread.frames:
+        advice = "see the end of its own log for what it was doing"
     is_asleep = thread.syscall in ("sleep", "pause") and claims.is_lasting(thread)
     return Label(
         "rank-absent",
@@ -85,12 +87,12 @@ def _absent(thread: ThreadNode, call: Call) -> Label:
             if thread.is_recorded
             else f"{culprits.is_} {doing}, while {waiting.waits} in {call.label}"
         ),
-        help=[advice if thread.frames else "see the end of its own log for what it was doing"],
+        help=[advice],
         fault="code" if is_asleep else None,
     )
 
 
-def _why_it_stays(thread: ThreadNode, meeting: Meeting) -> Iterator[str]:
+def _why_it_stays(thread: ThreadNode, meeting: Meeting, graph: WaitGraph) -> Iterator[str]:
     loop, left = thread.innermost_loop, thread.wakes_in
     if loop and loop[1].endless and claims.is_in_own_loop(thread, meeting.first):
         yield f"the `while True` at line {loop[1].start} has no way out"
@@ -100,10 +102,10 @@ def _why_it_stays(thread: ThreadNode, meeting: Meeting) -> Iterator[str]:
         yield f"it is in D state, in the kernel's {call.kernel_function}"
     if not thread.is_recorded:
         return
-    group = meeting.call.group
+    absent, waiting = claims.headcount(thread.job, graph)
     if thread.process.groups and not any(event.kind == "absent" for event in thread.process.log):
         yield "nothing is pending there, so no other rank's collective holds it up"
-        if not group.is_queued and len(group.ranks) - len(meeting.calls) > 1:
+        if meeting.call.group.backend == "gloo" and absent > 1:
             yield "gloo records no send or recv, so one of these may wait for another"
-    if 2 * len(meeting.calls) < len(group.ranks):
+    if absent > waiting:
         yield f"those that wait are the fewer: {meeting.call.label} may be theirs alone"

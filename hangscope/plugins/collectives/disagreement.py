@@ -16,6 +16,7 @@ from hangscope.analyzers.liveness import Basis
 from hangscope.analyzers.node import Node
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.frames import user_frames
+from hangscope.model.capture import Operation
 from hangscope.plugins.collectives.mismatch import Divergence, Side, divergence, first_of, mismatch
 from hangscope.plugins.collectives.sequences import Sequences, inputs
 from hangscope.plugins.collectives.tally import unfinished
@@ -126,25 +127,48 @@ def _name_the_step(
 
 
 def _unequal_transfer(meeting: Meeting) -> Divergence | None:
-    """A send and its receive, of different sizes."""
-    if not (meeting.call.is_point_to_point and len(meeting.calls) == 2):
+    """A send and its receive, of different sizes. The smaller may well have ended."""
+    if not meeting.call.is_point_to_point:
         return None
-    sides: list[Side] = []
-    sizes = set()
-    for thread, call in meeting.calls.items():
-        own = (op for op in unfinished(call.group) if op.name == call.operation and op.sizes)
-        op = next((op for op in own if call.group.global_rank(op.peer or 0) == call.peer), None)
-        if op is None or op.dtypes == [""]:
-            return None
-        sizes.add((sum(map(math.prod, op.sizes)), *op.dtypes))
-        sides.append({thread: replace(call, label=f"{call.label} of {inputs(op)}")})
+    transfers = {t: (call, op) for t, call in meeting.calls.items() if (op := _transfer(call))}
+    if len(meeting.calls) == 1 and transfers:
+        transfers |= _counterpart(meeting.first, *transfers[meeting.first])
+    if any(op.dtypes == [""] for _, op in transfers.values()):
+        return None
+    sizes = {(sum(map(math.prod, op.sizes)), *op.dtypes) for _, op in transfers.values()}
+    sides: list[Side] = [
+        {thread: replace(call, label=f"{call.label} of {inputs(op)}")}
+        for thread, (call, op) in transfers.items()
+    ]
     if len(sizes) < 2:
         return None
+    for thread, (_, op) in transfers.items():
+        if op.is_done:
+            thread.stand_at(user_frames(op.frames))
     split = mismatch(sides, Basis.INFERRED)
     split.label.help = [
         "receive into a tensor of the size and dtype that is sent, or send the shape first"
     ]
     return split
+
+
+def _transfer(call: Call) -> Operation | None:
+    own = (op for op in unfinished(call.group) if op.name == call.operation and op.sizes)
+    return next((op for op in own if call.group.global_rank(op.peer or 0) == call.peer), None)
+
+
+def _counterpart(
+    thread: ThreadNode, call: Call, own: Operation
+) -> dict[ThreadNode, tuple[Call, Operation]]:
+    """Only in a group of two do both ends of a transfer have the same number."""
+    job, peer = thread.job, call.peer
+    if peer is None or len(call.group.ranks) != 2 or not (view := job.group_of(peer, call.group)):
+        return {}
+    theirs = [op for op in view.operations if op.transfer == own.transfer > 0 and op.sizes]
+    if len(theirs) != 1 or {theirs[0].name, own.name} != {"send", "recv"}:
+        return {}
+    name = theirs[0].name
+    return {job.main(job.ranks[peer]): (Call(name, name, view, peer=thread.rank), theirs[0])}
 
 
 def _unbalanced(record: Sequences, meeting: Meeting) -> Divergence | None:

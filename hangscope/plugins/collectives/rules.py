@@ -18,7 +18,7 @@ from hangscope.plugins.collectives import (
     missing,
     stalled,
 )
-from hangscope.plugins.pace.causes import stragglers
+from hangscope.plugins.pace.causes import mention_recent_dumps, stragglers
 
 RULES = Rules(
     log_rules=messages.LOG_RULES,
@@ -32,6 +32,7 @@ RULES = Rules(
         stalled.cut_links,
         stragglers,
     ],
+    advisers=[mention_recent_dumps],
     dead_ends=[crashed.gave_up],
     labels=[
         Rule(Depth.FAILURE, crashed.explain_crash, ThreadNode),

@@ -130,8 +130,15 @@ def _by_activity(job: Job, graph: WaitGraph) -> Obstacle | None:
     if idle and (spinning or len(waiting) == 1):
         return _idle_gpu(idle, job, graph)
     if stuck := [main for main in spinning if main in behind or len(waiting) == 1]:
-        return _endless(stuck, job, graph, "runs a kernel that moves no data")
+        waiters = [_at_the_device(main, graph) for main in stuck]
+        return _endless(waiters, job, graph, "runs a kernel that moves no data")
     return _all_spin(spinning) if len(spinning) == len(waiting) and not graph.meetings else None
+
+
+def _at_the_device(main: ThreadNode, graph: WaitGraph) -> ThreadNode:
+    """Return the thread that waits for the GPU on its behalf, as in a backward pass, or itself."""
+    helpers = (other for other in graph.targets(main) if isinstance(other, ThreadNode))
+    return next((t for t in helpers if t.user_frames and gpus.waits_for_gpu(t)), main)
 
 
 def _all_spin(threads: list[ThreadNode]) -> Obstacle:

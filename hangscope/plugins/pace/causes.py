@@ -16,9 +16,10 @@ from hangscope.analyzers.job import Job
 from hangscope.analyzers.label import Label
 from hangscope.analyzers.liveness import Basis, State
 from hangscope.analyzers.obstacle import Obstacle, Weight
+from hangscope.analyzers.roots import Root
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.analyzers.wording import Suspect
-from hangscope.model.capture import Frame
+from hangscope.model.capture import SHORT_WAIT, Frame
 from hangscope.model.diagnosis import Link, Location
 from hangscope.model.ranks import RankSet
 from hangscope.model.timing import Line
@@ -36,19 +37,11 @@ _SPREAD = "spread that work over the ranks, or move it to the background"
 
 
 def current_analysis(job: Job) -> StragglerAnalysis | None:
-    """Return the analysis of a job's pace, if its records were taken as it advanced."""
-
-    def work_out() -> StragglerAnalysis | None:
-        if (found := study(job)) is None or not job.is_post_mortem:
-            return found if found and found.is_current(_READING_SECONDS) else None
-        is_recent = found.is_current(_DUMPING_SECONDS) or _was_dumped_by_turns(job)
-        return found if is_recent and not (job.has_complained or _has_crash(job)) else None
-
-    return job.remembered(current_analysis, work_out)
-
-
-def _has_crash(job: Job) -> bool:
-    return any(main.process.crash for main in job.main_threads)
+    """Return the analysis of a job's pace, unless the job has stopped or failed since."""
+    if (found := study(job)) is None or not job.is_post_mortem:
+        return found if found and found.is_current(_READING_SECONDS) else None
+    has_failed = job.has_logged(*(rule.kind for rule in job.rules.log_rules))
+    return None if has_failed or any(main.process.crash for main in job.main_threads) else found
 
 
 def stragglers(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
@@ -73,23 +66,34 @@ def _caught_running(
     found: StragglerAnalysis, late: Obstacle | None, job: Job, graph: WaitGraph
 ) -> Iterator[Obstacle]:
     """Dumps catch a job that runs in some collective, which then looks like a hang."""
-    ends, label = graph.ends(), Label("no-progress", "")
-    label.summary = f"{job.world.phrase()} were completing collectives as they were dumped"
-    if graph.meetings and not (found.is_current(0) or _was_dumped_by_turns(job)):
-        doubt = (
-            f"they were dumped only {wording.duration(found.idle)} after their last operations, "
-            "so the job may be running or hung"
-        )
-        label.summary = f"some ranks wait for others; but {doubt}"
-        label.help = ["dump again in a minute, or attach to the job"]
+    ends, summary, steps = graph.ends(), "", []
+    if found.is_current(0) or _was_dumped_by_turns(job):
+        summary = f"{job.world.phrase()} were completing collectives as they were dumped"
+    elif graph.meetings and found.is_current(_DUMPING_SECONDS):
+        doubt = f"{_dumped_soon(found)}, so the job may be running or hung"
+        summary = f"some ranks wait for others; but {doubt}"
+        steps = ["dump again in a minute, or attach to the job"]
         # Only where the late ranks are the missing ones is this what any of its steps looks like.
         if late and any(end in late.suspects and end in graph.waiters for end in ends):
             late.label.evidence.append(doubt)
         else:
             late = None
-    yield replace(
-        late or Obstacle(State.IDLE, Basis.GUESSED, label), holds_up=ends, weight=Weight.TOLD
-    )
+    elif graph.meetings or not late:
+        return
+    passing = Obstacle(State.IDLE, Basis.GUESSED, Label("no-progress", summary, steps))
+    yield replace(late or passing, holds_up=ends, weight=Weight.TOLD)
+
+
+def _dumped_soon(found: StragglerAnalysis) -> str:
+    return f"they were dumped only {wording.duration(found.idle)} after their last operations"
+
+
+def mention_recent_dumps(label: Label, root: Root, graph: WaitGraph) -> None:
+    """Add to a hang that only dumps show how soon after the job's last work they were taken."""
+    job = graph.meetings[0].first.job if graph.meetings and root.state is State.STUCK else None
+    found = current_analysis(job) if job and job.is_post_mortem else None
+    if found and found.is_current(SHORT_WAIT) and not isinstance(root.place, Obstacle):
+        label.evidence.append(f"{_dumped_soon(found)}; a job that runs can look the same")
 
 
 def _was_dumped_by_turns(job: Job) -> bool:

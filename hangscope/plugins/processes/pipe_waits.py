@@ -82,7 +82,13 @@ def pipe_wait(thread: ThreadNode) -> Wait | None:
         return None
     pipes = [descriptor.target for descriptor in thread.record.descriptors]
     own = [o for o in thread.siblings if any("w" in o.record.pipes.get(p, "") for p in pipes)]
-    if (own := [other for other in own if other.user_frames]) and not _other_ends(thread, "w"):
+    # The thread that started a sender can reach its pipe too, and does not stand in for it.
+    has_lost_sender = is_message and (
+        lost_children(thread, others_remain=False)
+        or any(w.pid for w in thread.process.ended_workers)
+    )
+    own = [other for other in own if other.user_frames and not has_lost_sender]
+    if own and not _other_ends(thread, "w"):
         return any_of(own, Basis.INFERRED, "data from another thread")
     writers = [
         job.main(process) for process in _other_ends(thread, "w") if process.state != "zombie"
