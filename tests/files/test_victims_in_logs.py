@@ -140,6 +140,10 @@ VICTIMS = {
         + torchrun_ends(4, 1, status=1),
         ("hang", ("no-progress", [])),
     ),
+    "the only rank that aborts": (
+        torchrun_ends(4, 1, status=-6),
+        ("failed", ("rank-exited", [1])),
+    ),
     "a long evaluation": (
         STEPS + "2026-03-01 13:59:00 eval shard 9 done\n" + cancelled("14:00:00"),
         ("inconclusive",),

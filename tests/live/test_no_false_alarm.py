@@ -117,6 +117,7 @@ def test_an_idle_server_is_healthy_and_is_not_paused(new_job, name):
 def test_a_wait_that_no_rule_knows_is_not_called_healthy(script):
     verdict = script("import threading; ready(); threading.Event().wait()").diagnose()
     assert (verdict.status, verdict.exit_code) == ("inconclusive", 3)
+    assert verdict.blames == ("no-progress", {None: 2})
 
 
 @pytest.mark.extended

@@ -12,6 +12,7 @@ from hangscope.analyzers.node import Node, Wait
 from hangscope.analyzers.rules import Clue, Rule, Rules, combine
 from hangscope.model import bundle
 from hangscope.plugins.registry import RULES
+from hangscope.plugins.servers.facts import ENGINE, Engine
 from hangscope.verdict import diagnose
 
 BUNDLES = sorted((Path(__file__).parent.parent / "bundles").glob("*/manifest.json"))
@@ -44,3 +45,10 @@ def test_a_plugin_can_add_a_kind_of_node_and_needs_no_label_for_it(state, status
     own = Rules(waits=[Rule(Clue.LIBRARY, lambda thread: Wait([licence], "a licence"))])
     diagnosis = diagnose(capture([rank(0, 1, at(1))]), combine([RULES, own]))
     assert (diagnosis.status, len(diagnosis.findings)) == (status, status == "hang")
+
+
+@pytest.mark.parametrize(("waiting", "status"), [(3, "hang"), (0, "healthy")])
+def test_an_engine_that_turns_hangs_only_with_requests_in_its_queue(waiting, status):
+    process = rank(0, 1, at(1), busy=True, moving=True)
+    process.threads[0].note(ENGINE, Engine(waiting, steps=7, idle_since=0.0))
+    assert diagnose(capture([process])).status == status

@@ -31,7 +31,7 @@ def unflushed_output(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
         readers = [r for r in readers if r.innermost_loop is None or r.record.title]
         if readers and idling.is_serving(child):
             label = _unflushed(wording.subject([child]))
-            yield Obstacle(State.STUCK, Basis.INFERRED, label, readers)
+            yield Obstacle(State.STUCK, Basis.INFERRED, label, readers, holds_up=[child])
 
 
 def _unflushed(who: Subject) -> Label:
