@@ -46,11 +46,17 @@ test-versions: .venv/installed
 		HANGSCOPE_TEST_PYTHON=$$python $(BIN)/python benchmarks/versions.py || status=1; \
 	done; exit $$status
 
+LIBRARIES := accelerate|cuda|ddp|deepspeed|fsdp|gloo|grpc|ipykernel|jax|lightning|megatron|mpi|mpi4py
+LIBRARIES := $(LIBRARIES)|nccl|nvml|orbax|pytest|pytorch|ray|sglang|slurm|torch|torchrun|tqdm|uvicorn
+LIBRARIES := $(LIBRARIES)|uvloop|vllm|xla|zeromq|hangscope.frameworks
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	# Only the migrations may name a library, since released formats did.
+	! grep -rniE '(^|[^a-z])($(LIBRARIES))([^a-z]|$$)' hangscope/analyzers hangscope/model \
+		--include='*.py' --exclude=migrations.py
 
 benchmark: .venv/installed
 	$(BIN)/python benchmarks/attach.py

@@ -52,7 +52,9 @@ def thread(tid, frames, *, busy=False, moving=False, native=(), syscall="futex",
 
 def group(name, ranks, issued=None, backend="gloo"):
     counts = [] if issued is None else [(time, issued) for time in TIMES]
-    return Group(name, ranks, backend, is_default=name == "0", issued=counts)
+    return Group(
+        name, ranks, backend, is_default=name == "0", issued=counts, is_queued=backend == "nccl"
+    )
 
 
 def rank(number, size, *frames, issued=None, backend="gloo", groups=(), state="alive", **how):

@@ -40,7 +40,7 @@ class Call:
     peer: int | None = None  # the other end of a send or recv, or a collective's root
     tag: int = 0
     number: int | None = None  # how many collectives the rank has issued on the group
-    inputs: str = ""  # its tensors' types and sizes, where a Flight Recorder logged them
+    inputs: str = ""  # its tensors' types and sizes, where they are on record
     frames: Sequence[Frame] = ()  # that issued it, where its rank has run on since
     source: Source = Source.USER
 

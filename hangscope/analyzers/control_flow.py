@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from hangscope.analyzers import frameworks
 from hangscope.analyzers.alignment import shared_depth
 from hangscope.analyzers.stacks import place
 from hangscope.analyzers.thread import ThreadNode
@@ -42,34 +41,8 @@ def loop_left(inside: ThreadNode, outside: ThreadNode) -> Location | None:
     """
     if own_condition(inside, outside) or own_condition(outside, inside):
         return None
-    return _own_loop_left(inside, outside) or _framework_loop_left(inside, outside)
-
-
-def _framework_loop_left(inside: ThreadNode, outside: ThreadNode) -> Location | None:
-    """Such a loop is known by the user's line that started it."""
-    for framework in frameworks.in_use(inside.frames):
-        step = next(filter(None, (p.find(inside.frames) for p in framework.step)), None)
-        if step is None or any(pattern.find(outside.frames) for pattern in framework.step):
-            continue
-        depth = shared_depth([inside, outside])
-        later = {id(frame) for frame in inside.frames[inside.frames.index(step) :]}
-        callers = [frame for frame in inside.user_frames if id(frame) not in later]
-        if not callers:
-            return None
-        if any(pattern.find(outside.frames) for pattern in framework.after_steps):
-            # A call that the others may have skipped is as likely to be the mistake.
-            found = frameworks.collective_in(outside.frames)
-            has_left = len(outside.user_frames) == len(callers) == depth
-            has_left &= not (found and found[0].weight)
-        else:
-            has_left = depth < len(callers) and _is_further(outside, callers[depth], depth)
-        return inside.locate(callers[-1]) if has_left else None
-    return None
-
-
-def _is_further(thread: ThreadNode, than: Frame, depth: int) -> bool:
-    own = thread.user_frames[depth : depth + 1]
-    return any(place(frame)[:2] == place(than)[:2] and frame.line > than.line for frame in own)
+    known = (rule(inside, outside) for rule in inside.job.rules.loops_left)
+    return _own_loop_left(inside, outside) or next(filter(None, known), None)
 
 
 def _own_loop_left(inside: ThreadNode, outside: ThreadNode) -> Location | None:

@@ -15,7 +15,6 @@ from hangscope.frames import (
     is_library,
     loop_start,
 )
-from hangscope.frameworks import IDLE_THREADS, REQUEST_WAITS
 from hangscope.model.capture import Purpose
 from hangscope.patterns import FramePattern
 
@@ -47,7 +46,7 @@ def _accepts(thread: ThreadNode) -> bool:
 
 def is_serving(thread: ThreadNode) -> bool:
     """Return whether a thread waits for a server's next request, itself or through another."""
-    if thread.is_alive and (thread.is_in(*REQUEST_WAITS) or thread.rests):
+    if thread.is_alive and (thread.is_in(*thread.job.rules.request_frames) or thread.rests):
         return True
     if thread.record.is_request or thread.record.title:
         return False
@@ -100,7 +99,7 @@ def is_timer(thread: ThreadNode) -> bool:
 
 def only_stays_alive(thread: ThreadNode) -> bool:
     """Return whether it is in a wait or loop with no way out, which no other thread can notice."""
-    if thread.user_frames and (_is_in_own_pause(thread) or _has_purpose(thread, "park")):
+    if thread.user_frames and (_is_in_own_pause(thread) or has_purpose(thread, "park")):
         return not thread.process.handles_alarm and (thread.loop is None or thread.loop.endless)
     loop = thread.loop
     if loop is None or not loop.endless or thread.issued_collectives:
@@ -139,7 +138,11 @@ def is_in_bare_event_loop(thread: ThreadNode) -> bool:
     """Return whether it is in an event loop that watches no network socket and shows no task."""
     kinds = {descriptor.kind for descriptor in thread.record.descriptors}
     is_bare = not (kinds & {"listener", "client", "connection"} or thread.tasks)
-    return is_bare and thread.is_in(*EVENT_LOOPS) and not thread.is_in(*REQUEST_WAITS)
+    return (
+        is_bare
+        and thread.is_in(*EVENT_LOOPS)
+        and not thread.is_in(*thread.job.rules.request_frames)
+    )
 
 
 def is_sleeping(thread: ThreadNode) -> bool:
@@ -163,14 +166,14 @@ def is_in_debugger(thread: ThreadNode) -> bool:
 
 def _is_in_own_pause(thread: ThreadNode) -> bool:
     """Return whether the user's code has called `pause`, and not a native library."""
-    return thread.syscall == "pause" and (not line_text(thread) or _has_purpose(thread, "park"))
+    return thread.syscall == "pause" and (not line_text(thread) or has_purpose(thread, "park"))
 
 
 def line_text(thread: ThreadNode) -> str:
     return (thread.location.text if thread.location else None) or ""
 
 
-def _has_purpose(thread: ThreadNode, purpose: Purpose) -> bool:
+def has_purpose(thread: ThreadNode, purpose: Purpose) -> bool:
     frames = thread.user_frames or thread.frames
     site = thread.job.site(thread.process, frames[-1]) if frames else None
     if site is None or site.stale:
@@ -181,13 +184,13 @@ def _has_purpose(thread: ThreadNode, purpose: Purpose) -> bool:
 def is_at_prompt(thread: ThreadNode) -> bool:
     """Return whether it asks for one line of input, whereas a filter reads all that there is."""
     is_terminal = any(descriptor.kind == "terminal" for descriptor in thread.record.descriptors)
-    asks = _has_purpose(thread, "prompt") or bool(thread.stack.library)
+    asks = has_purpose(thread, "prompt") or bool(thread.stack.library)
     return is_reading_input(thread) and (is_terminal or asks)
 
 
 def is_parked(thread: ThreadNode) -> bool:
     """Return whether a thread only waits to be handed something, as an idle pool's does."""
-    if thread.is_in(*IDLE_THREADS):
+    if thread.is_in(*thread.job.rules.idle_frames):
         return True
     if thread.is_in(EXECUTOR_THREAD):
         return not thread.user_frames

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hangscope.analyzers import frameworks, idling, motion
+from hangscope.analyzers import idling, motion
 from hangscope.analyzers.calls import current_call
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.liveness import Kind, State
@@ -100,7 +100,7 @@ def _is_fed(thread: ThreadNode) -> bool:
     elif thread.wakes_in is not None:
         return False
     is_fruitless = thread.loop is not None and (thread.loop.only_waits or thread.loop.retries)
-    is_fruitless |= frameworks.is_polling(thread.frames)
+    is_fruitless |= thread.is_in(*thread.job.rules.polling_frames)
     is_woken = thread.process.handles_alarm or thread.syscall in ("pause", "sigsuspend")
     return motion.keeps_waking(thread.samples) and not (is_fruitless or is_woken)
 

@@ -45,6 +45,7 @@ class Job:
         self.capture = capture = _without_outdated(capture)
         self.rules = rules
         self.period = period
+        self.advanced_before: set[int] = set()  # the threads that made progress before that period
         self.incident = next((host.incident for host in capture.hosts if host.incident), None)
         self._sites = {host.name: host.sites for host in capture.hosts}
         self.gpus = {host.name: host.gpus for host in capture.hosts if host.gpus}
@@ -253,8 +254,8 @@ class Job:
 
     @property
     def has_just_advanced(self) -> bool:
-        """Whether it moved while it was watched, before the period under judgement."""
-        return self.period is not None
+        """Whether it made progress while it was watched, before the period under judgement."""
+        return bool(self.advanced_before)
 
     @property
     def has_lost_host(self) -> bool:

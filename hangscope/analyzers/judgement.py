@@ -17,7 +17,6 @@ from hangscope.analyzers.obstacle import Obstacle, Weight
 from hangscope.analyzers.roots import Root, find_roots
 from hangscope.analyzers.solver import STILL_SECONDS, Solution
 from hangscope.analyzers.thread import HALTED, ThreadNode
-from hangscope.frameworks import IDLE_THREADS
 from hangscope.model.capture import SHORT_WAIT
 from hangscope.model.diagnosis import Confidence, Status
 
@@ -104,9 +103,8 @@ def doubtful(solution: Solution) -> list[ThreadNode]:
         state = solution.strict.state(thread)
         if state is State.IDLE:
             return thread.record.is_request  # in a long sleep, it is not answered either
-        return state is not State.ADVANCING and not (
-            state is State.UNKNOWN and solution.job.has_just_advanced
-        )
+        has_advanced = id(thread.record) in solution.job.advanced_before
+        return state is not State.ADVANCING and not (state is State.UNKNOWN and has_advanced)
 
     pending = list(filter(is_doubtful, solution.job.pending_work))
     return pending or list(filter(is_doubtful, solution.main_threads))
@@ -238,7 +236,9 @@ def _is_sealed(thread: ThreadNode) -> bool:
     record = thread.record
     is_private = bool(record.handoff or (record.lock and not record.lock.is_shared))
     is_idling = thread.loop is not None and not record.holds and idling.only_stays_alive(thread)
-    libraries = (o for o in thread.siblings if not (o.user_frames or o.is_in(*IDLE_THREADS)))
+    libraries = (
+        o for o in thread.siblings if not (o.user_frames or o.is_in(*o.job.rules.idle_frames))
+    )
     sleepers = (o for o in releasers.own_relatives(thread) if not o.loop)
     return (
         (is_idling or (is_private and _is_dormant(thread)))

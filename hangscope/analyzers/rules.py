@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from hangscope.analyzers.thread import ThreadNode
     from hangscope.log_patterns import LogPattern
     from hangscope.model.capture import Process, Thread
+    from hangscope.model.diagnosis import Location
+    from hangscope.patterns import FramePattern
 
 Answer = TypeVar("Answer")
 
@@ -83,6 +85,13 @@ class Rules:
     awaits_working_device: Sequence[Callable[[ThreadNode], bool]] = ()
     needs_no_native_stack: Sequence[Callable[[ThreadNode], bool]] = ()
     stand_ins: Sequence[Callable[[Process, Thread], Thread | None]] = ()  # for an idle main thread
+
+    # (a rank inside, one outside): a library's loop that only the first is still in
+    loops_left: Sequence[Callable[[ThreadNode, ThreadNode], Location | None]] = ()
+    idle_frames: Sequence[FramePattern] = ()  # of a library's thread that has nothing to do
+    polling_frames: Sequence[FramePattern] = ()  # that run without getting anything done
+    request_frames: Sequence[FramePattern] = ()  # in which a server waits for the next request
+    pool_frames: Sequence[FramePattern] = ()  # that wait for a pool of processes
 
     obstacles: Sequence[Callable[[Job, WaitGraph], Iterable[Obstacle]]] = ()
     # These two are asked of a thread that waits for no other node.

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from functools import cached_property
 
 from hangscope.analyzers import claims, initial_state, releasers
 from hangscope.analyzers.claims import Claim, Need
-from hangscope.analyzers.graph import DeadEnd, WaitGraph
+from hangscope.analyzers.graph import DeadEnd, Meeting, WaitGraph
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.liveness import Basis, Kind, Liveness, State
 from hangscope.analyzers.motion import Motion
@@ -36,6 +36,10 @@ def period_of(capture: Capture, rules: Rules) -> Job:
         if _moves(job := Job(capture, rules, period)):
             break
         still = job
+    if still is not whole:
+        needed = (*whole.main_threads, *whole.pending_work)
+        advanced = (t for t in needed if t.shows_progress or initial_state.is_served(t))
+        still.advanced_before = {id(thread.record) for thread in advanced}
     return still
 
 
@@ -62,6 +66,7 @@ class Solution:
         threads = [end for end in self.ends if isinstance(end, ThreadNode) and not end.is_paused]
         self.claims = {end: claim for end in threads if (claim := claims.claim_on(end, graph))}
         self.dead_ends = {end: found for end in threads if (found := _dead_end(end, graph))}
+        self._states: dict[Hashable, State] = {}
 
     @cached_property
     def strict(self) -> Liveness[Node]:
@@ -97,14 +102,28 @@ class Solution:
         if node.is_recorded and node.is_alive and not graph.targets(node):
             # A stack in a file shows where a thread was, and not that it stayed there.
             return State.ADVANCING if node.motion is Motion.ADVANCING else State.UNKNOWN
-        state, meeting = node.own_state(graph.wait_of(node)), graph.meeting_of(node)
+        meeting = graph.meeting_of(node)
+        state = self._state_in(meeting, node) if meeting else node.own_state(graph.wait_of(node))
         if state is State.IDLE and node in self._knotted:
             return State.STUCK
-        if meeting and graph.targets(meeting) and node.awaits_working_device:
+        if (
+            state is not State.STUCK
+            and meeting
+            and graph.targets(meeting)
+            and node.awaits_working_device
+        ):
             # Its device may work through what came before, and cannot get past this.
             is_sure = graph.waits[meeting].is_certain and meeting.basis is not Basis.GUESSED
             return State.STUCK if is_sure else state
         return state
+
+    def _state_in(self, meeting: Meeting, thread: ThreadNode) -> State:
+        """Ranks that stand alike in a meeting are examined once."""
+        is_computing = bool(self.job.gpus) and thread.awaits_working_device
+        kind = meeting, thread.stack, thread.motion, thread.syscall, is_computing
+        if kind not in self._states:
+            self._states[kind] = thread.own_state(self.graph.wait_of(thread))
+        return self._states[kind]
 
     @cached_property
     def _knotted(self) -> set[Node]:

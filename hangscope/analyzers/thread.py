@@ -7,12 +7,11 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from hangscope import frames as known
-from hangscope.analyzers import frameworks, motion
+from hangscope.analyzers import motion
 from hangscope.analyzers.liveness import State
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.node import Node, Wait
 from hangscope.analyzers.stacks import NativeStack
-from hangscope.frameworks import POOL_WAITS
 from hangscope.model.capture import SHORT_WAIT, Block, Frame, Group, Process, Sample, Thread
 from hangscope.model.diagnosis import Location
 from hangscope.patterns import FramePattern
@@ -315,7 +314,9 @@ class ThreadNode(Node):
     def _is_in_polling_code(self) -> bool:
         """Whether it ran only in a framework's polling loop or progress bar."""
         seen = {sample.stack for sample in self.samples if sample.stack is not None}
-        if not seen or not all(frameworks.is_polling(self.record.stacks[i]) for i in seen):
+        stacks = (self.job.stack_of(self.record.stacks[index]) for index in seen)
+        polls = tuple(self.job.rules.polling_frames)
+        if not seen or not all(stack.is_in(polls) for stack in stacks):
             return False
         is_watched = motion.span(self.samples) > 0
         return is_watched and not (self.issued_collectives or motion.moves_data(self.samples))
@@ -337,7 +338,7 @@ class ThreadNode(Node):
     @property
     def _awaits_newborn(self) -> bool:
         """Whether it waits for a child too new to be captured, as a build often does."""
-        awaits_any = self.syscall in ("wait4", "waitid") or self.is_in(*POOL_WAITS)
+        awaits_any = self.syscall in ("wait4", "waitid") or self.is_in(*self.job.rules.pool_frames)
         call = known.SUBPROCESS_WAIT.find(self.frames)
         pid = call.integer("pid") if call else None
         if not (awaits_any or pid) or (self.loop and not self.loop.is_bounded):

@@ -228,7 +228,7 @@ class Thread(Record, HasFacts):
     is_request: bool = False  # it is to answer one
     clients: list[Descriptor] = []  # the connections that it has accepted, or been handed
     is_daemon: bool = False
-    rank: Rank | None = None  # where ranks are threads, as torch_xla's replicas can be
+    rank: Rank | None = None  # where ranks are threads of one process
     owner_rank: Rank | None = None  # the rank, itself a thread, for which this one works
     native_of: str = ""  # whose `native` is, where that was read of another that stands alike
     facts: dict[str, Any] = {}
@@ -263,7 +263,7 @@ class Thread(Record, HasFacts):
 
 
 class Operation(Record):
-    """One entry of a rank's Flight Recorder."""
+    """One entry of a rank's own record of its collectives and transfers."""
 
     number: int  # its place among the group's collectives; a transfer has the one before it
     name: str
@@ -276,13 +276,13 @@ class Operation(Record):
     frames: list[Frame] = []  # where it was issued; of most, only the user's innermost
     path: int = 0  # the same where all of the user's lines that led to it are; 0 if not known
     results: int = 0  # the elements of its outputs, where its inputs need not agree
-    has_started: bool = False  # on the GPU; torch records that only with TORCH_NCCL_ENABLE_TIMING
+    has_started: bool = False  # on the GPU, which is on record only if the job asks for timing
     issued_at: int = 0  # nanoseconds since 1970, by its host's clock
-    completed_at: int = 0  # when torch noticed that; 0 where it does not say
+    completed_at: int = 0  # when its library noticed that; 0 where it does not say
 
 
 class Group(Record):
-    """A torch.distributed process group, as one of its members sees it."""
+    """A process group, as one of its members sees it."""
 
     name: str
     ranks: RankSet
@@ -296,16 +296,12 @@ class Group(Record):
     is_recorded: bool = False  # `operations` were read from memory, so none that is open is missing
     activity: list[tuple[float, int]] = []  # (sample time, a number that each start or end changes)
     open_for: float | None = None  # seconds since its first unfinished operation was issued
+    is_queued: bool = False  # its calls return at once, and a GPU runs them later
 
     @property
     def key(self) -> tuple[str, RankSet]:
         """The same for all its members."""
         return self.name, self.ranks
-
-    @property
-    def is_queued(self) -> bool:
-        """Whether its calls return at once, and a GPU runs them later."""
-        return "nccl" in self.backend
 
     @property
     def collectives(self) -> list[Operation]:
@@ -323,7 +319,9 @@ class Group(Record):
         return order[group_rank] if 0 <= group_rank < len(order) else None
 
 
-ABORTED = -6  # the exit status with which gloo and NCCL end a rank that has lost its peer
+ABORTED = (
+    -6
+)  # the exit status with which a library of collectives ends a rank that has lost its peer
 
 
 class Crash(Record):
@@ -374,7 +372,7 @@ class GpuError(Record):
 
 
 class Gpu(Record):
-    """One GPU as NVML shows it. The percentages are of time, one for each look."""
+    """One GPU as its driver shows it. The percentages are of time, one for each look."""
 
     index: int
     name: str = ""
@@ -385,7 +383,7 @@ class Gpu(Record):
     memory_percent: list[int] = []  # its memory was read or written
     errors: list[GpuError] = []
     megahertz: list[int] = []
-    throttles: list[int] = []  # NVML's mask of the reasons for which its clock is lowered
+    throttles: list[int] = []  # the driver's mask of the reasons for which its clock is lowered
 
 
 class Process(Record, HasFacts):

@@ -45,6 +45,8 @@ def _from_format_1(process: Stored) -> None:
 def _from_format_2(process: Stored) -> None:
     """It had a field for each fact of a plug-in, and knew a queued group by its backend's name."""
     _gather_facts(process, _PROCESS_FIELDS)
+    for group in process.get("groups", ()):
+        group["is_queued"] = "nccl" in group.get("backend", "")
     for thread in process.get("threads", ()):
         if "awaits_zeromq" in thread:
             thread["awaits_channel"] = thread.pop("awaits_zeromq")

@@ -26,7 +26,7 @@ class OperationKind(Struct, frozen=True, omit_defaults=True, gc=False):
     peer: int | None = None  # of a send or recv, as a rank within the group
     shape: int = 0  # the same for the same sizes and callers
     line: Line | None = None  # the user's, that issued it
-    is_bucket: bool = False  # one of DDP's, for which nothing waits until the last is issued
+    is_bucket: bool = False  # of gradients, for which nothing waits until the last is issued
 
 
 class History(Struct, omit_defaults=True, gc=False):

@@ -92,7 +92,7 @@ def lacks_starting_ranks(capture: Capture) -> bool:
 
 
 def has_advanced(capture: Capture) -> bool:
-    """Whether the job, or anything that it waits for, showed a new stack or moved data."""
+    """Whether the job, or anything that it waits for, was seen to make progress."""
     solution = Solution(job := Job(capture, RULES))
     graph, liveness = solution.graph, solution.strict
     starts = (*solution.main_threads, *job.pending_work)
@@ -110,9 +110,7 @@ def _awaited_ends(job: Job, graph: WaitGraph) -> list[Node]:
 
 
 def _shows_progress(node: Node | None) -> bool:
-    if not isinstance(node, ThreadNode) or node.is_in_idle_loop or node.may_be_livelocked:
-        return False
-    return node.motion is Motion.ADVANCING or is_served(node)
+    return isinstance(node, ThreadNode) and (node.shows_progress or is_served(node))
 
 
 def is_coming_to_a_halt(capture: Capture) -> bool:

@@ -79,6 +79,7 @@ def _groups(peer: Peer) -> list[Group]:
                 RankSet(member.ranks),
                 member.backend,
                 is_default=index == 0,
+                is_queued="nccl" in member.backend,
                 order=[] if member.ranks == sorted(member.ranks) else member.ranks,
             )
             for index, member in enumerate(peer.groups)

@@ -19,11 +19,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from hangscope.capturing.saving import FOLDER_SECONDS
 from hangscope.collectors.hosts import wire
-from hangscope.model.bundle import make_parent
+from hangscope.model.bundle import FORMAT, make_parent
 from hangscope.model.capture import Capture, Trigger
 from hangscope.system.deadline import in_folder
 from hangscope.watchdog.decisions import Decision
@@ -43,8 +43,9 @@ class CaptureRequest(Struct):
 
 
 class Part(Struct):
-    capture: Capture
     process_table: str
+    # Named after its format, so that a part of another is refused and not read with facts missing.
+    capture: Capture = field(name=f"capture_{FORMAT}")
 
 
 def _bounded(

@@ -152,9 +152,9 @@ def test_a_timer_thread_that_is_caught_awake_is_not_at_work():
     process.threads.append(native)
     native.samples = [Sample(0, "S", 3_000_000, 114), Sample(1, "R", 6_000_000, 212)]
     native.samples.append(Sample(1.5, "R", 7_000_000, 261))
-    assert diagnose(capture([process])).status == "inconclusive"
+    assert "busy" not in diagnose(capture([process])).summary
     native.samples[-1].switches = 115  # starved of the processor, and not asleep
-    assert diagnose(capture([process])).status == "healthy"
+    assert "which is busy in one call" in diagnose(capture([process])).summary
 
 
 def test_ranks_on_other_hosts_are_neither_blamed_nor_cleared():

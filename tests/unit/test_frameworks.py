@@ -3,10 +3,10 @@
 import pytest
 from built import at, blames, call, capture, rank, thread
 
-from hangscope.analyzers.frameworks import in_use
 from hangscope.frames import user_frames
 from hangscope.frameworks import FRAMEWORKS
 from hangscope.model.capture import Frame, Process, Sample
+from hangscope.plugins.frameworks.stacks import in_use
 from hangscope.verdict import diagnose
 
 SOURCE = """\

@@ -91,6 +91,7 @@ def _rank_dump(document: Any, history: int, written: float) -> RankDump:
     for name, own in by_group(entries).items():
         group = groups.setdefault(name, _group(name, _Config(own[0].process_group[-1])))
         group.backend = own[-1].profiling_name.rpartition(":")[0][:16].replace("nccl2", "nccl")
+        group.is_queued = "nccl" in group.backend
         status = named.get(name, _Status())
         is_idle = _has_finished_all(status, own)
         close_passed(own)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from hangscope.analyzers import clocks, frameworks, wording
+from hangscope.analyzers import clocks, wording
 from hangscope.analyzers.graph import WaitGraph
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.label import Label
@@ -17,6 +17,7 @@ from hangscope.analyzers.thread import ThreadNode
 from hangscope.frameworks import WORKER_WAITS
 from hangscope.model.capture import LogEvent
 from hangscope.plugins.any_log.logs import TIMEOUT
+from hangscope.plugins.frameworks import stacks
 
 _FEW = 4  # ranks are odd only if they are at most one in this many, or one of three
 _EARLY_SECONDS = 30
@@ -90,7 +91,7 @@ def _in_framework_wait(job: Job) -> Obstacle | None:
 def _awaited(main: ThreadNode) -> str | None:
     if main.motion.is_work:
         return None
-    if found := frameworks.collective_in(main.frames):
+    if found := stacks.collective_in(main.frames):
         return f"in {found[1]}"
     return next((f"for {wait.reason}" for wait in WORKER_WAITS if main.is_in(wait.pattern)), None)
 

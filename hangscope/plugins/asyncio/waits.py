@@ -61,7 +61,7 @@ def relayed_wait(task: ThreadNode) -> Wait | None:
 def _is_parked(main: ThreadNode) -> bool:
     """It has started the program's work, and only keeps the loop running."""
     text = idling.line_text(main)
-    is_for_ever = any(idiom in text for idiom in ("Event().wait()", "Future()", "create_future()"))
+    is_for_ever = idling.has_purpose(main, "park") or "Future()" in text or "_future()" in text
     is_for_ever |= main.syscall == "sleep" and (
         idling.only_stays_alive(main) or (main.wakes_in or 0) > LONGEST_NAP
     )

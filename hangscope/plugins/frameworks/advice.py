@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from hangscope.analyzers import alignment, control_flow, frameworks, wording
+from hangscope.analyzers import alignment, control_flow, wording
 from hangscope.analyzers.call import Call, Source
 from hangscope.analyzers.graph import Meeting, WaitGraph
 from hangscope.analyzers.label import Label
@@ -15,6 +15,7 @@ from hangscope.analyzers.thread import ThreadNode
 from hangscope.frameworks.framework import Collective, Mistake
 from hangscope.model.capture import Frame
 from hangscope.model.diagnosis import Location
+from hangscope.plugins.frameworks import stacks
 
 _MISTAKES = {"uneven-work": Mistake.UNEVEN_STEPS, "fork-inherited-lock": Mistake.FORKED}
 _AFTER_RESTART = {
@@ -49,9 +50,9 @@ def advise(label: Label, root: Root, graph: WaitGraph) -> None:
     elif label.code == "collective-cycle":
         transfers = [call.is_point_to_point for call in sides.values()]
         mistake = Mistake.CROSSED_TRANSFERS if all(transfers) else Mistake.STRAY_COLLECTIVE
-        if any(transfers) and (fix := frameworks.fix_for(mistake, frames)):
+        if any(transfers) and (fix := stacks.fix_for(mistake, frames)):
             label.help = [fix]
-    elif label.code in _MISTAKES and (fix := frameworks.fix_for(_MISTAKES[label.code], frames)):
+    elif label.code in _MISTAKES and (fix := stacks.fix_for(_MISTAKES[label.code], frames)):
         label.help = [fix]
     _mention_restart(label, culprits[0])
 
@@ -90,16 +91,16 @@ def _reword_mismatch(
     suspects = [
         _Caller(thread, *found, condition)
         for thread, condition in conditions.items()
-        if (found := frameworks.collective_in(thread.frames))
+        if (found := stacks.collective_in(thread.frames))
     ]
     mistake = _shared_mistake(sides, pairs, guarded)
     is_one_routine = len(suspects) == 2 and suspects[0].name == suspects[1].name and not guarded
-    if is_one_routine and frameworks.fix_for(Mistake.OUT_OF_STEP, frames):
+    if is_one_routine and stacks.fix_for(Mistake.OUT_OF_STEP, frames):
         mistake = Mistake.OUT_OF_STEP
     # A call that is under no condition is not the mistake where the other side's is.
     likely = [suspect for suspect in suspects if suspect.condition or not guarded]
     suspect = max(likely, key=lambda s: s.collective.weight, default=None)
-    fixes = [fix] if mistake and (fix := frameworks.fix_for(mistake, frames)) else []
+    fixes = [fix] if mistake and (fix := stacks.fix_for(mistake, frames)) else []
     if suspect and (not fixes or suspect.collective.weight or suspect.collective.fix):
         fixes.append(_call_it_everywhere(suspect))
     label.help = fixes or label.help

@@ -27,7 +27,7 @@ def unflushed_output(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
     for child in graph.ends():
         if not (isinstance(child, ThreadNode) and child.process.has_unflushed_output):
             continue
-        readers = [r for r in _readers(child, graph) if "readline(" in idling.line_text(r)]
+        readers = [r for r in _readers(child, graph) if idling.has_purpose(r, "prompt")]
         readers = [r for r in readers if r.innermost_loop is None or r.record.title]
         if readers and idling.is_serving(child):
             label = _unflushed(wording.subject([child]))

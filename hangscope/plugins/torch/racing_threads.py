@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import islice
 
-from hangscope.analyzers import frameworks, wording
+from hangscope.analyzers import wording
 from hangscope.analyzers.call import Call
 from hangscope.analyzers.calls import held_call
 from hangscope.analyzers.graph import Meeting, WaitGraph
@@ -15,6 +15,7 @@ from hangscope.analyzers.liveness import Basis, State
 from hangscope.analyzers.obstacle import Obstacle, Weight
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.plugins.collectives.disagreement import by_group, waits_of_group
+from hangscope.plugins.frameworks import stacks
 from hangscope.plugins.torch.calls import distributed_calls
 
 
@@ -44,7 +45,7 @@ def _racing(meeting: Meeting, graph: WaitGraph) -> Obstacle | None:
     if any(rank not in present for rank in group.ranks):
         return None
     rival = next(iter(rivals.values()))
-    call, known = held_call(rival), frameworks.collective_in(rival.frames)
+    call, known = held_call(rival), stacks.collective_in(rival.frames)
     assert call
     advice = "give that thread a group of its own, from `dist.new_group()`"
     if known and known[0].hint:

@@ -76,6 +76,7 @@ def read_world(interpreter: Interpreter) -> TorchWorld | None:
             is_default=world is None,  # it is made first
             order=[] if order == sorted(order) else order,
         )
+        group.is_queued = "nccl" in group.backend
         native = interpreter.memory.word(address + 16)  # pybind11's pointer to the C++ object
         if world is None:
             method = module.get("_default_pg_init_method")

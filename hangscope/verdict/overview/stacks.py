@@ -32,7 +32,7 @@ def distinct_stacks(job: Job, graph: WaitGraph, states: States) -> Stacks:
     for process in job.capture.processes:
         for thread in job.threads(process):
             if thread in states.parts:
-                kind, (state, activity) = "leads", states.parts[thread]
+                kind, (state, activity) = "main_threads", states.parts[thread]
             elif states.is_idle(thread):
                 kind, state, activity = "idle", "waiting", kind_of_thread(thread.record.name)
             else:

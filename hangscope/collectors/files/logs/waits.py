@@ -91,6 +91,7 @@ def _group(name: str, note: Note) -> Group:
         RankSet(),
         "" if note.kind == "mismatch" else "nccl",
         is_default=name == "0",
+        is_queued=note.kind != "mismatch",
         description="" if description in ("undefined", "default_pg") else description,
         has_unknown_members=name != "0",
     )
