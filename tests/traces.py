@@ -35,7 +35,9 @@ def capture_of(name, *, has_durations=True, skew=0.0):
         members = {"data": places[places.stage == stage].index, "pipeline": pipeline}
         members["embedding"] = [pipeline[0], pipeline[-1]]
         process = recorded_process("dump", rank=rank, world_size=len(places))
-        process.groups = [Group(group, RankSet(ranks), "nccl") for group, ranks in members.items()]
+        process.groups = [
+            Group(group, RankSet(ranks), "nccl", is_queued=True) for group, ranks in members.items()
+        ]
         process.history = _history(own, stage, skew * rank, has_durations)
         processes.append(process)
     return Capture([Host("")], processes)

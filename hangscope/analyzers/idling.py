@@ -102,7 +102,7 @@ def only_stays_alive(thread: ThreadNode) -> bool:
     if thread.user_frames and (_is_in_own_pause(thread) or has_purpose(thread, "park")):
         return not thread.process.handles_alarm and (thread.loop is None or thread.loop.endless)
     loop = thread.loop
-    if loop is None or not loop.endless or thread.issued_collectives:
+    if loop is None or not loop.endless or thread.issued_collectives or thread.record.holds:
         return False
     return (
         loop.only_waits

@@ -235,7 +235,7 @@ def _is_sealed(thread: ThreadNode) -> bool:
         return False
     record = thread.record
     is_private = bool(record.handoff or (record.lock and not record.lock.is_shared))
-    is_idling = thread.loop is not None and not record.holds and idling.only_stays_alive(thread)
+    is_idling = thread.loop is not None and idling.only_stays_alive(thread)
     libraries = (
         o for o in thread.siblings if not (o.user_frames or o.is_in(*o.job.rules.idle_frames))
     )

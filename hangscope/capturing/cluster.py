@@ -143,7 +143,7 @@ def _note_missing_plugins(fleet: Fleet, request: Request, capture: Capture) -> N
     busy = {host.name for host in capture.hosts if host.pids}
     found = {name: answer for name, answer in fleet.found().items() if name in busy}
     for plugin in request.plugins:
-        if lacking := [name for name in found if plugin not in (found[name].plugins or ())]:
+        if lacking := [name for name in found if plugin not in found[name].plugins]:
             problem = f"{hostnames.fold(lacking)}: the plug-in {plugin} did not run there"
             remedy = "install it beside hangscope there, with all that it imports"
             capture.hosts[0].gaps.append(Gap(problem, remedy))

@@ -10,6 +10,7 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from hangscope.model.diagnosis import Diagnosis, Finding, Link, Location, Moment, StackGroup, Status
+from hangscope.report import explain
 from hangscope.report.styled import labelled, line, plain
 from hangscope.shell import command_line
 
@@ -53,7 +54,8 @@ def render(
         yield from labelled("help", "bold cyan", advice, width)
     for gap in diagnosis.gaps:
         yield from labelled("gap", "bold magenta", gap, width)
-    commands = [f"hangscope explain {finding.code}" for finding in diagnosis.findings[:1]]
+    codes = [finding.code for finding in diagnosis.findings[:1]]
+    commands = [f"hangscope explain {code}" for code in codes if code in explain.pages()]
     if bundle:
         commands.append(command_line("hangscope", "view", bundle))
     for index, command in enumerate(commands):

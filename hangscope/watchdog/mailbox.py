@@ -43,9 +43,9 @@ class CaptureRequest(Struct):
 
 
 class Part(Struct):
-    process_table: str
     # Named after its format, so that a part of another is refused and not read with facts missing.
     capture: Capture = field(name=f"capture_{FORMAT}")
+    process_table: str
 
 
 def _bounded(

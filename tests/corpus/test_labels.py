@@ -6,7 +6,7 @@ from functools import cache
 
 from corpus.replay import recordings
 from hangscope.analyzers.rules import combine
-from hangscope.plugins.registry import ALL_RULES, guarded_rules
+from hangscope.plugins.registry import _load, guarded_rules
 from hangscope.verdict import diagnose, findings
 from hangscope.verdict.summary import general_label
 
@@ -34,7 +34,7 @@ def test_with_every_label_off_the_corpus_keeps_its_statuses_and_culprits(monkeyp
 
 
 def test_every_label_dead_end_and_obstacle_is_reached_by_some_capture():
-    rules, unreached = combine(ALL_RULES), set()
+    rules, unreached = combine(list(_load()[0].values())), set()
 
     def noted(rule):
         name = f"{rule.__module__}.{rule.__name__}"

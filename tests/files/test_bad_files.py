@@ -158,7 +158,7 @@ def test_other_files_in_a_folder_are_passed_over(tmp_path):
 
 @pytest.mark.parametrize(
     ("number", "said"),
-    [(250_000, "any of ranks 1-249999"), (4_000_000, "log:3 names rank 4000000, which no job has")],
+    [(250_000, "any of ranks 1-249999"), (5_000_000, "log:3 names rank 5000000, which no job has")],
 )
 def test_a_garbled_rank_costs_no_node_for_each_rank_below_it(tmp_path, number, said):
     (tmp_path / "log").write_text(timeouts([0, number]))

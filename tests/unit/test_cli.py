@@ -40,8 +40,8 @@ def test_bad_input_gets_a_cause_and_no_traceback(arguments, message):
 
 def test_every_code_that_a_rule_gives_has_a_page():
     rules = "".join(p.read_text() for p in Path(package.__file__).parent.glob("**/*.py"))
-    codes = set(re.findall(r'Cause\(\s*"([a-z-]+)"', rules))
-    assert codes | {meaning.code for meaning in RULES.log_rules} == set(explain.pages())
+    codes = set(re.findall(r'Label\(\s*"([a-z-]+)"', rules))
+    assert codes | {rule.code for rule in RULES.log_rules} <= set(explain.pages())
     for code, page in explain.pages().items():
         assert page.startswith(f"# {code}\n")
         assert {"## Causes", "## Fixes", "## Confirm it"} <= set(page.splitlines())

@@ -1,19 +1,13 @@
 """The parts of collectors that need no process."""
 
 import threading
-from queue import SimpleQueue
-from unittest.mock import Mock
 
 import pytest
 
-from hangscope.collectors.hosts import wire
-from hangscope.collectors.hosts.fleet import Fleet
-from hangscope.collectors.hosts.transport import Line
 from hangscope.collectors.outline import Outline
 from hangscope.collectors.redact import Redactor
 from hangscope.frames import user_frames
 from hangscope.model.capture import Frame
-from hangscope.plugins.jax.facts import ACCELERATOR
 from hangscope.plugins.torch.read import loaded_offset
 from hangscope.system.deadline import map_within
 
@@ -72,14 +66,3 @@ def test_installed_training_code_counts_as_the_users_when_there_is_no_other():
     frames = [Frame(file, 1, "f") for file in files]
     assert user_frames(frames)[-1].file == files[1]
     assert [f.file for f in user_frames([Frame("/srv/run.py", 1, "f"), *frames])] == ["/srv/run.py"]
-
-
-def test_the_facts_of_a_host_with_the_last_release_arrive():
-    process = {"host": "n1", "pid": 7, "accelerator": {"backends": ["cpu"]}}
-    capture = {"hosts": [{"name": "n1"}], "processes": [process]}
-    found = {"type": "Found", "collector": "c", "process_table": "t", "offers": []}
-    transport = Mock(events=SimpleQueue(), hosts=["n1"])
-    for message in (found, {"type": "Part", "capture": capture, "watched": 1.5}):
-        transport.events.put(Line("n1", wire.lines(message)))
-    (fleet := Fleet(transport, print)).listen(0)
-    assert fleet.capture().processes[0].fact(ACCELERATOR).backends == ["cpu"]

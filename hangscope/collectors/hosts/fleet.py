@@ -9,7 +9,6 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from queue import Empty
 from typing import TYPE_CHECKING
 
-from msgspec import Raw
 from msgspec.structs import astuple, replace
 
 from hangscope import hostnames
@@ -32,8 +31,7 @@ from hangscope.collectors.hosts.transport import Ended, Event, Gone, Transport, 
 from hangscope.errors import HangscopeError
 from hangscope.model.capture import Capture, Host
 from hangscope.model.codec import DAMAGE
-from hangscope.model.migrations import migrate_json
-from hangscope.model.sharing import ProcessDecoder, UnreadCapture
+from hangscope.model.sharing import ProcessDecoder
 
 if TYPE_CHECKING:
     from hangscope.collectors.hosts.uploader import Uploader
@@ -165,8 +163,6 @@ class Fleet:
             remote.said.clear()  # a banner
         try:
             if isinstance(answer := remote.reader.feed(line), UnreadPart):
-                if remote.found and remote.found.plugins is None:
-                    _migrate_release(answer.capture)
                 capture = self._decoder.capture(answer.capture)
                 answer = Part(capture, *astuple(answer)[1:])
         except (wire.Garbled, *DAMAGE) as error:
@@ -232,8 +228,3 @@ class Fleet:
             for host in whole.hosts
         ]
         return whole
-
-
-def _migrate_release(capture: UnreadCapture) -> None:
-    """Release 0.3.0 speaks this protocol, but its records are those of bundle format 2."""
-    capture.processes = [Raw(migrate_json(bytes(process), 2)) for process in capture.processes]

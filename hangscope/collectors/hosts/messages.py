@@ -14,7 +14,7 @@ from hangscope.model.capture import Capture
 from hangscope.model.ranks import RankSet
 from hangscope.model.sharing import UnreadCapture
 
-PROTOCOL = 3
+PROTOCOL = 4
 Threads = dict[int, list[int]]  # their ids, by pid
 
 
@@ -109,8 +109,7 @@ class Found(_Message):
     collector: str  # a random name
     process_table: str  # the same for collectors that see the same processes
     offers: list[Offer]
-    # The third-party ones that it has, as in the Request. Release 0.3.0 sends none of this.
-    plugins: list[str] | None = None
+    plugins: list[str] = []  # the third-party ones that it has, as in the Request
 
 
 class Part(_Message):

@@ -68,7 +68,8 @@ class Explanation(View):
 
     def draw(self, width: int, shown: Shown) -> Sequence[Row]:
         console = Console(width=width, theme=_MARKDOWN)
-        body = Markdown(explain.page(self._code).partition("\n")[2], "ansi_light", hyperlinks=False)
+        page = explain.pages().get(self._code, "\nThis code is a plug-in's, and has no page.")
+        body = Markdown(page.partition("\n")[2], "ansi_light", hyperlinks=False)
         rows = make.heading(self._code, width, f"hangscope explain {self._code}")
         for segments in console.render_lines(body, pad=False):
             text = Text.assemble(*((s.text, s.style or "") for s in segments))
