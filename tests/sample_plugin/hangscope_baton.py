@@ -26,7 +26,7 @@ def baton_wait(thread):
     """A thread that wants a baton needs its holder, since no other can give it back."""
     baton = thread.record.fact(AWAITED)
     if baton and (holder := thread.job.thread(thread.process, baton.holder)):
-        return api.Wait([holder], f"the baton `{baton.name}`")
+        return api.Wait([holder], f"the baton `{baton.name}`", is_withheld=True)
     return None
 
 
