@@ -54,7 +54,7 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	# Only the migrations may name a library, since released formats did.
+	@# Only the migrations may name a library, since released formats did.
 	! grep -rniE '(^|[^a-z])($(LIBRARIES))([^a-z]|$$)' hangscope/analyzers hangscope/model \
 		--include='*.py' --exclude=migrations.py
 

@@ -9,7 +9,7 @@ from functools import cache, cached_property
 from itertools import filterfalse
 
 from hangscope.analyzers import idling
-from hangscope.analyzers.call import DEVICE, Call
+from hangscope.analyzers.calls import DEVICE, Call
 from hangscope.analyzers.exits import is_exiting
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.liveness import Basis, Kind, State

@@ -14,7 +14,7 @@ from re import Pattern
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 if TYPE_CHECKING:
-    from hangscope.analyzers.call import Call
+    from hangscope.analyzers.calls import Call
     from hangscope.analyzers.claims import Claim
     from hangscope.analyzers.graph import DeadEnd, WaitGraph
     from hangscope.analyzers.job import Job

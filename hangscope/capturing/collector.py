@@ -27,9 +27,9 @@ from hangscope.collectors.hosts.messages import (
     Request,
     Watch,
 )
-from hangscope.collectors.live.deputies import Sampler, sampler_for
 from hangscope.collectors.live.host import describe_host
 from hangscope.collectors.live.member import Member
+from hangscope.collectors.live.proxy_client import Sampler, sampler_for
 from hangscope.errors import HangscopeError
 from hangscope.model.capture import Capture, Gap, Host
 from hangscope.plugins.loading import third_party_readers

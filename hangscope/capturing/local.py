@@ -19,7 +19,7 @@ from hangscope.verdict import (
 )
 
 if TYPE_CHECKING:
-    from hangscope.collectors.live.deputies import Sampler
+    from hangscope.collectors.live.proxy_client import Sampler
 
 
 def capture_job(
@@ -32,8 +32,8 @@ def capture_job(
 ) -> Capture:
     """`duration` fixes how long to watch; by default that depends on what is seen."""
     require_linux()
-    from hangscope.collectors.live.deputies import sampler_for
     from hangscope.collectors.live.discovery import find_job
+    from hangscope.collectors.live.proxy_client import sampler_for
     from hangscope.system.helpers import Helpers
 
     with Helpers() as helpers:

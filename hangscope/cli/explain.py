@@ -19,7 +19,7 @@ def explain(code: str | None) -> None:
 
     from hangscope.cli import output
     from hangscope.report import explain as pages
-    from hangscope.report.terminal import console
+    from hangscope.report.styled import console
 
     if code is None:
         known = pages.pages() | pages.topics()

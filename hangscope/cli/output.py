@@ -16,8 +16,7 @@ from hangscope.capturing.saving import save_somewhere
 from hangscope.model.capture import Capture
 from hangscope.model.diagnosis import Diagnosis, Status
 from hangscope.report.json_report import to_json
-from hangscope.report.styled import labelled, line
-from hangscope.report.terminal import console, print_lines
+from hangscope.report.styled import console, labelled, line, print_lines
 from hangscope.report.text_report import render
 from hangscope.verdict import diagnose
 

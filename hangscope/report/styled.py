@@ -1,11 +1,18 @@
-"""Building lines of styled text in which nothing from the job can take effect."""
+"""Building lines of styled text that nothing from the job can take over, and printing them."""
 
 from __future__ import annotations
 
+import io
 import re
+import sys
 import textwrap
+from collections.abc import Iterable
 
+from rich.console import Console
 from rich.text import Text
+
+_WIDEST = 120
+_ASCII = str.maketrans({"└": "`", "├": "|", "│": "|", "─": "-", "…": "~"})
 
 
 def plain(text: str) -> str:
@@ -37,3 +44,26 @@ def labelled(label: str, style: str, text: str, width: int, text_style: str = ""
     lines = [line((row.replace("\0", " "), text_style)) for row in rows]
     lines[0].stylize(style, 0, len(label))
     return lines
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """rich would exit with 1, which means "the job hangs"."""
+        self.quiet = True
+
+
+def console(*, stderr: bool = False) -> Console:
+    stream = sys.stderr if stderr else sys.stdout
+    if isinstance(stream, io.TextIOWrapper):
+        stream.reconfigure(errors="backslashreplace")
+    screen = _Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    screen.width = max(40, min(screen.width, _WIDEST))
+    return screen
+
+
+def print_lines(screen: Console, lines: Iterable[Text]) -> None:
+    with screen:  # in one write, so that the job's own output cannot land in the middle
+        for text in lines:
+            if screen.options.ascii_only:
+                text.plain = text.plain.translate(_ASCII)
+            screen.print(text, soft_wrap=True)

@@ -5,8 +5,7 @@ from __future__ import annotations
 from itertools import takewhile
 
 from hangscope.analyzers import motion
-from hangscope.analyzers.call import DEVICE
-from hangscope.analyzers.calls import held_call
+from hangscope.analyzers.calls import DEVICE, held_call
 from hangscope.analyzers.graph import WaitGraph
 from hangscope.analyzers.initial_state import is_served
 from hangscope.analyzers.job import Job

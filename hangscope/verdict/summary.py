@@ -114,8 +114,8 @@ def _doubt(threads: Sequence[ThreadNode], job: Job, graph: WaitGraph) -> str:
         return f"{who.has} a request to answer, and {who.verb('is', 'are')} not advancing"
     if first.spins_in_wait and any(group.is_recorded for group in first.process.groups):
         return f"{who.waits} for the GPU, with no unfinished collective on record"
-    ends = (end for end in graph.ends_behind(first) if isinstance(end, ThreadNode))
-    busy = next((end for end in ends if end.motion.is_work and not end.spins_in_wait), None)
+    behind = (end for end in graph.ends_behind(first) if isinstance(end, ThreadNode))
+    busy = next((end for end in behind if end.motion.is_work and not end.spins_in_wait), None)
     if busy is None:
         return f"{who.is_} not advancing, and no cause was found"
     one = who.is_ if busy is first else f"{who.waits} for {wording.subject([busy])}, which is"

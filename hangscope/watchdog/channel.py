@@ -228,7 +228,7 @@ class Channel:
         """For an `attach` that may not read the job itself."""
         connection.setblocking(True)
         with contextlib.suppress(OSError):
-            command = python_command("hangscope.collectors.live.deputy", os.getpid())
+            command = python_command("hangscope.collectors.live.proxy_sampler", os.getpid())
             deputy = self._helpers.start(command, link=connection.fileno())
             threading.Thread(target=deputy.communicate, daemon=True).start()
         self._close(connection, asker)

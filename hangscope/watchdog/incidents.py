@@ -18,7 +18,7 @@ from hangscope.capturing.saving import FOLDER_SECONDS, save_somewhere
 from hangscope.model import bundle
 from hangscope.model.capture import Action, Capture, Host, Incident
 from hangscope.model.diagnosis import Diagnosis
-from hangscope.report import terminal
+from hangscope.report import styled
 from hangscope.report.styled import line
 from hangscope.report.text_report import render
 from hangscope.system.deadline import in_folder
@@ -36,9 +36,9 @@ def say(text: str, report: Callable[[int], Iterable[Text]] = lambda _: ()) -> No
 
     The first line ends whatever the job has left open, such as a progress bar.
     """
-    screen = terminal.console(stderr=True)
+    screen = styled.console(stderr=True)
     heading = line(("hangscope", "bold"), f": {text}")
-    terminal.print_lines(screen, [Text(), heading, *report(screen.width)])
+    styled.print_lines(screen, [Text(), heading, *report(screen.width)])
 
 
 def incident_of(capture: Capture) -> Incident:

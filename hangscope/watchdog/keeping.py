@@ -33,7 +33,10 @@ def shows_nothing_wrong(capture: Capture, diagnosis: Diagnosis) -> bool:
         return False
     # A cancelled job is caught in any wait of its own, for which no cause need be found.
     is_passing = has_ended(capture) or (incident.trigger == "signal" and not incident.is_overdue)
-    return diagnosis.status in ("healthy", "slow") or (is_passing and not diagnosis.findings)
+    has_cause = diagnosis.status != "inconclusive" or any(
+        finding.code != "no-progress" for finding in diagnosis.findings
+    )
+    return diagnosis.status in ("healthy", "slow") or (is_passing and not has_cause)
 
 
 class Keeper:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
+from hangscope.collectors.live.sock_diag import Traffic
 from hangscope.collectors.live.sockets import Sockets
-from hangscope.collectors.live.tcp import Traffic
 from hangscope.model.capture import Descriptor
 from hangscope.system import procfs
 

@@ -18,9 +18,9 @@ from hangscope.collectors.live.member import Member
 from hangscope.collectors.live.native import is_unwinder
 from hangscope.collectors.live.profiler import Profiler
 from hangscope.collectors.live.program import ProgramState
+from hangscope.collectors.live.sock_diag import Traffic
 from hangscope.collectors.live.sockets import Sockets, Tables, read_sockets
 from hangscope.collectors.live.syscalls import awaited_descriptors, read_syscall
-from hangscope.collectors.live.tcp import Traffic
 from hangscope.collectors.live.timing import TimeWatch
 from hangscope.collectors.live.variables import StackReader
 from hangscope.collectors.live.versions import read_versions

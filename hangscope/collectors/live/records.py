@@ -12,9 +12,8 @@ from msgspec.structs import asdict, replace
 
 from hangscope.collectors.live import identity
 from hangscope.collectors.live.observer import Observer
-from hangscope.collectors.masking import masked_group
 from hangscope.collectors.redact import MASK, Redactor
-from hangscope.model.capture import Gap, Process, Thread
+from hangscope.model.capture import Gap, Group, Process, Thread
 from hangscope.model.codec import to_builtins
 from hangscope.plugins.loading import installed
 from hangscope.plugins.sockets.facts import is_zeromq_thread
@@ -147,3 +146,15 @@ def _masked(value: Any, mask: Callable[[str], str]) -> Any:
         return {f.name: _masked(getattr(value, f.name), mask) for f in dataclasses.fields(value)}
     stored = to_builtins(value)
     return _masked(stored, mask) if isinstance(stored, dict) else value
+
+
+def masked_group(group: Group, redactor: Redactor) -> Group:
+    files = {frame.file for operation in group.operations for frame in operation.frames}
+    masked = {file: redactor.path(file) for file in files}
+    if all(file == kept for file, kept in masked.items()):
+        return group
+    operations = [
+        replace(op, frames=[replace(frame, file=masked[frame.file]) for frame in op.frames])
+        for op in group.operations
+    ]
+    return replace(group, operations=operations)

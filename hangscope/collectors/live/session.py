@@ -8,7 +8,7 @@ from collections import defaultdict
 
 from msgspec.structs import replace
 
-from hangscope.collectors.live import access, deep_stacks, identity, native, pyspy, tcp, unix
+from hangscope.collectors.live import access, deep_stacks, identity, native, pyspy, sock_diag
 from hangscope.collectors.live.agent_client import AgentClient
 from hangscope.collectors.live.discovery import find_guests
 from hangscope.collectors.live.host import describe_host
@@ -90,8 +90,8 @@ class LiveCapture:
             self._shared.redactor.learn_command(member.command)
 
     def sample(self) -> None:
-        self._shared.traffic = tcp.read_traffic()
-        self._shared.unix_peers = unix.read_peers()
+        self._shared.traffic = sock_diag.read_traffic()
+        self._shared.unix_peers = sock_diag.read_peers()
         self._shared.socket_tables = {}
         observers = [o for o in self._observers.values() if not o.is_unresponsive]
         lanes = min(4 * len(os.sched_getaffinity(0)), _MOST_LANES)

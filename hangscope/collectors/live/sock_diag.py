@@ -1,15 +1,25 @@
-"""Asking the kernel about the sockets of this network namespace (sock_diag(7))."""
+"""Asking the kernel what /proc does not show: TCP's counters, and the peers of Unix sockets."""
 
 from __future__ import annotations
 
+import contextlib
 import socket
 import struct
 from collections.abc import Iterator
+from typing import NamedTuple
+
+from hangscope.collectors.live.sockets import has_tcp6
 
 ALL_STATES = 0xFFF
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY = 4, 20
 _DUMP_REQUEST = 0x301  # NLM_F_REQUEST | NLM_F_DUMP
 _HEADER = 16
+_INET_DIAG_INFO = 2
+_TCP_MESSAGE = 72
+# In struct tcp_info: tcpi_last_data_sent, _recv; tcpi_bytes_acked, _received.
+_TIMES, _BYTES = struct.Struct("=44xI4xI"), struct.Struct("=120xQQ")
+_SHOW_PEER, _PEER = 4, 2
+_UNIX_MESSAGE = 16
 
 
 def dump(request: bytes) -> Iterator[bytes]:
@@ -37,3 +47,46 @@ def attribute(message: bytes, wanted: int) -> bytes | None:
             return message[offset + 4 : offset + length]
         offset += max(4, (length + 3) & ~3)
     return None
+
+
+class Traffic(NamedTuple):
+    bytes: int  # in both directions
+    silent_for: float  # seconds since data last went either way
+    was_last_received: bool  # the peer has sent something, and nothing has gone back since
+
+
+def read_traffic() -> dict[int, Traffic]:
+    """By socket inode, for this network namespace."""
+    traffic = {}
+    for family in (socket.AF_INET, *[socket.AF_INET6] * has_tcp6("self")):
+        try:
+            for message in _dump(family):
+                info = attribute(message[_TCP_MESSAGE:], _INET_DIAG_INFO)
+                if info and len(info) >= _BYTES.size:
+                    (inode,) = struct.unpack_from("=I", message, _TCP_MESSAGE - 4)
+                    since_sent, since_received = _TIMES.unpack_from(info)
+                    sent, received = _BYTES.unpack_from(info)  # a FIN counts as one byte
+                    traffic[inode] = Traffic(
+                        sent + received,
+                        min(since_sent, since_received) / 1000,
+                        received > 1 and (since_received < since_sent or not sent),
+                    )
+        except OSError:
+            continue
+    return traffic
+
+
+def _dump(family: int) -> Iterator[bytes]:
+    wanted, states = 1 << (_INET_DIAG_INFO - 1), ALL_STATES
+    return dump(struct.pack("=BBBxI48x", family, socket.IPPROTO_TCP, wanted, states))
+
+
+def read_peers() -> dict[int, int]:
+    """By inode, for this network namespace."""
+    peers = {}
+    request = struct.pack("=BxxxIII8x", socket.AF_UNIX, ALL_STATES, 0, _SHOW_PEER)
+    with contextlib.suppress(OSError):
+        for message in dump(request):
+            if peer := attribute(message[_UNIX_MESSAGE:], _PEER):
+                peers[struct.unpack_from("=I", message, 4)[0]] = struct.unpack("=I", peer)[0]
+    return peers

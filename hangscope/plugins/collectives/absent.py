@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from hangscope.analyzers import claims, control_flow, initial_state, wording
 from hangscope.analyzers.activity import activity_of
-from hangscope.analyzers.call import Call, Source
+from hangscope.analyzers.calls import Call, Source
 from hangscope.analyzers.graph import Meeting, WaitGraph
 from hangscope.analyzers.label import LET_IT_FINISH, Label
 from hangscope.analyzers.motion import Motion

@@ -15,11 +15,22 @@ from hangscope.analyzers.obstacle import Obstacle, Weight
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.model.capture import ABORTED, Crash
 from hangscope.plugins.any_log.logs import TIMEOUT
-from hangscope.plugins.collectives import errors
 
 _OF_GPU = re.compile(r"uncorrectable (ECC|NVLink) error|fallen off the bus")
 # These may as well come from the machine, or from what surrounds it.
 _UNCLEAR = re.compile(r"CUDA error|CUBLAS|NCCL|Errno|OSError|Connection|Timeout|killed by signal")
+_OWN_WAIT = re.compile(
+    r"DataLoader|(Read|Write|Connect\w*)Timeout|TimeoutExpired|HTTP|URL|Errno|(?i:\block)"
+)
+_OWN_SERVICE = re.compile(
+    r"/(wandb|mlflow|comet_ml|boto\w+|requests|urllib3?|httpx|aiohttp|huggingface_hub|filelock)/"
+)
+_OF_LINK = re.compile(r"NCCL.*(system error|internal error|communicator encountered)")
+# These come to a rank when another one, or that one's GPU, has failed.
+_SEQUELS = re.compile(
+    r"BrokenPipe|ConnectionReset|EOFError|exited unexpectedly|killed by signal: (Term|Abort)"
+    r"|peer GPU memory|unspecified launch failure|SIGTERM|signal:? 15"
+)
 
 
 def explain_crash(thread: ThreadNode, graph: WaitGraph) -> Label | None:
@@ -52,7 +63,7 @@ def explain_crash(thread: ThreadNode, graph: WaitGraph) -> Label | None:
 def _may_have_waited(thread: ThreadNode) -> bool:
     """A watchdog sees which rank failed first. Files do not show that."""
     crash, status = thread.process.crash, thread.process.exit_status
-    return thread.is_recorded and crash is not None and errors.may_have_waited(crash, status)
+    return thread.is_recorded and crash is not None and may_have_waited(crash, status)
 
 
 def gave_up(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
@@ -71,7 +82,7 @@ def shared_failures(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
     victims = [
         thread
         for thread, crash in failed.items()
-        if (errors.may_be_sequel(crash) and _has_plain_crash(job))
+        if (may_be_sequel(crash) and _has_plain_crash(job))
         or (
             _may_have_waited(thread)
             and not (waiting_meeting(thread, graph)[0] or _is_only_abort(thread))
@@ -118,7 +129,7 @@ def _has_plain_crash(job: Job) -> bool:
         crash = main.process.crash
         if not (crash and crash.kind) or main.failed_in_communication:
             return False
-        return not (errors.may_be_sequel(crash) or errors.may_have_waited(crash, None))
+        return not (may_be_sequel(crash) or may_have_waited(crash, None))
 
     return job.remembered(_has_plain_crash, lambda: any(map(is_plain, job.main_threads)))
 
@@ -130,3 +141,15 @@ def _is_only_abort(suspect: ThreadNode) -> bool:
         _is_only_abort, lambda: sum(bool(t.process.crash) for t in job.main_threads)
     )
     return count == 1 and not (suspect.process.crash and suspect.process.crash.kind)
+
+
+def may_have_waited(crash: Crash, status: int | None) -> bool:
+    """Whether it could as well be the end of a rank that gave up on another."""
+    if not crash.kind:
+        return status == ABORTED
+    is_own = _OWN_WAIT.search(crash.text) or any(_OWN_SERVICE.search(f.file) for f in crash.frames)
+    return bool(_OF_LINK.search(crash.text) or (TIMEOUT.search(crash.text) and not is_own))
+
+
+def may_be_sequel(crash: Crash) -> bool:
+    return _SEQUELS.search(crash.text) is not None

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from hangscope.analyzers import wording
-from hangscope.analyzers.call import ROOTED, Call
+from hangscope.analyzers.calls import ROOTED, Call
 from hangscope.analyzers.graph import Meeting, WaitGraph
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.label import Label

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
 from hangscope.analyzers import alignment, control_flow, wording
-from hangscope.analyzers.call import DEVICE, SYNCHRONISING, Call, Source
+from hangscope.analyzers.calls import DEVICE, SYNCHRONISING, Call, Source
 from hangscope.analyzers.graph import Cycle, Meeting, WaitGraph
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.label import Label

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from hangscope.analyzers.call import DEVICE
+from hangscope.analyzers.calls import DEVICE
 from hangscope.analyzers.graph import Meeting, Outside, WaitGraph
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.label import LET_IT_FINISH, Label

@@ -8,8 +8,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from hangscope.analyzers import idling
-from hangscope.analyzers.call import DEVICE, Call
-from hangscope.analyzers.calls import held_call
+from hangscope.analyzers.calls import DEVICE, Call, held_call
 from hangscope.analyzers.graph import Meeting, MissingRank, Outside, rank_node
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.liveness import Basis

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from itertools import permutations
 
 from hangscope.analyzers import alignment, control_flow, wording
-from hangscope.analyzers.call import Call
+from hangscope.analyzers.calls import Call
 from hangscope.analyzers.graph import WaitGraph
 from hangscope.analyzers.label import Label
 from hangscope.analyzers.liveness import Basis

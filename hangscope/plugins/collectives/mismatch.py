@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from hangscope.analyzers import alignment, control_flow, wording
-from hangscope.analyzers.call import ROOTED, Call, Source
+from hangscope.analyzers.calls import ROOTED, Call, Source
 from hangscope.analyzers.label import Label
 from hangscope.analyzers.liveness import Basis, State
 from hangscope.analyzers.obstacle import Obstacle, Weight

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from hangscope.analyzers import claims, wording
-from hangscope.analyzers.call import DEVICE
+from hangscope.analyzers.calls import DEVICE
 from hangscope.analyzers.claims import waiting_meeting
 from hangscope.analyzers.graph import Meeting, MissingRank, WaitGraph
 from hangscope.analyzers.job import Job

@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable
 
-from hangscope.analyzers.call import EQUAL_INPUTS
+from hangscope.analyzers.calls import EQUAL_INPUTS
 from hangscope.analyzers.job import Job
 from hangscope.model.capture import Group, Operation
 

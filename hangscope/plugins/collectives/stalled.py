@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from hangscope import hostnames
 from hangscope.analyzers import hosts, wording
-from hangscope.analyzers.call import DEVICE, ROOTED
+from hangscope.analyzers.calls import DEVICE, ROOTED
 from hangscope.analyzers.graph import Meeting, WaitGraph
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.label import Label

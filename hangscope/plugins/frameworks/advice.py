@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from hangscope.analyzers import alignment, control_flow, wording
-from hangscope.analyzers.call import Call, Source
+from hangscope.analyzers.calls import Call, Source
 from hangscope.analyzers.graph import Meeting, WaitGraph
 from hangscope.analyzers.label import Label
 from hangscope.analyzers.liveness import State

@@ -11,13 +11,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from hangscope.analyzers import wording
+from hangscope.analyzers.error_messages import (
+    ErrorMessage,
+    ErrorMessages,
+    error_messages,
+    has_raised,
+    speakers,
+)
 from hangscope.analyzers.graph import Meeting, MissingRank, WaitGraph, rank_node
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.label import Label
 from hangscope.analyzers.liveness import Basis, State
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.obstacle import Obstacle, Weight
-from hangscope.analyzers.remarks import Remark, Remarks, has_raised, remarks_of, speakers
 from hangscope.analyzers.thread import GONE, ThreadNode
 from hangscope.analyzers.wording import Suspect
 from hangscope.model.ranks import MAX_RANK
@@ -37,20 +43,20 @@ def _binding(thread: ThreadNode) -> GpuBinding:
 
 
 def bad_bindings(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
-    if found := _told(job, graph, remarks_of(job)) or _seen(job, graph):
+    if found := _told(job, graph, error_messages(job)) or _seen(job, graph):
         yield replace(found, holds_up=found.suspects)
 
 
-def _told(job: Job, graph: WaitGraph, remarks: Remarks) -> Obstacle | None:
-    if remarks["shared gpu"]:
-        return _told_shared(job, remarks["shared gpu"])
+def _told(job: Job, graph: WaitGraph, messages: ErrorMessages) -> Obstacle | None:
+    if messages["shared gpu"]:
+        return _told_shared(job, messages["shared gpu"])
     # JAX only logs CUDA's reason, and raises an error that can have many others.
-    refused = [r for r in remarks["no cuda"] if r.speaker and _wanted(r.speaker) is not None]
-    told = [*remarks["no such gpu"], *refused]
+    refused = [r for r in messages["no cuda"] if r.speaker and _wanted(r.speaker) is not None]
+    told = [*messages["no such gpu"], *refused]
     if fatal := [r for r in told if r.place or (r.speaker and has_raised(r.speaker))]:
-        return _told_missing(fatal, remarks)
+        return _told_missing(fatal, messages)
     # A live process that was refused, and went on, has fallen back to the CPU.
-    return _told_missing(told, remarks) if told and _lacks_nobody(graph) else None
+    return _told_missing(told, messages) if told and _lacks_nobody(graph) else None
 
 
 def _seen(job: Job, graph: WaitGraph) -> Obstacle | None:
@@ -120,20 +126,20 @@ def _missing(
     return Obstacle(state, basis, label, culprits, weight=Weight.SETUP)
 
 
-def _told_missing(told: list[Remark], remarks: Remarks) -> Obstacle:
+def _told_missing(told: list[ErrorMessage], messages: ErrorMessages) -> Obstacle:
     culprits, first = speakers(told), told[0]
     binding = _binding(culprits[0]) if culprits else None
     evidence = [first.cite(f"it failed with `{first.fields['error']}`")]
     evidence += [
-        remark.cite("--gpus-per-task hides each task's GPU from the others")
-        for remark in remarks["gpus per task"][:1]
+        message.cite("--gpus-per-task hides each task's GPU from the others")
+        for message in messages["gpus per task"][:1]
     ]
     # A process that has raised, and waits for the others before it exits, makes this a hang.
     is_alive = any(a.process.state not in GONE and not a.process.origins for a in culprits)
     state: State = (
         State.STUCK if is_alive and not any(a.process.crash for a in culprits) else State.FAILED
     )
-    if all("peer" in remark.fields for remark in told):
+    if all("peer" in message.fields for message in told):
         return replace(_unreachable(culprits, binding, Basis.INFERRED, evidence), state=state)
     index = first.number("index")
     if index is None and culprits and binding:
@@ -262,7 +268,7 @@ def _unreachable(
     return Obstacle(State.STUCK, basis, label, culprits, weight=Weight.SETUP)
 
 
-def _told_shared(job: Job, told: Sequence[Remark]) -> Obstacle:
+def _told_shared(job: Job, told: Sequence[ErrorMessage]) -> Obstacle:
     """NCCL numbers ranks within their group, so these are the job's only if their speaker's is."""
     pair = told[0].number("first") or 0, told[0].number("second") or 0
     is_told = "first" in told[0].fields  # NCCL 2.30 names no ranks

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from hangscope.analyzers import wording
+from hangscope.analyzers.error_messages import ErrorMessage, error_messages
 from hangscope.analyzers.graph import Meeting, WaitGraph
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.label import LET_IT_FINISH, Label
@@ -13,7 +14,6 @@ from hangscope.analyzers.liveness import Basis, State
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.node import Node
 from hangscope.analyzers.obstacle import Obstacle, Weight
-from hangscope.analyzers.remarks import Remark, remarks_of
 from hangscope.analyzers.roots import Root
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.model.capture import Gpu, GpuError
@@ -28,7 +28,7 @@ _REPLACE = "restart the job without this GPU's host, and have the GPU reset or r
 
 def device_faults(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
     """Yield the GPUs that have failed, and those that stall or delay their ranks."""
-    if logged := _explain_logged_xid(job, graph, remarks_of(job)["xid"]):
+    if logged := _explain_logged_xid(job, graph, error_messages(job)["xid"]):
         yield replace(logged, weight=Weight.SETUP if logged.suspects else Weight.SUSPECTED)
     if job.gpus and (found := _explain_failed_gpu(job, graph) or _by_activity(job, graph)):
         yield found
@@ -210,7 +210,9 @@ def _endless(threads: list[ThreadNode], job: Job, graph: WaitGraph, doing: str) 
     )
 
 
-def _explain_logged_xid(job: Job, graph: WaitGraph, xids: Sequence[Remark]) -> Obstacle | None:
+def _explain_logged_xid(
+    job: Job, graph: WaitGraph, xids: Sequence[ErrorMessage]
+) -> Obstacle | None:
     """The kernel's log is of a host and of all its jobs, so a line must name one of this job."""
     fatal = [xid for xid in xids if xid.number("code") in FATAL_XIDS and "Nonfatal" not in xid.text]
     if not fatal:
@@ -239,7 +241,7 @@ def _explain_logged_xid(job: Job, graph: WaitGraph, xids: Sequence[Remark]) -> O
     )
 
 
-def _owner(xid: Remark, job: Job) -> ThreadNode | None:
+def _owner(xid: ErrorMessage, job: Job) -> ThreadNode | None:
     """A pid means nothing without its host."""
     host = xid.fields.get("host", "").partition(".")[0]
     same = [main for main in job.main_threads if main.process.pid == (xid.number("pid") or -1)]

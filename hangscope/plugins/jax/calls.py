@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 
 from hangscope.analyzers import motion
-from hangscope.analyzers.call import DEVICE, Call, Source
+from hangscope.analyzers.calls import DEVICE, Call, Source
 from hangscope.analyzers.liveness import Basis
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.thread import ThreadNode

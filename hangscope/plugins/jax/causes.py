@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from hangscope.analyzers import control_flow, motion, wording
-from hangscope.analyzers.call import DEVICE, Call, Source
+from hangscope.analyzers.calls import DEVICE, Call, Source
 from hangscope.analyzers.claims import waiting_meeting
 from hangscope.analyzers.graph import DeadEnd, Meeting, WaitGraph
 from hangscope.analyzers.job import Job

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from hangscope.analyzers import wording
+from hangscope.analyzers.error_messages import ErrorMessage, ErrorMessages, error_messages
 from hangscope.analyzers.graph import WaitGraph, rank_node
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.label import Label
 from hangscope.analyzers.liveness import Basis, State
 from hangscope.analyzers.node import Node
 from hangscope.analyzers.obstacle import Obstacle, Weight
-from hangscope.analyzers.remarks import Remark, Remarks, remarks_of
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.analyzers.wording import Suspect
 from hangscope.model.ranks import MAX_RANK, RankSet
@@ -26,18 +26,18 @@ _START_ALL = "start num_processes processes, all with process 0's host as coordi
 _ITS_LOG = "see the end of that process's own log for what it was doing"
 
 
-def _explain_coordination(job: Job, remarks: Remarks) -> Obstacle | None:
+def _explain_coordination(job: Job, messages: ErrorMessages) -> Obstacle | None:
     """The later messages of a failing job follow from the earlier, so the order matters."""
-    if silent := remarks["jax silent"]:
+    if silent := messages["jax silent"]:
         return _silent(job, silent)
-    barriers = remarks["jax barrier"]
-    if own := [remark for remark in barriers if not _is_shutdown(remark)]:
-        return _barrier(job, own, remarks)
-    if keys := remarks["jax key"]:
+    barriers = messages["jax barrier"]
+    if own := [message for message in barriers if not _is_shutdown(message)]:
+        return _barrier(job, own, messages)
+    if keys := messages["jax key"]:
         return _key(job, keys)
     if barriers:
-        return _barrier(job, barriers, remarks)
-    if unmet := remarks["jax unreachable"]:
+        return _barrier(job, barriers, messages)
+    if unmet := messages["jax unreachable"]:
         label = Label(
             "rendezvous-incomplete",
             "jax.distributed.initialize gave up before all processes had met",
@@ -48,20 +48,20 @@ def _explain_coordination(job: Job, remarks: Remarks) -> Obstacle | None:
     return None
 
 
-def _is_shutdown(remark: Remark) -> bool:
-    return remark.fields["name"].startswith("Shutdown")
+def _is_shutdown(message: ErrorMessage) -> bool:
+    return message.fields["name"].startswith("Shutdown")
 
 
 def _parties(job: Job, ranks: RankSet) -> list[Suspect]:
     return [rank_node(job, rank) for rank in ranks]
 
 
-def _tasks(remarks: Sequence[Remark]) -> RankSet:
-    numbers = (int(n) for remark in remarks for n in _TASK.findall(remark.fields["tasks"]))
+def _tasks(messages: Sequence[ErrorMessage]) -> RankSet:
+    numbers = (int(n) for message in messages for n in _TASK.findall(message.fields["tasks"]))
     return RankSet(number for number in numbers if number < MAX_RANK)
 
 
-def _silent(job: Job, silent: Sequence[Remark]) -> Obstacle:
+def _silent(job: Job, silent: Sequence[ErrorMessage]) -> Obstacle:
     label = Label(
         "rank-exited",
         lambda culprits, _: f"{culprits} stopped sending heartbeats to JAX's coordinator",
@@ -71,17 +71,17 @@ def _silent(job: Job, silent: Sequence[Remark]) -> Obstacle:
     return Obstacle(State.FAILED, Basis.INFERRED, label, _parties(job, _tasks(silent)))
 
 
-def _barrier(job: Job, timeouts: Sequence[Remark], remarks: Remarks) -> Obstacle:
-    def counted(name: str) -> Remark | None:
-        return next((r for r in remarks["jax reached"] if r.fields["name"] == name), None)
+def _barrier(job: Job, timeouts: Sequence[ErrorMessage], messages: ErrorMessages) -> Obstacle:
+    def counted(name: str) -> ErrorMessage | None:
+        return next((r for r in messages["jax reached"] if r.fields["name"] == name), None)
 
-    def reached(timeout: Remark) -> int:
+    def reached(timeout: ErrorMessage) -> int:
         count = counted(timeout.fields["name"])
         return (count.number("reached") if count else None) or 0
 
     first = max(timeouts, key=reached)
     name, count = first.fields["name"], counted(first.fields["name"])
-    late = _tasks([remark for remark in remarks["jax late"] if remark.fields["name"] == name])
+    late = _tasks([message for message in messages["jax late"] if message.fields["name"] == name])
     place = "the shutdown barrier" if _is_shutdown(first) else f"barrier {name.partition('::')[0]}"
     size = (count.number("size") if count else None) or 0
     tally = f"{reached(first)} of {size} processes had come" if size else "it timed out"
@@ -128,9 +128,9 @@ def _alone(job: Job, rank: int, place: str, is_shutdown: bool, evidence: list[st
     return Obstacle(State.FAILED, Basis.INFERRED, label, culprits)
 
 
-def _key(job: Job, timeouts: Sequence[Remark]) -> Obstacle:
+def _key(job: Job, timeouts: Sequence[ErrorMessage]) -> Obstacle:
     """Each process publishes its devices under a key that ends in its number."""
-    found = (_TOPOLOGY_KEY.search(remark.fields["name"]) for remark in timeouts)
+    found = (_TOPOLOGY_KEY.search(message.fields["name"]) for message in timeouts)
     late = RankSet(min(int(match[1]), MAX_RANK - 1) for match in found if match)
     name = timeouts[0].fields["name"]
     label = Label(
@@ -148,9 +148,9 @@ def _key(job: Job, timeouts: Sequence[Remark]) -> Obstacle:
     )
 
 
-def _explain_xla_rendezvous(remarks: Remarks) -> Obstacle | None:
+def _explain_xla_rendezvous(messages: ErrorMessages) -> Obstacle | None:
     """It is among one process's device threads. XLA takes back a warning that was early."""
-    stuck = remarks["xla gave up"] or remarks["xla stuck"][len(remarks["xla unstuck"]) :]
+    stuck = messages["xla gave up"] or messages["xla stuck"][len(messages["xla unstuck"]) :]
     if not stuck:
         return None
     last = stuck[-1]
@@ -170,15 +170,15 @@ def _explain_xla_rendezvous(remarks: Remarks) -> Obstacle | None:
         evidence=[last.cite(f"XLA had waited {last.fields['seconds']} s for {name}")],
         help=[advice],
     )
-    return Obstacle(State.FAILED if remarks["xla gave up"] else State.STUCK, Basis.GUESSED, label)
+    return Obstacle(State.FAILED if messages["xla gave up"] else State.STUCK, Basis.GUESSED, label)
 
 
 def logged_waits(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
     """JAX aborts every process in the end, so only an error of a rank's own says more."""
     if not job.is_post_mortem:
         return
-    remarks = remarks_of(job)
-    if told := _explain_coordination(job, remarks) or _explain_xla_rendezvous(remarks):
+    messages = error_messages(job)
+    if told := _explain_coordination(job, messages) or _explain_xla_rendezvous(messages):
         # XLA's warning alone says less than a rank that is seen to be elsewhere.
         is_warning = told.label.code == "collective-stalled" and told.state is State.STUCK
         held = [] if is_warning else [node for node in graph.nodes if not _has_own_error(node)]

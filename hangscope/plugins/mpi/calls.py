@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hangscope.analyzers.call import Call
+from hangscope.analyzers.calls import Call
 from hangscope.analyzers.claims import waiting_meeting
 from hangscope.analyzers.graph import DeadEnd, Meeting, WaitGraph
 from hangscope.analyzers.label import Label

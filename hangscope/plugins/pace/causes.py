@@ -10,7 +10,7 @@ from itertools import pairwise
 from hangscope import hostnames
 from hangscope.analyzers import initial_state, wording
 from hangscope.analyzers.alignment import address
-from hangscope.analyzers.call import SYNCHRONISING
+from hangscope.analyzers.calls import SYNCHRONISING
 from hangscope.analyzers.graph import WaitGraph
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.label import Label

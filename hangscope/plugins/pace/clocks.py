@@ -9,7 +9,7 @@ from math import inf, isnan
 from statistics import fmean, median
 from typing import NamedTuple
 
-from hangscope.analyzers.call import SYNCHRONISING
+from hangscope.analyzers.calls import SYNCHRONISING
 from hangscope.plugins.pace.tracks import Series, Track
 
 

@@ -9,8 +9,7 @@ from hangscope.plugins.processes import (
     children,
     forks,
     lost_workers,
-    pipe_causes,
-    pipe_waits,
+    pipes,
     pools,
     silent_children,
 )
@@ -19,22 +18,22 @@ RULES = Rules(
     waits=[
         Rule(Clue.WORKERS, children.child_wait),
         Rule(Clue.WORKERS, pools.pool_wait),
-        Rule(Clue.PRIMITIVE, pipe_waits.pipe_wait),
+        Rule(Clue.PRIMITIVE, pipes.pipe_wait),
         Rule(Clue.REACH, children.wrapper_wait),
     ],
     obstacles=[silent_children.unflushed_output],
     dead_ends=[
         forks.lost_in_fork,
         lost_workers.lost_result,
-        pipe_causes.foreign_reader,
+        pipes.foreign_reader,
         silent_children.idle_turning,
     ],
     labels=[
         Rule(Depth.ORIGIN, lost_workers.explain_dead_worker, ThreadNode),
         Rule(Depth.ORIGIN, forks.explain_inherited_lock, ThreadNode),
-        Rule(Depth.OWN_WAIT, pipe_causes.explain_pipe_cycle, Cycle),
+        Rule(Depth.OWN_WAIT, pipes.explain_pipe_cycle, Cycle),
         Rule(Depth.FUTILITY, lost_workers.explain_lost_result, ThreadNode),
         Rule(Depth.HOLDING, silent_children.explain_idle_turning, ThreadNode),
-        Rule(Depth.HOLDING, pipe_causes.explain_unread_pipe, ThreadNode),
+        Rule(Depth.HOLDING, pipes.explain_unread_pipe, ThreadNode),
     ],
 )

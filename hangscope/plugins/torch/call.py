@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from hangscope.analyzers import motion
-from hangscope.analyzers.call import DEVICE, Call
+from hangscope.analyzers.calls import DEVICE, Call
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.plugins.torch.facts import GLOO_WORKER_THREAD
 

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from functools import cache
 
 from hangscope import frames as known
-from hangscope.analyzers.call import DEVICE, POINT_TO_POINT, RENDEZVOUS, ROOTED, Call, Source
+from hangscope.analyzers.calls import DEVICE, POINT_TO_POINT, RENDEZVOUS, ROOTED, Call, Source
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.thread import ThreadNode

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from hangscope.analyzers.call import POINT_TO_POINT, Call, Source
+from hangscope.analyzers.calls import POINT_TO_POINT, Call, Source
 from hangscope.analyzers.stacks import place
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.frames import blocking_frames, user_frames

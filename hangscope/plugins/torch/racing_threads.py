@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from hangscope.analyzers import wording
-from hangscope.analyzers.call import Call
-from hangscope.analyzers.calls import held_call
+from hangscope.analyzers.calls import Call, held_call
 from hangscope.analyzers.graph import Meeting, WaitGraph
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.label import Label

@@ -1,4 +1,4 @@
-"""torch_xla replicas that are threads of one process, and so share torch.distributed's state."""
+"""torch_xla's replicas, which are threads of one process: their batches, and their one group."""
 
 from __future__ import annotations
 
@@ -11,14 +11,29 @@ from hangscope.analyzers.graph import WaitGraph
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.label import Label
 from hangscope.analyzers.liveness import Basis, State
+from hangscope.analyzers.node import Wait
 from hangscope.analyzers.obstacle import Obstacle, Weight
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.model.capture import Process
 from hangscope.plugins.jax.facts import ACCELERATOR
 from hangscope.plugins.torch.facts import C10D
-from hangscope.plugins.torch_xla.facts import XLA_LOADER, XLA_REPLICA
+from hangscope.plugins.torch_xla.facts import XLA_LOADER, XLA_NEXT_BATCH, XLA_REPLICA
 
 _PATCH = "add `import torch_xla.experimental.pjrt_backend` at the top of the script"
+
+
+def xla_batch_wait(thread: ThreadNode) -> Wait | None:
+    if (asking := XLA_NEXT_BATCH.find(thread.stack.library)) is None:
+        return None
+    # A stack dump does not say whose loader a thread reads, and then it may be any.
+    loader = asking.locals.get("loader")
+    readers = [
+        other
+        for other in thread.siblings
+        if (reading := XLA_LOADER.find(other.frames)) and reading.locals.get("loader") == loader
+    ]
+    reason = "next batch from its loader thread"
+    return Wait(readers, reason, needs_all=loader is not None) if readers else None
 
 
 def _replicas(job: Job, process: Process) -> int:

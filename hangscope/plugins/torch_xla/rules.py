@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from hangscope.analyzers.rules import Clue, Rule, Rules
-from hangscope.plugins.torch_xla import causes, loader
+from hangscope.plugins.torch_xla import causes
 
 RULES = Rules(
-    waits=[Rule(Clue.LIBRARY, loader.xla_batch_wait)],
+    waits=[Rule(Clue.LIBRARY, causes.xla_batch_wait)],
     obstacles=[causes.shared_group],
 )

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from hangscope.analyzers.error_messages import ErrorMessages, has_raised, speakers
 from hangscope.analyzers.label import Label
 from hangscope.analyzers.liveness import Basis, State
 from hangscope.analyzers.obstacle import Obstacle, Weight
-from hangscope.analyzers.remarks import Remarks, has_raised, speakers
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.model.capture import FileLock, Process
 from hangscope.plugins.jax.facts import ACCELERATOR, Accelerator
@@ -22,8 +22,8 @@ def holder_of(thread: ThreadNode) -> FileLock | None:
     return thread.process.fact(ACCELERATOR, Accelerator()).tpu_holder
 
 
-def explain_tpu_in_use(starting: Sequence[ThreadNode], remarks: Remarks) -> Obstacle | None:
-    refusals = [*remarks["tpu held"], *remarks["tpu lock"]]
+def explain_tpu_in_use(starting: Sequence[ThreadNode], messages: ErrorMessages) -> Obstacle | None:
+    refusals = [*messages["tpu held"], *messages["tpu lock"]]
     # libtpu takes a leftover file over, unless it is another user's. Then it fails, and says so.
     blocked = [
         thread
@@ -42,7 +42,7 @@ def explain_tpu_in_use(starting: Sequence[ThreadNode], remarks: Remarks) -> Obst
     culprits = blocked or speakers(refusals)
     lock = next(filter(None, map(holder_of, culprits)), None)
     pid = next(filter(None, (refusal.number("pid") for refusal in refusals)), None)
-    is_stale = lock.is_stale and not pid if lock else not remarks["tpu held"]
+    is_stale = lock.is_stale and not pid if lock else not messages["tpu held"]
     state: State = State.STUCK if blocked else State.FAILED
     evidence = [
         refusal.cite("libtpu refused to start") for refusal in refusals[:1] if refusal.place

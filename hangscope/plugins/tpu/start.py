@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from hangscope import hostnames
 from hangscope.analyzers import hosts, wording
+from hangscope.analyzers.error_messages import ErrorMessage, ErrorMessages, error_messages, speakers
 from hangscope.analyzers.graph import MissingRank, WaitGraph
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.label import Label
 from hangscope.analyzers.liveness import Basis, State
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.obstacle import Obstacle, Weight
-from hangscope.analyzers.remarks import Remark, Remarks, remarks_of, speakers
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.analyzers.wording import Subject, Suspect
 from hangscope.model.capture import Host, Process
@@ -58,19 +58,19 @@ def _is_starting(thread: ThreadNode) -> bool:
 
 
 def explain_tpu_wait(
-    job: Job, graph: WaitGraph, starting: Sequence[ThreadNode], remarks: Remarks
+    job: Job, graph: WaitGraph, starting: Sequence[ThreadNode], messages: ErrorMessages
 ) -> Obstacle:
     """The TPU's start is a barrier across its slice. Without `starting`, only a log tells of it."""
-    waiting = list(starting) or speakers([*remarks["tpu peer"], *remarks["tpu slow"]])
-    tpu = _told_slice(waiting, remarks)
+    waiting = list(starting) or speakers([*messages["tpu peer"], *messages["tpu slow"]])
+    tpu = _told_slice(waiting, messages)
     running = {thread.process.host for thread in waiting}
     idle = _idle_hosts(job, tpu, running) if starting else []
-    has_failed = bool(remarks["tpu peer"]) and not starting
+    has_failed = bool(messages["tpu peer"]) and not starting
     so, advice, is_host_missing = _state_of_slice(tpu, running, idle, _gcloud(waiting))
     is_long = not starting or _timer(starting[0]) is None
     basis: Basis = Basis.INFERRED if has_failed or (is_long and is_host_missing) else Basis.GUESSED
 
-    evidence, steps = list(_evidence(job, starting, remarks)), [advice]
+    evidence, steps = list(_evidence(job, starting, messages)), [advice]
     if not (idle or has_failed):
         evidence.append("a slow start can finish by itself")
     if starting and not (idle or job.is_post_mortem):
@@ -98,9 +98,9 @@ def explain_tpu_wait(
     )
 
 
-def _told_slice(waiting: Sequence[ThreadNode], remarks: Remarks) -> TpuSlice:
+def _told_slice(waiting: Sequence[ThreadNode], messages: ErrorMessages) -> TpuSlice:
     tpu = slice_of(waiting[0].process) if waiting else TpuSlice()
-    kinds = [*{remark.fields["type"] for remark in remarks["tpu type"]}]
+    kinds = [*{message.fields["type"] for message in messages["tpu type"]}]
     return tpu if tpu.hosts or len(kinds) != 1 else TpuSlice(kinds[0], hosts_of_tpu(kinds[0]))
 
 
@@ -125,13 +125,13 @@ def _state_of_slice(
     return state, start_all.replace("every host", "all of them"), True
 
 
-def _evidence(job: Job, starting: Sequence[ThreadNode], remarks: Remarks) -> Iterator[str]:
+def _evidence(job: Job, starting: Sequence[ThreadNode], messages: ErrorMessages) -> Iterator[str]:
     for thread in starting[:1]:
         worker = slice_of(thread.process).worker
         yield _waited(thread) + f", on worker {worker}" * (worker is not None)
-    for remark in remarks["tpu slow"][:1]:
-        yield remark.cite(f"JAX warned after {remark.fields['seconds']} s of waiting")
-    yield from (_unreached(remark, job) for remark in remarks["tpu peer"][:1])
+    for message in messages["tpu slow"][:1]:
+        yield message.cite(f"JAX warned after {message.fields['seconds']} s of waiting")
+    yield from (_unreached(message, job) for message in messages["tpu peer"][:1])
     if any((lock := holder_of(thread)) and lock.is_stale for thread in starting):
         yield f"{TPU_LOCK_FILE} is stale; that matters only if it is another user's"
 
@@ -166,10 +166,10 @@ def _waited(thread: ThreadNode) -> str:
     return f"it has waited up to {age} (the age of its process)"
 
 
-def _unreached(remark: Remark, job: Job) -> str:
-    peer = remark.fields["peer"]
+def _unreached(message: ErrorMessage, job: Job) -> str:
+    peer = message.fields["peer"]
     name = hosts.hosts_by_address(job).get(peer.rpartition(":")[0])
-    return remark.cite(f"it could not reach the host at {peer}" + f" ({name})" * bool(name))
+    return message.cite(f"it could not reach the host at {peer}" + f" ({name})" * bool(name))
 
 
 def _gcloud(waiting: Sequence[ThreadNode]) -> str:
@@ -185,19 +185,19 @@ def _gcloud(waiting: Sequence[ThreadNode]) -> str:
 
 def tpu_faults(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
     """Yield a TPU that is in use, or that waits for its slice."""
-    starting, remarks = starters(job, graph), remarks_of(job)
-    if in_use := explain_tpu_in_use(starting, remarks):
+    starting, messages = starters(job, graph), error_messages(job)
+    if in_use := explain_tpu_in_use(starting, messages):
         is_fatal = in_use.state is State.FAILED and in_use.basis is not Basis.GUESSED
         if is_fatal or in_use.state is State.STUCK:
             yield replace(in_use, holds_up=in_use.suspects)
             return
         yield replace(in_use, weight=Weight.ECHO)
     if starting and not _awaits_a_known_rank(starting, graph):
-        yield replace(explain_tpu_wait(job, graph, starting, remarks), holds_up=starting)
-    elif not starting and (remarks["tpu peer"] or remarks["tpu slow"]):
+        yield replace(explain_tpu_wait(job, graph, starting, messages), holds_up=starting)
+    elif not starting and (messages["tpu peer"] or messages["tpu slow"]):
         # JAX's warning alone says little where the job went on, to fail in some other way.
-        weight = Weight.SETUP if remarks["tpu peer"] else Weight.ECHO
-        yield replace(explain_tpu_wait(job, graph, [], remarks), weight=weight)
+        weight = Weight.SETUP if messages["tpu peer"] else Weight.ECHO
+        yield replace(explain_tpu_wait(job, graph, [], messages), weight=weight)
 
 
 def _awaits_a_known_rank(starting: Sequence[ThreadNode], graph: WaitGraph) -> bool:

@@ -11,7 +11,7 @@ from operator import or_
 from hangscope import frames as known
 from hangscope.analyzers import alignment, wording
 from hangscope.analyzers.activity import activity_of
-from hangscope.analyzers.call import DEVICE, Call
+from hangscope.analyzers.calls import DEVICE, Call
 from hangscope.analyzers.graph import MissingRank, WaitGraph
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.thread import ThreadNode

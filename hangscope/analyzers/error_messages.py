@@ -11,7 +11,7 @@ from hangscope.log_patterns import recognise
 
 
 @dataclass(frozen=True)
-class Remark:
+class ErrorMessage:
     speaker: ThreadNode | None
     text: str
     fields: dict[str, str]
@@ -25,32 +25,32 @@ class Remark:
         return f"{self.place}: {saying}" if self.place else saying
 
 
-Remarks = dict[str, list[Remark]]
+ErrorMessages = dict[str, list[ErrorMessage]]
 
 
-def remarks_of(job: Job) -> Remarks:
+def error_messages(job: Job) -> ErrorMessages:
     """By kind, those of logs first."""
-    return job.remembered(Remark, lambda: _gather(job))
+    return job.remembered(ErrorMessage, lambda: _gather(job))
 
 
-def _gather(job: Job) -> Remarks:
-    found: Remarks = defaultdict(list)
+def _gather(job: Job) -> ErrorMessages:
+    found: ErrorMessages = defaultdict(list)
     kinds = {form.kind for form in job.rules.error_patterns}
     for process, event in job.log:
         if event.kind in kinds:
             speaker = job.main(process) if process else None
-            found[event.kind].append(Remark(speaker, event.text, event.fields, event.place))
+            found[event.kind].append(ErrorMessage(speaker, event.text, event.fields, event.place))
     for process in job.capture.processes:
         texts = [process.crash.message if process.crash else process.exception_message]
         texts += (text for rule in job.rules.held_errors for text in rule(process))
         for text in filter(None, texts):
             for kind, fields in recognise(text, job.rules.error_patterns):
-                found[kind].append(Remark(job.main(process), text, fields))
+                found[kind].append(ErrorMessage(job.main(process), text, fields))
     return found
 
 
-def speakers(remarks: list[Remark]) -> list[ThreadNode]:
-    return list(dict.fromkeys(remark.speaker for remark in remarks if remark.speaker))
+def speakers(messages: list[ErrorMessage]) -> list[ThreadNode]:
+    return list(dict.fromkeys(message.speaker for message in messages if message.speaker))
 
 
 def has_raised(thread: ThreadNode) -> bool:

@@ -12,10 +12,10 @@ from typing import Protocol
 from msgspec import Struct
 
 from hangscope.collectors.hosts import parts
-from hangscope.collectors.live.deputy import READY, Begin, Step
 from hangscope.collectors.live.host import describe_host
 from hangscope.collectors.live.member import Member
 from hangscope.collectors.live.native import Threads
+from hangscope.collectors.live.proxy_sampler import READY, Begin, Step
 from hangscope.collectors.live.session import LiveCapture
 from hangscope.model import codec
 from hangscope.model.capture import Capture, Gap

@@ -16,7 +16,7 @@ from hangscope.collectors.live.table import Table
 from hangscope.model import codec
 from hangscope.system.helpers import Helpers, end_with_parent
 
-READY = b"deputy 1\n"  # with the version of these messages, since its hangscope may be another
+READY = b"deputy 2\n"  # with the version of these messages, since its hangscope may be another
 
 
 class Begin(Struct):
