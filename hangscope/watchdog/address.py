@@ -18,7 +18,7 @@ _ABANDONED_SECONDS = 60
 
 
 def _remove_abandoned(parent: str) -> None:
-    """A supervisor that was killed could not remove its folder."""
+    """Remove the folders that killed supervisors have left under `parent`."""
     for path in glob.glob(os.path.join(parent, f"hangscope-{os.geteuid()}-*", "socket")):
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
             probe.setblocking(False)
@@ -28,7 +28,10 @@ def _remove_abandoned(parent: str) -> None:
 
 
 def private_folders(name: str) -> Iterator[str]:
-    """Candidates, made as they are asked for. Memory comes first, since a disk can be full."""
+    """Yield folders that only this user can enter, making each as it is asked for.
+
+    The one in memory comes first, since a disk can be full.
+    """
     for parent in ("/dev/shm", "/tmp", os.environ.get("TMPDIR", "/var/tmp")):
         _remove_abandoned(parent)
         folder = os.path.join(parent, f"hangscope-{os.geteuid()}-{name}")

@@ -1,4 +1,4 @@
-"""The agent's module, of which a process must have only one."""
+"""Imports the agent's module, so that a process never has two copies of it."""
 
 from __future__ import annotations
 

@@ -22,6 +22,8 @@ _QUIET_SECONDS = 0.05  # faulthandler marks no end
 
 
 class AgentWitness:
+    """Gives a live capture the process groups, operations and stacks that the agents report."""
+
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
 
@@ -59,7 +61,11 @@ class AgentWitness:
 
     @staticmethod
     def _signal(peer: Peer, threads: Mapping[int, procfs.ThreadLook]) -> None:
-        """Only where its handler is in place, and no thread runs: that can crash faulthandler."""
+        """Have faulthandler dump the process's stacks by a signal, and wait for the text.
+
+        Do nothing if the handler is not in place, or if a thread runs, which can crash
+        faulthandler.
+        """
         is_running = any(look.sample.state == "R" for look in threads.values())
         if is_running or agent.STACK_SIGNAL not in procfs.signals(peer.pid, "SigCgt"):
             return
@@ -89,7 +95,7 @@ def _groups(peer: Peer) -> list[Group]:
 
 
 def departed_process(peer: Peer, host: str) -> Process:
-    """A rank that is gone, from the record that it left."""
+    """Return a Process for a rank that is gone, built from the record that its agent left."""
     groups, recorded = _groups(peer), flight_recorder.operations(peer.dumps)
     # A rank that was killed left no last record, and an earlier one would mislead.
     for group in groups if peer.farewell else ():

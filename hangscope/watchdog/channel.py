@@ -58,7 +58,7 @@ class Peer:
     is_asked: bool = False
     groups: list[Membership] = field(default_factory=list)
     dumps: list[Dump] = field(default_factory=list)
-    records: int = 0  # how many have arrived
+    records: int = 0  # how many answers to `ask_for_records` have arrived
     stack_text: list[str] = field(default_factory=list)
     thread_names: dict[int, tuple[int | None, str]] | None = None
     allowance: float = 0.0
@@ -68,7 +68,11 @@ class Peer:
 
 
 class Channel:
-    """Reads on a thread of its own, where it tells of each start and of each rank that leaves."""
+    """Reads the agents' messages, on a thread of its own.
+
+    On that thread it calls `on_start` for each process that starts, and `on_departure` for each
+    rank that leaves.
+    """
 
     def __init__(
         self,
@@ -113,13 +117,17 @@ class Channel:
                 self.ask(peer, agent.ASK_PROGRESS)
 
     def ask_for_records(self, seconds: float, unread: Container[int]) -> None:
-        """Only the processes whose memory is `unread` have to dump their recorders."""
+        """Ask the agents for their process groups, and wait up to `seconds` for the answers.
+
+        The pids in `unread`, whose Flight Recorder was not read from memory, also dump that.
+        """
         asked = {p: p.records for p in self.peers if not p.has_left and p.service}
         for peer in asked:
             self.ask(peer, agent.ASK_RECORD if peer.pid in unread else agent.ASK_GROUPS)
         wait_for(lambda: all(peer.records > had for peer, had in asked.items()), seconds)
 
     def release(self, peer: Peer) -> None:
+        """Let a process that is waiting at its exit go on and exit."""
         with contextlib.suppress(OSError):
             if peer.farewell:
                 peer.farewell.shutdown(socket.SHUT_WR)
@@ -225,7 +233,7 @@ class Channel:
                 self._depart(peer)
 
     def _start_deputy(self, connection: socket.socket, asker: Peer) -> None:
-        """For an `attach` that may not read the job itself."""
+        """Start a proxy sampler on the connection, for an `attach` that may not read the job."""
         connection.setblocking(True)
         with contextlib.suppress(OSError):
             command = python_command("hangscope.collectors.live.proxy_sampler", os.getpid())

@@ -17,21 +17,22 @@ _SHORT_REST_SECONDS, _LONG_REST_SECONDS = 2.0, 60.0
 
 
 class Decision(Struct):
-    """It holds for all hosts of the job."""
+    """What to do about an incident. One supervisor decides it for all hosts of the job."""
 
     status: Status | None = None  # of a report on a stall or a crash
     summary: str = ""  # of any report
     bundle: str = ""
     must_report: bool = False
     must_end: bool = False
-    is_final: bool = False  # it is past its limit, and not to be restarted
+    is_final: bool = False  # the job is past --kill-after, and is not to be restarted
     has_moved_on: bool = False  # since the report
     rest: float = 0.0  # seconds until all hosts may be asked again
-    host: str = ""  # which made it, where that is another
-    heard: list[str] = []  # the other supervisors on whose parts it rests
+    host: str = ""  # the host that decided, if it is not this one
+    heard: list[str] = []  # ids of the other supervisors whose captures were judged
 
 
 def is_news(capture: Capture, diagnosis: Diagnosis, reported: Status | None) -> bool:
+    """Return whether a diagnosis is worth a report, given the status reported so far."""
     return diagnosis.status == "hang" or not (
         reported
         or has_ended(capture)
@@ -41,13 +42,16 @@ def is_news(capture: Capture, diagnosis: Diagnosis, reported: Status | None) -> 
 
 
 def is_past_limit(whole: Capture) -> bool:
-    """Progress on any host is the job's."""
+    """Return whether the stall is past --kill-after on every host, since progress on any counts."""
     incidents = (host.incident for host in whole.hosts if host.incident)
     return incident_of(whole).trigger == "stall" and all(i.is_past_limit for i in incidents)
 
 
 def judge_look(whole: Capture, reported: Status | None, may_wait: Callable[[], bool]) -> Decision:
-    """`may_wait` is asked where another capture may have spoilt the look."""
+    """Decide from a capture of a stalled job whether to report it, end it, or sample again later.
+
+    If another capture may have disturbed this one, `may_wait` says whether there is time to retry.
+    """
     if is_past_limit(whole):
         return Decision(must_report=True)
     incident, diagnosis = incident_of(whole), diagnose(whole)
@@ -72,7 +76,10 @@ def _rest(incident: Incident) -> float:
 
 
 def judge_last_look(reported: Capture, whole: Capture) -> Decision:
-    """Native stacks and a report take seconds, in which a job may have gone on."""
+    """Decide to end a job whose stall was reported, unless it has moved since.
+
+    Reading native stacks and writing the report take seconds, in which it may have gone on.
+    """
     has_progressed = incident_of(whole).silence < incident_of(reported).silence
     is_moving = has_progressed or (not is_past_limit(reported) and has_moved_on(reported, whole))
     return Decision(

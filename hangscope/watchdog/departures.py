@@ -15,12 +15,15 @@ _ENDING_SECONDS = 60.0
 
 
 class Departures:
-    """An exit code is only the parent's to see, so a rank that leaves without an exception is
-    captured on suspicion, and reported if the job then fails."""
+    """Tracks the ranks that have left, and which of them may have crashed.
+
+    Only a rank's parent sees its exit code. So a rank that leaves without an exception is captured
+    on suspicion, and reported if the job then fails.
+    """
 
     def __init__(self) -> None:
         self.by_rank: dict[int | None, Peer] = {}
-        self.capture: Capture | None = None  # of the suspect's leaving
+        self.capture: Capture | None = None  # taken as the suspect left
         self._suspect: Peer | None = None
         self._suspected_at = 0.0
         self.asked_at: float | None = None  # when a signal last asked the job to end
@@ -34,7 +37,7 @@ class Departures:
         return RankSet(rank for rank in list(self.by_rank) if rank is not None)
 
     def is_suspect(self, peer: Peer, *, others_remain: bool) -> bool:
-        """Whether the job should be captured for this one."""
+        """Note that a rank is leaving, and return whether the job should be captured for it."""
         is_orderly = peer.farewell is not None and peer.error is None
         if self.are_expected or (is_orderly and self.asked_at is not None):  # a save can be long
             return False
@@ -49,7 +52,10 @@ class Departures:
         return peer.error is not None
 
     def crashes(self, peers: list[Peer]) -> dict[int, Crash]:
-        """By pid: each rank that raised, and the suspect if nothing else explains its leaving."""
+        """Return the crashes by pid.
+
+        Each rank that raised has one, and so has the suspect if nothing else explains its leaving.
+        """
         raised = {peer.pid: peer.error for peer in (*self.by_rank.values(), *peers) if peer.error}
         if self._suspect and (self._suspect.farewell is None or not raised):
             raised.setdefault(self._suspect.pid, Crash())

@@ -91,7 +91,10 @@ def main(encoded_settings: str, descriptor: str) -> None:
 
 
 def _retire(folder: str, supervisor: _Detached) -> bool:
-    """Under the lock that `watch` holds while it joins, so that no one joins a leaving one."""
+    """Remove the supervisor's folder unless a new watcher has come, and return whether to exit.
+
+    This takes the lock that `watch` holds while it joins, so nobody joins a supervisor that exits.
+    """
     try:
         lock = os.open(folder, os.O_RDONLY)
     except OSError:

@@ -53,7 +53,10 @@ class Evidence:
 
     @property
     def watched(self) -> float:
-        """Seconds that the samples cover for sure; on a crowded host, taking one is slow."""
+        """The seconds from the end of the first sample to the start of the last.
+
+        The samples' own time is left out, since taking one is slow on a crowded host.
+        """
         return self._last_begun_at - self._first_done_at
 
     @property
@@ -81,7 +84,7 @@ class Evidence:
         self._live.trim(self._progress.timeout + self.sampled_at - self._last_begun_at)
 
     def sample_for(self, trigger: Trigger) -> None:
-        """As long as that trigger leaves time for."""
+        """Sample for as long as the trigger leaves time, and then ask the agents for records."""
         if trigger != "stall":
             return self._burst(_UNHURRIED if trigger == "request" else _HURRIED)
         self.sample()
@@ -91,7 +94,11 @@ class Evidence:
         return self.ask_agents()
 
     def capture_before_end(self) -> Capture:
-        """A scheduler signals the job too. If that ends a stalled one, its samples so far serve."""
+        """Capture a job that is about to get SIGTERM.
+
+        A scheduler signals the job itself too. If that ends a stalled job before it is sampled,
+        return a capture of the earlier samples.
+        """
         incident, age = self._progress.incident("signal"), time.monotonic() - self.sampled_at
         earlier = self.capture(incident) if self._live and self.watched >= STILL_SECONDS else None
         self._burst(_HURRIED)
@@ -135,7 +142,7 @@ class Evidence:
             self._live.read_native_stacks(threads)
 
     def capture(self, incident: Incident, crashes: Mapping[int, Crash] | None = None) -> Capture:
-        """`crashes` are by pid."""
+        """Return a capture of the samples so far and the departed ranks. `crashes` are by pid."""
         assert self._live
         capture = self._live.snapshot()
         share_native_stacks(capture)

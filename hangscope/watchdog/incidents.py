@@ -32,9 +32,9 @@ _FIRST_REMINDER_SECONDS = 60.0
 
 
 def say(text: str, report: Callable[[int], Iterable[Text]] = lambda _: ()) -> None:
-    """On standard error, since standard output is the job's alone.
+    """Print a message, and perhaps a report, on standard error; standard output is the job's.
 
-    The first line ends whatever the job has left open, such as a progress bar.
+    A blank line comes first, to end whatever the job has left open, such as a progress bar.
     """
     screen = styled.console(stderr=True)
     heading = line(("hangscope", "bold"), f": {text}")
@@ -64,6 +64,8 @@ class _Report(NamedTuple):
 
 
 class Publisher:
+    """Saves and prints reports, and runs the user's notify commands for them."""
+
     def __init__(self, settings: Settings, helpers: Helpers) -> None:
         self._settings, self._notifier = settings, Notifier(helpers, say)
         self._keeper = keeping.Keeper(settings.keep)
@@ -98,13 +100,19 @@ class Publisher:
         return save_somewhere(capture, Path(self._settings.out), save)
 
     def notify(self) -> None:
-        """Of the latest report, once it is known what becomes of the job."""
+        """Run the notify command for the latest report, unless that has been done.
+
+        Call this once it is known what becomes of the job.
+        """
         if report := self._unsent:
             self._unsent = None
             self._notifier.send(self._settings.notify, report.diagnosis, report.saved)
 
     def note_action(self, action: Action, silence: float) -> None:
-        """Of the stall that was reported here. Where that was long ago, it is news again."""
+        """Add to this host's report of the stall that the job is killed or restarted, and notify.
+
+        If the notify command has had that report already, it runs again.
+        """
         if not ((report := self._stall) and (facts := report.diagnosis.incident)):
             return
         silence = facts.silence if report is self._unsent else round(silence, 1)
@@ -119,7 +127,7 @@ class Publisher:
         self.notify()
 
     def recover(self, silence: float) -> None:
-        """Where the stall was reported here."""
+        """Announce that the job has recovered, if this host reported its stall."""
         report, self._stall = self._stall, None
         if report and (facts := report.diagnosis.incident):
             summary = f"the job has recovered, after {duration(silence)} without progress"
@@ -132,7 +140,7 @@ class Publisher:
             self._notifier.send(self._settings.notify_recovery, relief, report.saved)
 
     def remind(self, incident: Incident) -> None:
-        """Of a reported stall, each time that it has lasted twice as long."""
+        """Print a reminder of a reported stall, each time that it has lasted twice as long."""
         wait = max(self._told, min(incident.timeout, _FIRST_REMINDER_SECONDS))
         if incident.silence >= self._told + wait:
             self._told = incident.silence
@@ -144,12 +152,18 @@ class Publisher:
         self._notifier.finish()
 
     def count_as_own(self, saved: str) -> None:
-        """One that another host of the job has saved, perhaps under another path."""
+        """Count a bundle that another host of the job has saved toward --keep.
+
+        That host may know the folder under another path.
+        """
         self._stall, out = None, Path(self._settings.out)
         _tend(out, lambda: self._keeper.add(keeping.own_folder(out) / os.path.basename(saved)))
 
 
 def _tend(folder: Path, work: Callable[[], None]) -> None:
-    """Upkeep, which is worth no page or kill."""
+    """Do upkeep in a folder within a deadline, and ignore an OSError.
+
+    Upkeep must not hold up a notification or a kill.
+    """
     with contextlib.suppress(OSError):
         in_folder(folder, FOLDER_SECONDS, work)

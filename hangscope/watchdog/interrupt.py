@@ -1,6 +1,6 @@
-"""What a job makes of Ctrl+C. One that reacts is left alone, and only one that does not is ended.
+"""Telling whether a job reacts to Ctrl+C. If it does it is left alone, and otherwise it is ended.
 
-One that cannot be read counts as reacting, since a second Ctrl+C costs less than a checkpoint.
+A job that cannot be read counts as reacting, since a second Ctrl+C costs less than a checkpoint.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from hangscope.system import procfs
 from hangscope.system.deadline import call_within
 
 _READ_SECONDS = 2.0
-_LEAST_SAVED = 1 << 20  # bytes between two looks; logging is less
+_LEAST_SAVED = 1 << 20  # bytes between two checks; logging is less
 _FORGOTTEN_SECONDS = 600.0
 
 
@@ -43,6 +43,7 @@ class Interrupt:
         return self.has_reacted and age > (grace if self.has_prompted else _FORGOTTEN_SECONDS)
 
     def look(self, members: Sequence[Member]) -> None:
+        """Check whether the job's processes have reacted to Ctrl+C, or prompt at the terminal."""
         living = [member for member in members if not member.stat.is_zombie]
         self.has_reacted = call_within(_READ_SECONDS, lambda: self._reacts(living)) is not False
         self.has_prompted |= self.has_reacted and any(map(_reads_terminal, living))
@@ -67,7 +68,10 @@ class Interrupt:
         )
 
     def _saves(self, members: Sequence[Member]) -> bool:
-        """A program may well ignore Ctrl+C for as long as it writes a checkpoint."""
+        """Return whether a process has written enough since the last check to be saving.
+
+        A program may well ignore Ctrl+C for as long as it writes a checkpoint.
+        """
         earlier = self._written
         self._written = {
             member.pid: int(procfs.fields(f"/proc/{member.pid}/io").get("wchar", 0))
@@ -81,7 +85,7 @@ def _passes_on(member: Member) -> bool:
 
 
 def _is_sequel(ancestors: Sequence[Member]) -> bool:
-    """Whether a new process is what a shell's `trap`, or a program that has ended, began."""
+    """Return whether a new process was started by a shell's `trap` or by a program now ended."""
     return not ancestors or not any(a.is_python or _lists(a.pid, "SigIgn") for a in ancestors)
 
 

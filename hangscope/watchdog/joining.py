@@ -21,7 +21,7 @@ _DETACH = '"$@" </dev/null >/dev/null & echo $!'
 
 
 def join(settings: dict[str, object]) -> None:
-    """Raises OSError."""
+    """Connect this process to its job's supervisor, starting one if needed. Raises OSError."""
     for _ in range(3):  # a supervisor that is leaving takes its folder along
         for folder in address.private_folders(_job_name()):
             with contextlib.suppress(FileNotFoundError):
@@ -30,7 +30,7 @@ def join(settings: dict[str, object]) -> None:
 
 
 def _job_name() -> str:
-    """The same for all ranks of a job on this host, and for no other process."""
+    """Return a name that all ranks of this job on this host share, and no other process has."""
     variables = os.environ
     multiprocessing = sys.modules.get("multiprocessing")
     parent = multiprocessing.parent_process() if multiprocessing else None

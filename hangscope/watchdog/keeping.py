@@ -17,7 +17,7 @@ PREFIX = "incident"
 
 
 def own_folder(folder: Path) -> Path:
-    """That folder, or one beside it where another user has made it for themselves."""
+    """Return `folder`, or one beside it if it is another user's and closed to this one."""
     with contextlib.suppress(OSError, ValueError):
         is_closed = not os.access(folder, os.R_OK | os.W_OK | os.X_OK)
         is_theirs = is_closed and folder.stat().st_uid != os.geteuid()
@@ -27,7 +27,7 @@ def own_folder(folder: Path) -> Path:
 
 
 def shows_nothing_wrong(capture: Capture, diagnosis: Diagnosis) -> bool:
-    """Of a capture that was asked for, or made because the job was being cancelled."""
+    """Return whether a capture, made on request or as the job was cancelled, shows no problem."""
     incident = capture.hosts[0].incident
     if not incident or incident.trigger in ("stall", "crash"):
         return False
@@ -40,12 +40,14 @@ def shows_nothing_wrong(capture: Capture, diagnosis: Diagnosis) -> bool:
 
 
 class Keeper:
+    """Deletes old incidents, so that a job keeps at most `keep` of them."""
+
     def __init__(self, keep: int) -> None:
         self._keep = keep
         self._own: list[Path] = []  # the oldest first
 
     def add(self, latest: Path) -> None:
-        """An incident of this job's, whichever of its hosts has saved it."""
+        """Record an incident of this job, whichever of its hosts has saved it."""
         self._own.append(latest)
 
     def prune(self) -> None:
@@ -53,7 +55,10 @@ class Keeper:
             shutil.rmtree(folder, ignore_errors=True)
 
     def _own_surplus(self) -> list[Path]:
-        """The first that shows something wrong goes last, since it often shows the cause best."""
+        """Return this job's incidents that are over the limit, and forget them.
+
+        The first that shows something wrong is dropped last, since it often shows the cause best.
+        """
         *earlier, latest = self._own
         earlier = [folder for folder in earlier if os.path.exists(folder)]
         routine = [folder for folder in earlier if _routine_since(folder) is not None]
@@ -65,7 +70,7 @@ class Keeper:
         return surplus
 
     def _others_surplus(self) -> list[Path]:
-        """Of other jobs' captures, only routine ones are dropped."""
+        """Return other jobs' captures that are over the limit. Only routine ones are dropped."""
         routine = []
         with contextlib.suppress(OSError):
             for folder in self._own[-1].parent.glob(f"{PREFIX}-[0-9]*"):
@@ -76,7 +81,7 @@ class Keeper:
 
 
 def _routine_since(folder: Path) -> float | None:
-    """When a capture of this user's was made, if it shows nothing wrong."""
+    """Return when a capture was made, if it is this user's and shows nothing wrong; else None."""
     with contextlib.suppress(OSError, HangscopeError):
         if folder.stat().st_uid == os.geteuid():
             manifest = bundle.read_manifest((folder / bundle.MANIFEST).read_bytes, str(folder))

@@ -3,7 +3,7 @@
     OUT/.calls/7/call        who calls, and why; making the folder decides who may
                  ID.coming   a supervisor has heard it
                  ID.part     its capture
-                 ruling      what came of it
+                 ruling      the caller's decision
 
 Nothing here needs a lock, a link or a clock. Every method may raise OSError, and does so rather
 than wait long.
@@ -39,7 +39,7 @@ _KEPT_CALLS = 50
 class CaptureRequest(Struct):
     share: Share
     trigger: Trigger
-    is_look: bool  # to see whether there is anything to report; no process is paused for it
+    is_look: bool  # only a check for whether to report or end the job; it pauses no process
 
 
 class Part(Struct):
@@ -66,7 +66,7 @@ class Mailbox:
 
     @property
     def _folder(self) -> Path:
-        """Each user has their own."""
+        """The folder that holds the calls. Each user has their own."""
         return own_folder(own_folder(self.out) / ".calls")
 
     @_bounded
@@ -75,7 +75,7 @@ class Mailbox:
 
     @_bounded
     def open(self, number: int, call: CaptureRequest) -> bool:
-        """False if another supervisor was first."""
+        """Create the call with this number. Return False if another supervisor was first."""
         make_parent(self._folder.parent)
         self._folder.mkdir(mode=0o700, exist_ok=True)
         try:
@@ -102,13 +102,14 @@ class Mailbox:
 
     @_bounded
     def read(self, number: int, name: str, kind: Any) -> Any:
-        """None where it is missing, damaged, or of another version of hangscope."""
+        """Return a call's message, or None if it is missing, damaged, or of another version."""
         with contextlib.suppress(FileNotFoundError, wire.Garbled):
             return wire.unpack((self._folder / str(number) / name).read_bytes(), kind)
         return None
 
     @_bounded
     def close(self, number: int, decision: Decision) -> None:
+        """Publish the decision, and delete this call's parts and the oldest calls."""
         self.write(number, "ruling", decision)
         for name in self.names(number) - {"call", "ruling"}:
             (self._folder / str(number) / name).unlink(missing_ok=True)

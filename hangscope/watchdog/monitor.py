@@ -39,7 +39,10 @@ _SUSPENSION_SECONDS = 5.0  # a tick this late means that the supervisor itself w
 
 
 class Monitor:
-    """Works on a thread of its own; other threads only hand it requests."""
+    """Watches a job for stalls and crashes, and reports and acts on them.
+
+    It works on a thread of its own; other threads only hand it requests.
+    """
 
     def __init__(
         self,
@@ -65,7 +68,7 @@ class Monitor:
         self._look_at = 0.0  # the earliest time to ask the other hosts again
         self._is_ending = False
         self._fatal: Capture | None = None  # the hang just reported, if the job is to end for it
-        self._disturbed_at: float | None = None  # when this stall's looks were first spoilt
+        self._disturbed_at: float | None = None  # when another capture first disturbed ours
         self._peers = Peers(
             settings.out,
             lambda: find_share(find({}), self._departures.ranks),
@@ -76,7 +79,7 @@ class Monitor:
 
     @property
     def has_ended_last_attempt(self) -> bool:
-        """Whether its ranks were ended, and have not been started again."""
+        """Whether the job's ranks were ended for a restart, and have not been started again."""
         restart = self._restart
         return restart is not None and not restart.has_next_attempt
 
@@ -84,7 +87,10 @@ class Monitor:
         self._requests.put(self._capture_on_request)
 
     def capture_before_end(self) -> threading.Event:
-        """The event is set once the job's processes are no longer needed."""
+        """Ask for a capture of a job that is about to get SIGTERM.
+
+        The returned event is set once the job's processes are no longer needed.
+        """
         sampled = threading.Event()
         if self._is_ending or self._departures.are_expected:
             sampled.set()
@@ -94,18 +100,24 @@ class Monitor:
         return sampled
 
     def expect_end(self) -> None:
-        """A signal has asked the job to end. It may save first, or go on, so the watch does."""
+        """Note that a signal has asked the job to end.
+
+        The watch goes on, since the job may save first, or not end at all.
+        """
         self._departures.asked_at = time.monotonic()
         self._peers.hurry()
         self._requests.put(self._begin_phase)
 
     def stand_down(self) -> None:
-        """The job is over, or is being ended here, so nothing that follows is an incident."""
+        """Stop looking for incidents, since the job is over or is being ended here."""
         self._is_ending = True
         self._peers.hurry()
 
     def finish(self, exit_code: int | None, seconds: float = 10.0) -> None:
-        """`exit_code` is negative for a signal, and None where it cannot be known."""
+        """Make the last reports of a job that has ended, and wait for the notify commands.
+
+        `exit_code` is negative for a signal, and None where it cannot be known.
+        """
         done, was_ending = threading.Event(), self._is_ending or self._departures.are_expected
         if exit_code and not was_ending and self._peers.has_others:
             # Where a killed rank is the whole command, its exit can outrun the news of its
@@ -178,7 +190,10 @@ class Monitor:
             self._review()
 
     def _await_next_attempt(self, restart: Restart) -> None:
-        """A launcher that starts none is watched like any other program."""
+        """Hold the clock back while the old ranks end, and reset it when the next attempt starts.
+
+        A launcher that starts none is watched like any other program.
+        """
         restart.look_for_next_attempt(self._find({}))  # it may have no agent
         restart.is_awaited = not restart.has_next_attempt
         if restart.has_next_attempt or restart.alive():
@@ -186,7 +201,10 @@ class Monitor:
             self._evidence.discard()
 
     def _note_start(self, command: list[str]) -> None:
-        """On the channel's thread, since an attempt may be over before the next tick."""
+        """Tell a pending restart of a new process's command.
+
+        This runs on the channel's thread, since an attempt may be over before the next tick.
+        """
         if restart := self._restart:
             restart.note_start(command)
 
@@ -198,12 +216,12 @@ class Monitor:
         self._probes.progress()
 
     def _begin_phase(self) -> None:
-        """Saving and shutting down each get a whole timeout."""
+        """Restart the clock unless a report is open, so saving and shutdown each get a timeout."""
         if not self._reported:
             self._restart_clock(time.monotonic())
 
     def _pause(self, seconds: float) -> bool:
-        """Wait between two samples. False if something more urgent came up."""
+        """Wait between two samples. Return False if a request came up, which is more urgent."""
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline and self._requests.empty():
             time.sleep(0.05)
@@ -258,7 +276,10 @@ class Monitor:
         return decision
 
     def _may_look_again(self) -> bool:
-        """Until the samples no longer reach back to the first pause, and a while more."""
+        """Return whether a verdict may still be put off because another capture disturbed ours.
+
+        It may until the samples no longer reach back to the first pause, and a while more.
+        """
         self._disturbed_at = self._disturbed_at or time.monotonic()
         return time.monotonic() < self._disturbed_at + self._progress.timeout + _PAUSES_SECONDS
 
@@ -400,7 +421,10 @@ class Monitor:
             self._requests.put(partial(self._on_departure, peer))
 
     def _on_departure(self, peer: Peer) -> None:
-        """The first rank to leave may be crashing, and its launcher about to end the rest."""
+        """Capture the job if a rank that leaves may be crashing, and then let the rank exit.
+
+        This cannot wait, since its launcher may be about to end the other ranks.
+        """
         if self._restart and peer.pid in self._restart:  # another host's were ended first
             self.channel.release(peer)
             return
@@ -433,7 +457,10 @@ class Monitor:
             self._reported = "failed"
 
     def _conclude(self, exit_code: int | None, was_ending: bool) -> None:
-        """Whether a rank's leaving was a crash shows only in what became of the job."""
+        """Report what the end of the job or of an attempt shows: a crash, a failure or recovery.
+
+        Whether a rank's leaving was a crash shows only in what became of the job.
+        """
         capture = self._departures.take_capture()
         if capture and exit_code and not was_ending:
             self._publish(capture)

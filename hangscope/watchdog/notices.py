@@ -16,7 +16,7 @@ from hangscope.watchdog import notify_runner
 
 
 class Notifier:
-    """Commands run in the order of their events, and never hold up the watch."""
+    """Runs notify commands in the background, in the order of their events."""
 
     def __init__(self, helpers: Helpers, say: Callable[[str], None]) -> None:
         self._helpers, self._say = helpers, say

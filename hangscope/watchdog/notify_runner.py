@@ -30,7 +30,7 @@ def main(*words: str) -> None:
 
 
 def _run(words: Sequence[str]) -> str:
-    # Files, since a pipe would break in the hands of what outlives us.
+    # Files, since a pipe would break for a background process that outlives this one.
     with (
         open(os.memfd_create("report"), "w+b") as report,
         open(os.memfd_create("errors"), "rb") as errors,

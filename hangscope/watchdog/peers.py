@@ -1,7 +1,7 @@
-"""The supervisors of one job, acting as one.
+"""Coordinating the supervisors of one job, so that they act as one.
 
-The first that has a reason calls the others, joins their parts, and rules for all. Where they
-share no folder nobody answers, and each rules on its own part.
+The first that has a reason calls the others, merges their captures, and decides for all. Where they
+share no folder nobody answers, and each decides on its own part.
 """
 
 from __future__ import annotations
@@ -44,7 +44,10 @@ class Peers:
         rank_pids: Callable[[], set[int]],
         on_call: Callable[[int, CaptureRequest], None],
     ) -> None:
-        """`on_call` is called on another thread, and must lead to `answer`."""
+        """Start listening for other supervisors' calls.
+
+        `on_call` is called on another thread, and must lead to a call of `answer`.
+        """
         self._out, self._mailbox, self._id = out, Mailbox(Path(out)), os.urandom(6).hex()
         self._find_share, self._rank_pids, self._on_call = find_share, rank_pids, on_call
         self._share = Share()
@@ -54,7 +57,7 @@ class Peers:
         self.unanswered: dict[int, CaptureRequest] = {}
         self._hurried_until = 0.0
         self.is_busy = False
-        self._was_alone = False  # at a look that has just been taken
+        self._was_alone = False  # nobody answered the check that has just been made
         threading.Thread(target=self._listen, daemon=True).start()
 
     @property
@@ -62,7 +65,7 @@ class Peers:
         return self._share.has_others
 
     def hurry(self) -> None:
-        """The job may be about to end."""
+        """Shorten the waits for other supervisors for a while, as the job may be about to end."""
         self._hurried_until = time.monotonic() + 2 * LONGEST_HURRIED_SECONDS
 
     @property
@@ -70,7 +73,10 @@ class Peers:
         return time.monotonic() < self._hurried_until
 
     def _update_share(self) -> Share:
-        """As it was while all its ranks ran, since those that have crashed tell nothing."""
+        """Find this supervisor's share of the job again, and return it.
+
+        If ranks have only gone, the earlier share is kept, since crashed ranks tell nothing.
+        """
         found, known = self._find_share(), self._share
         is_remnant = found.points in ([], known.points) and not found.ranks - known.ranks
         if not (known.ranks and is_remnant):
@@ -78,7 +84,7 @@ class Peers:
         return self._share
 
     def _listen(self) -> None:
-        """On a thread of its own, since a shared folder can hang."""
+        """Poll the mailbox for calls, on a thread of its own, since a shared folder can hang."""
         earlier = named = set[int]()
         while True:
             with contextlib.suppress(Exception):  # the watch goes on without the others
@@ -91,7 +97,7 @@ class Peers:
             time.sleep(_LISTEN_SECONDS)
 
     def _hear(self) -> int | None:
-        """Take note of new calls. The next call's number, unless one is still being written."""
+        """Take note of new calls. Return the next free number, or None if one is half written."""
         with self._lock:
             numbers, now = self._mailbox.numbers(), time.monotonic()
             self._known = numbers if self._known is None else self._known & numbers
@@ -116,7 +122,10 @@ class Peers:
             self._on_call(number, call)
 
     def hold(self, own: Capture, judge: Judge, *, is_look: bool = False) -> Decision | None:
-        """Have the whole job judged, here or by whoever called first. None: leave it to them."""
+        """Have the whole job judged, here or by whoever called first, and return the decision.
+
+        None means that the matter is left to another supervisor.
+        """
         incident, share = own.hosts[0].incident, self._update_share()
         assert incident
         own.hosts[0].incident = replace(incident, job=share.job)
@@ -148,7 +157,7 @@ class Peers:
         return decision
 
     def _open(self, call: CaptureRequest) -> int | None:
-        """The number of our call, or None where another is to be answered first."""
+        """Open a call and return its number, or None if another's is to be answered first."""
         while True:
             number = self._hear()
             if self.unanswered:
@@ -182,7 +191,10 @@ class Peers:
         return heard
 
     def answer(self, number: int, own: Capture, judge: Judge) -> Decision | None:
-        """A part that was wanted for a report, and is not in it, is judged here."""
+        """Send our capture to the supervisor that called, and return its decision.
+
+        If the capture was wanted for a report and did not get into it, it is judged here.
+        """
         call, decision = self.unanswered.pop(number), None
         assert own.hosts[0].incident
         own.hosts[0].incident = replace(own.hosts[0].incident, job=call.share.job)
@@ -211,7 +223,7 @@ class Peers:
 
 
 def _whole(all_parts: list[Part]) -> Capture:
-    """The caller's part comes first."""
+    """Merge the supervisors' parts into one capture. The caller's part must come first."""
     tables: dict[str, list[str]] = defaultdict(list)
     for part in all_parts:
         # Machines or containers may have one name, and their PIDs must stay apart.
@@ -226,7 +238,7 @@ def _whole(all_parts: list[Part]) -> Capture:
 
 
 def _joint(incidents: list[Incident]) -> Incident:
-    """As one supervisor would have it: progress anywhere is progress, by the best measure."""
+    """Merge the hosts' incidents into one. Progress anywhere counts, by the best measure."""
     measures = {incident.measure for incident in incidents}
     best = next(m for m in ("heartbeat", "collective", "activity") if m in measures)
     latest = min((i for i in incidents if i.measure == best), key=lambda i: i.silence)

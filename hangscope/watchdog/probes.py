@@ -24,7 +24,10 @@ class ProbeSchedule:
         self._next_silence, self._cpu, self._has_probed_quiet = _FIRST_PROBE, {}, False
 
     def is_due(self, now: float, silence: float, pids: Sequence[int]) -> bool:
-        """A deadlock shows as silence, or, late in a long silence, as the job falling quiet."""
+        """Return whether to probe for a deadlock now, and if so move the schedule on.
+
+        A deadlock shows as silence, or, late in a long silence, as the job's CPU use stopping.
+        """
         is_quiet = self._is_quiet(now, pids)
         self._has_probed_quiet &= is_quiet
         is_wanted = silence >= self._next_silence or (is_quiet and not self._has_probed_quiet)
@@ -35,6 +38,7 @@ class ProbeSchedule:
         return True
 
     def charge(self, now: float, cpu_seconds: float, ranks: int) -> None:
+        """Count a probe's CPU time against the budget, which may put the next probe off."""
         cost = cpu_seconds / (_BUDGET_SHARE * max(1, ranks))
         self._paid_until = max(self._paid_until, now - _SAVED_SECONDS) + cost
 
@@ -51,5 +55,8 @@ class ProbeSchedule:
 
 
 def _all_sleep(pids: Sequence[int]) -> bool:
-    """Several processes that all merely sleep wait for nobody. One alone may have other threads."""
+    """Return whether there are several processes and all are in a plain sleep.
+
+    Such processes wait for nobody. One alone does not count, since it may have other threads.
+    """
     return len(pids) > 1 and all("nanosleep" in procfs.read(f"/proc/{pid}/wchan") for pid in pids)

@@ -22,7 +22,7 @@ class Progress:
 
     @property
     def first_deadline(self) -> float:
-        """The shortest silence that has a consequence."""
+        """The timeout or the limit of --kill-after, whichever is shorter."""
         return min(self.timeout, self._limit or self.timeout)
 
     @property
@@ -36,7 +36,10 @@ class Progress:
         )
 
     def poll(self) -> float | None:
-        """The time of progress that is later than `at`. Answers count at the next poll."""
+        """Ask the agents for progress, and return the time of any since `at`, or None.
+
+        This does not wait, so their answers count at the next poll.
+        """
         self._channel.ask_for_progress()
         allowed = max((peer.allowance for peer in self._channel.peers), default=0.0)
         if allowed != self._allowed:  # the clock starts anew on entering and on leaving
@@ -45,12 +48,15 @@ class Progress:
         return self._latest if self._latest > self.at else None
 
     def begin_attempt(self) -> None:
-        """Until its first heartbeat or collective, it is starting, as the first one was."""
+        """Reset the clock and forget heartbeats and collectives, for a restarted job.
+
+        Until its first heartbeat or collective, the new attempt counts as starting up.
+        """
         channel, self.at = self._channel, time.monotonic()
         channel.heartbeat_at = channel.collective_at = channel.step = None
 
     def has_resumed(self) -> bool:
-        """Asks, and waits a moment for the answers."""
+        """Ask the agents, wait a moment, and return whether there was progress since `at`."""
         self._channel.ask_for_progress()
         wait_for(lambda: not any(peer.is_asked for peer in self._channel.ranks), 0.2)
         return self._latest > self.at

@@ -19,22 +19,26 @@ _SPREAD_SECONDS = 0.05  # a scheduler signals one process after another
 
 
 class Bystander:
-    """Start it with all signals blocked: they then stay pending, where /proc shows them."""
+    """An idle process in the job's group, which shows whether a signal went to the whole group.
+
+    Start it with all signals blocked: they then stay pending, where /proc shows them.
+    """
 
     def __init__(self) -> None:
         self._process = _start()
-        self._untaken: set[int] = set()  # that the last one got, and that we have yet to take
+        self._untaken: set[int] = set()  # signals that an earlier bystander got, still pending here
 
     @property
     def pid(self) -> int | None:
         return self._process.pid if self._process else None
 
     def also_got(self, number: int) -> bool:
+        """Return whether the bystander got this signal too, and if so replace it by a new one."""
         was_seen = number in self._untaken
         self._untaken.discard(number)
         if not (was_seen or wait_for(partial(self._is_pending, number), _SPREAD_SECONDS)):
             return False
-        # Only a new one has none pending. It is there before the old one goes, to miss nothing.
+        # Only a new process has no signal pending. It starts first, so that none is missed.
         successor = _start()
         self._untaken.update(filter(self._is_pending, signal.sigpending()))
         self.close()
@@ -52,7 +56,7 @@ class Bystander:
 
 
 def _start() -> subprocess.Popen[bytes] | None:
-    """`cat` ends by itself when the supervisor does, however that ends."""
+    """Start a `cat`, which ends by itself however the supervisor ends. Return None on failure."""
     with contextlib.suppress(OSError):
         silent = subprocess.DEVNULL
         return subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=silent, stderr=silent)

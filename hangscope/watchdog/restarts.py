@@ -15,7 +15,10 @@ from hangscope.watchdog.channel import Channel, wait_for
 
 
 class Restart:
-    """Of the processes that were seen to hang. The next attempt's may be there at any moment."""
+    """Ends the processes that were seen to hang, and watches for the launcher's next attempt.
+
+    It signals no others, since the next attempt's processes may appear at any moment.
+    """
 
     def __init__(self, members: Sequence[Member], stalled_at: float, channel: Channel) -> None:
         self.stalled_at = stalled_at
@@ -38,7 +41,7 @@ class Restart:
 
     @property
     def has_launcher(self) -> bool:
-        """Not where the supervisor started a rank itself."""
+        """Whether a launcher started the ranks, and not the supervisor itself."""
         return bool(self._heads) and all(head.stat.parent != os.getpid() for head in self._heads)
 
     def __contains__(self, pid: int) -> bool:
@@ -51,9 +54,10 @@ class Restart:
                 self.note_start(_program_of(member, by_pid).command)
 
     def note_start(self, command: Sequence[str]) -> None:
-        """The next attempt repeats a command, perhaps with more words, such as `--resume`.
+        """Note a new process's command, which may show that the next attempt has begun.
 
-        Any other is a later stage of the launcher's script, or the next run of a sweep.
+        That attempt repeats a command, perhaps with more words, such as `--resume`. Any other
+        command is a later stage of the launcher's script, or the next run of a sweep.
         """
         self.has_next_attempt |= any(_repeats(command, ended) for ended in self._commands)
 
@@ -62,7 +66,10 @@ class Restart:
         return [s.pid for s in stats if s.start_ticks == self._started[s.pid] and not s.is_zombie]
 
     def carry_out(self, grace: float) -> None:
-        """One is killed outright, or all might catch SIGTERM and exit with 0, as a success."""
+        """Ask the hung processes to end, and kill those that remain after `grace` seconds.
+
+        One is killed outright, or all might catch SIGTERM and exit with 0, as a success.
+        """
         alive = self.alive()
         tree.send([head.pid for head in self._heads[-1:] if head.pid in alive], signal.SIGKILL)
         tree.ask_to_end(alive)
@@ -75,13 +82,16 @@ class Restart:
         self._thread.start()
 
     def finish(self) -> None:
-        """A launcher that gives up may leave some of them behind."""
+        """Wait until the hung processes are ended. A launcher that gives up may leave some."""
         if self._thread:
             self._thread.join()
 
 
 def _program_of(member: Member, by_pid: Mapping[int, Member]) -> Member:
-    """The children of multiprocessing have one command, whatever they run."""
+    """Return the process, or its nearest ancestor, that is no child of multiprocessing.
+
+    Those children all have the same command, whatever they run.
+    """
     lineage = (member, *identity.ancestors_of(member, by_pid))
     return next((m for m in lineage if not m.is_multiprocessing_child), member)
 

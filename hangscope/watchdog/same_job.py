@@ -37,6 +37,7 @@ class Share(Struct, omit_defaults=True):
         return next(iter(self.points), self.launch)
 
     def is_kin(self, other: Share) -> bool:
+        """Return whether `other` is another share of the same job."""
         if self.allocation != other.allocation or self.ranks & other.ranks:
             return False
         if not set(self.points).isdisjoint(other.points):
@@ -67,7 +68,10 @@ def _launch(variables: Mapping[str, str]) -> str:
 
 
 def _names_of(point: str) -> list[str]:
-    """On its own host, the meeting point is often given as localhost."""
+    """Return the names that other hosts may have for a meeting point, given as `host:port`.
+
+    On its own host, it is often given as localhost.
+    """
     host, _, port = point.rpartition(":")
     if host != "localhost":
         return [point]

@@ -1,4 +1,7 @@
-"""Starting the job as its caller would have. It needs no package, since one may be broken."""
+"""Starting the job as its caller would have.
+
+This imports no third-party package, since one may be broken.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,10 @@ _EXIT_NOT_EXECUTABLE, _EXIT_NOT_FOUND = 126, 127
 
 
 def start_job(command: Sequence[str], start: Callable[[Sequence[str]], Started]) -> Started:
-    """As a shell would: a script needs no #! line, and a failure exits with 126 or 127."""
+    """Start the command with `start`, as a shell would, and return the result.
+
+    A script needs no #! line, and a failure to start exits with 126 or 127.
+    """
     try:
         try:
             return start(command)
@@ -42,13 +48,16 @@ def start_job(command: Sequence[str], start: Callable[[Sequence[str]], Started])
 
 
 def restore_what_python_ignores() -> None:
-    """In the process that is about to become the job."""
+    """Set SIGPIPE and SIGXFSZ as the caller had them, in the process about to become the job."""
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_IGN if caller_ignores(number) else signal.SIG_DFL)
 
 
 def run_unwatched(command: Sequence[str], trouble: Exception) -> NoReturn:
-    """Become the job: a place in a cluster's queue is worth more than a watchdog."""
+    """Warn, and replace this process with the job, since the watchdog could not start.
+
+    A place in a cluster's queue is worth more than a watchdog.
+    """
     reason = f"{type(trouble).__name__}: {trouble}"
     _write(f"hangscope: the job runs unwatched ({reason}); `hangscope doctor` may say more")
     restore_what_python_ignores()
@@ -58,6 +67,9 @@ def run_unwatched(command: Sequence[str], trouble: Exception) -> NoReturn:
 
 
 def _write(text: str) -> None:
-    """Unbuffered, since Python exits with 120 if it is left with text that it cannot write."""
+    """Write a line to standard error, unbuffered.
+
+    Python exits with 120 if it is left with buffered text that it cannot write.
+    """
     with contextlib.suppress(OSError):
         os.write(2, os.fsencode(f"{text}\n"))

@@ -20,7 +20,7 @@ _DRAIN_SECONDS = 2.0
 
 
 class _Outbox(io.RawIOBase):
-    """Standard error, written by a thread of its own. What it refuses is lost."""
+    """Writes to standard error from a thread of its own. Text that cannot be written is lost."""
 
     def __init__(self) -> None:
         self._waiting: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()

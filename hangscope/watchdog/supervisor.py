@@ -37,14 +37,14 @@ CAPTURE_SIGNAL = signal.SIGURG
 _STOPPING_SIGNALS = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 _STOP_SECONDS = 5.0  # in which a job that handles one of those may yet stop for it
 _CAPTURE_SECONDS = 2.0  # the longest that SIGTERM is held back
-_REACTION_SECONDS = 0.5  # between two looks at what the job makes of Ctrl+C
+_REACTION_SECONDS = 0.5  # between two checks of whether the job reacts to Ctrl+C
 _ECHO_SECONDS = 0.05
 _LAST_SECONDS = 2.0  # between SIGTERM and SIGKILL, for a job that has had its grace period
 _PR_SET_NAME = 15
 
 
 def run(command: Sequence[str], settings: Settings) -> int:
-    """The job's exit code, negative for a signal."""
+    """Run the job under the watchdog, and return its exit code, which is negative for a signal."""
     on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, the exit code is lost
     # Blocked before any thread starts, so that only the loop below takes them.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -117,7 +117,7 @@ class _Supervisor:
         self._interrupt: Interrupt | None = None
         self._said_of_interrupt = ""
         self._seen: dict[int, Member] = {}
-        self._stop: tuple[int, float] | None = None  # a signal that asked for one, and when
+        self._stop: tuple[int, float] | None = None  # the last stopping signal, and when it came
         self._kill_at: float | None = None  # set once we are ending the job
         self._outcome: int | None = None  # in place of its exit code, where we ended it
         self._monitor = Monitor(settings, listener, helpers, self._members, self._end_hung_job)
@@ -226,7 +226,10 @@ class _Supervisor:
             self._stop = None
 
     def _stop_with_job(self) -> None:
-        """So that the shell sees it. If the job went on instead, nobody would resume us."""
+        """Stop this process too once the job has stopped for a signal, so that the shell sees it.
+
+        It must not stop sooner: if the job went on instead, nobody would resume it.
+        """
         if not self._stop or time.monotonic() > self._stop[1] + _STOP_SECONDS:
             return
         job, number = procfs.stat(self._job.pid), self._stop[0]
@@ -237,7 +240,7 @@ class _Supervisor:
             signal.pthread_sigmask(signal.SIG_BLOCK, [number])
 
     def _reap(self) -> None:
-        """The job, and its orphans. Helpers are left to whoever started them."""
+        """Reap the job and its orphans. Helpers are left to whoever started them."""
         own = os.getpid()
         listings = (
             procfs.read(f"/proc/{own}/task/{t}/children")
@@ -251,7 +254,10 @@ class _Supervisor:
 
 
 def _is_for_job(event: signal.struct_siginfo) -> bool:
-    """Not the news of a child, nor a signal that we caused, as by a write to a closed pipe."""
+    """Return whether a signal is meant for the job.
+
+    The kernel's SIGCHLD is not, nor is a signal that we caused, as by a write to a closed pipe.
+    """
     is_from_kernel = event.si_code > 0
     return event.si_pid != os.getpid() and not (event.si_signo == signal.SIGCHLD and is_from_kernel)
 

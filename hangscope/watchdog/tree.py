@@ -23,7 +23,7 @@ def ask_to_end(pids: Collection[int]) -> None:
 
 
 def force_to_end(alive: Callable[[], Collection[int]]) -> None:
-    """Again and again, since a process can fork until it is killed."""
+    """Send SIGKILL until no process is alive or time is up, since one can fork until it dies."""
     deadline = time.monotonic() + _FORCE_SECONDS
     while (pids := alive()) and time.monotonic() < deadline:
         send(pids, signal.SIGKILL)
