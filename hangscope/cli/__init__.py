@@ -17,7 +17,7 @@ EXIT_ERROR = 2
 
 
 def _leave(number: int, _: FrameType | None) -> NoReturn:
-    """Unwind, so that helpers and demo jobs are ended; a second signal must not cut that short."""
+    """Exit by unwinding, so that helpers and demo jobs are ended. Ignore a second signal."""
     for other in (signal.SIGINT, signal.SIGTERM):
         signal.signal(other, signal.SIG_IGN)
     sys.exit(128 + number)

@@ -35,11 +35,11 @@ def analyze(
     from hangscope.cli import output
     from hangscope.collectors.files.paths import read_paths
 
-    gc.disable()  # nothing is freed until the end, and looking costs a third of the time
+    gc.disable()  # nothing is freed until the end, and collecting costs a third of the time
     form = options.chosen_form(form, as_json)
     with output.progress() as progress:
         capture = read_paths(paths, progress, attempt=attempt)
     again = Path(paths[0]) if len(paths) == 1 and paths != ("-",) else None
     diagnosis = output.report(capture, again, form, stacks=stacks)
-    gc.freeze()  # or the exit would look through it all
+    gc.freeze()  # or the collection at exit would go through every object
     sys.exit(output.EXIT_CODES[diagnosis.status])

@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 
 
 def has_terminal() -> bool:
-    """Textual draws on standard error, in UTF-8, and takes keys from standard input."""
+    """Return whether there is a terminal on which the TUI can run.
+
+    Textual draws on standard error, in UTF-8, and takes keys from standard input.
+    """
     streams = sys.stdout, sys.stderr
     if not all(s and s.isatty() and s.encoding.lower().startswith("utf") for s in streams):
         return False
@@ -45,7 +48,10 @@ def browse(start: Session | Captures) -> None:
 def browse_job(
     capture: Capture, saved: Path | None, again: Callable[[Progress], Capture], out: Path | None
 ) -> tuple[Diagnosis, Path | None]:
-    """Each further capture is saved under `out`. Returns the last one's diagnosis and bundle."""
+    """Open the TUI on a live job, and return the last capture's diagnosis and bundle.
+
+    Each further capture is saved under `out`.
+    """
     from hangscope.tui.session import Session
 
     def capture_and_save(progress: Progress) -> tuple[Capture, Path | None]:

@@ -79,7 +79,7 @@ class Cluster:
 
     @property
     def ways(self) -> int:
-        """How many are given of reaching other hosts."""
+        """How many ways of reaching other hosts were given, such as --slurm or --hosts."""
         ways = (self.slurm, self.hosts or self.hostfile, self.ray, self.k8s, self.tpu)
         return sum(way is not None for way in ways)
 

@@ -35,7 +35,7 @@ def show(diagnosis: Diagnosis, saved: Path | None, *, as_json: bool, stacks: boo
 
 
 def report(capture: Capture, saved: Path | None, form: str, *, stacks: bool = False) -> Diagnosis:
-    """Diagnose, and print in one of `--format`'s forms."""
+    """Diagnose a capture, print it in the format that `form` names, and return the diagnosis."""
     if form in ("text", "json"):
         show(diagnosis := diagnose(capture), saved, as_json=form == "json", stacks=stacks)
         return diagnosis
@@ -52,7 +52,7 @@ def report(capture: Capture, saved: Path | None, form: str, *, stacks: bool = Fa
 
 
 def _write(document: str) -> None:
-    """A document is UTF-8 wherever it was made, and a reader that has had enough is no error."""
+    """Print a document as UTF-8, whatever the locale. A closed pipe is no error."""
     with contextlib.suppress(BrokenPipeError):
         click.echo(document.encode(), nl=False)
 
@@ -75,7 +75,7 @@ def print_checks(checks: Iterable[Check]) -> None:
 
 @contextlib.contextmanager
 def progress() -> Iterator[Callable[[str], None]]:
-    """One line that rewrites itself on a terminal, and nothing elsewhere."""
+    """Yield a function that shows progress on one line of a terminal, and nowhere else."""
     screen = console(stderr=True)
     if not screen.is_terminal or screen.is_dumb_terminal:
         yield lambda _: None
