@@ -11,7 +11,7 @@ _OTHER_NAMES = {"vllm": "servers", "sglang": "servers", "zeromq": "sockets", "ju
 
 
 def pages(folder: str = "pages") -> dict[str, str]:
-    """Markdown by code. A page's first paragraph is its summary."""
+    """Return each page's Markdown, by its code. A page's first paragraph is its summary."""
     files = resources.files("hangscope.report").joinpath(folder).iterdir()
     found = {
         f.name.removesuffix(".md"): f.read_text("utf-8") for f in files if f.name.endswith(".md")
@@ -28,7 +28,7 @@ def summary(page: str) -> str:
 
 
 def page(code: str) -> str:
-    """Also takes a code as the report prints it, such as `hang[rank-absent]`."""
+    """Return the page of a code or topic. The code may be as printed: `hang[rank-absent]`."""
     known = pages() | topics()
     wanted = code.lower().replace("_", "-").rpartition("[")[2].rstrip("]:")
     if (wanted := _OTHER_NAMES.get(wanted, wanted)) in known:

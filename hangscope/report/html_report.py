@@ -33,7 +33,7 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
 def to_html(diagnosis: Diagnosis, overview: Overview | None = None) -> str:
-    """With an `overview`, the page also has the map of ranks, the stacks and the collectives."""
+    """Return the page. With an `overview`, it also has the map of ranks, stacks and collectives."""
     style = resources.files("hangscope.report").joinpath("page.css").read_text("utf-8")
     head = [
         h.meta(charset="utf-8"),

@@ -88,7 +88,7 @@ def _list(title: str, sentences: list[str]) -> list[str]:
 
 
 def _inline(sentence: str) -> str:
-    """Every word that is not plainly harmless becomes code.
+    """Return a sentence as Markdown, with every word that is not plainly harmless as code.
 
     Backslashes would not do: GitHub still links `#57`, `@name` and addresses behind them.
     """
@@ -114,5 +114,5 @@ def _fenced(rows: Iterable[Text]) -> str:
 
 
 def _ticks(text: str, fewest: int) -> str:
-    """More backticks in a row than `text` has."""
+    """Return a run of at least `fewest` backticks that is longer than any in `text`."""
     return "`" * max([fewest, *(len(run) + 1 for run in re.findall("`+", text))])

@@ -26,7 +26,7 @@ _UNNAMED = {"missing": "not reached", "issued": "issued"}
 
 
 def counted(count: int, noun: str) -> str:
-    """`1 rank`, `16,384 ranks`"""
+    """Return a count with its noun, such as `1 rank` or `16,384 ranks`."""
     return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
 
 

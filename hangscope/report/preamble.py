@@ -13,7 +13,7 @@ _ACTIONS = {"killed": "; the job was ended", "restarted": "; its ranks were ende
 
 
 def preamble(diagnosis: Diagnosis) -> list[tuple[str, str]]:
-    """Labels and values, of what is known."""
+    """Return the known facts of the job, such as its command and hosts, as labels and values."""
     job, incident, cause = diagnosis.job, diagnosis.incident, ""
     if incident:
         cause = _TRIGGERS.get(

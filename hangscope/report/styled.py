@@ -1,4 +1,4 @@
-"""Building lines of styled text that nothing from the job can take over, and printing them."""
+"""Building and printing lines of styled text, in which the job's own text cannot act as markup."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ _ASCII = str.maketrans({"└": "`", "├": "|", "│": "|", "─": "-", "…": "
 
 
 def plain(text: str) -> str:
-    """Control and direction characters as visible escapes."""
+    """Return `text` with its control and direction characters turned into visible escapes."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def line(*parts: str | tuple[str, str]) -> Text:
-    """Each part is text, or text and its style. Markup in it is never interpreted."""
+    """Join parts into one line. Each is text, or text and its style; markup is not interpreted."""
     result = Text(no_wrap=True)
     for part in parts:
         text, style = (part, "") if isinstance(part, str) else part
@@ -32,7 +32,7 @@ def line(*parts: str | tuple[str, str]) -> Text:
 
 
 def labelled(label: str, style: str, text: str, width: int, text_style: str = "") -> list[Text]:
-    """`label: text`, wrapped under itself. A `command` stays on one line, to be copied."""
+    """Return `label: text` as wrapped, indented rows. A `command` stays whole, to be copied."""
     glued = re.sub(r"`[^`]*`|ranks? \d", lambda match: match[0].replace(" ", "\0"), plain(text))
     rows = textwrap.wrap(
         f"{label}: {glued}",
@@ -48,7 +48,7 @@ def labelled(label: str, style: str, text: str, width: int, text_style: str = ""
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """rich would exit with 1, which means "the job hangs"."""
+        """Stop printing. rich's own method would exit with 1, which means that the job hangs."""
         self.quiet = True
 
 

@@ -31,7 +31,7 @@ _LEAST_SOURCE = 12  # columns; less of a line is not worth showing
 def render(
     diagnosis: Diagnosis, width: int = 80, bundle: str | None = None, *, stacks: bool = False
 ) -> Iterator[Text]:
-    """The report's lines. `stacks` adds every group's whole stack, and leaves no note out."""
+    """Yield the report's lines. `stacks` adds every group's whole stack, and leaves no note out."""
     for index, finding in enumerate(diagnosis.findings[:_MOST_FINDINGS]):
         yield from [Text()] * (index > 0)
         yield from _finding(finding, width, None if stacks else _SCREEN)
@@ -63,7 +63,7 @@ def render(
 
 
 def _finding(finding: Finding, width: int, room: int | None) -> list[Text]:
-    """To fit in `room` rows it gives up its blank rows, and then its last notes."""
+    """Return a finding's rows. To fit in `room`, drop its blank rows and then its last notes."""
     colour = COLOURS[finding.status]
     label, heading = (
         f"{finding.status}[{finding.code}]",
@@ -120,6 +120,7 @@ def timeline(moments: Sequence[Moment], width: int) -> Iterator[Text]:
 
 
 def branch_of(links: Sequence[Link], index: int) -> str:
+    """Return the indent and tree branch that go before the link at `index`."""
     depth = links[index].depth
     if depth == 0:
         return "  "
@@ -128,7 +129,7 @@ def branch_of(links: Sequence[Link], index: int) -> str:
 
 
 def short_path(file: str, room: int) -> str:
-    """Without as many of its outer folders as it takes to fit."""
+    """Return a path without as many of its outer folders as it takes to fit in `room`."""
     while len(file) > room and "/" in file.removeprefix("…/"):
         file = "…/" + file.removeprefix("…/").partition("/")[2]
     return file
@@ -158,7 +159,10 @@ def group_links(groups: Sequence[StackGroup]) -> list[Link]:
 
 
 def stack_tree(groups: Sequence[StackGroup], width: int) -> Iterator[Text]:
-    """The frames that all leads share, once; each group's own; and then the other threads."""
+    """Yield the rows of all stacks as a tree.
+
+    First come the frames that all main threads share, then each group's own, then other threads.
+    """
 
     def heading(group: StackGroup, branch: str) -> Text:
         return line((branch, "dim"), (group.who, "bold"), f"  {group.activity}")

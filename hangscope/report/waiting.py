@@ -15,6 +15,8 @@ _FAINTEST = 10  # percent: the darkest shade stands for no less, or noise would 
 
 
 class Band(NamedTuple):
+    """One row of the picture: some ranks, and how much they waited on average."""
+
     ranks: Sequence[int]
     cells: list[float]  # percent of the time, for each part of it
     waiting: float
@@ -26,7 +28,10 @@ class Band(NamedTuple):
 
 
 def bands(pace: Pace, ranks: Sequence[int], most: int) -> list[Band]:
-    """Neighbours are averaged. Culprits never are with others, so one in 16,000 still shows."""
+    """Group ranks into about `most` rows or fewer, by averaging neighbours.
+
+    Culprits are never averaged with other ranks, so one in 16,000 still shows.
+    """
     runs = [list(run) for _, run in groupby(ranks, pace.culprits.__contains__)]
     if len(runs) > max(most // 2, 3) and len(ranks) > most:
         runs = [[r for r in ranks if (r in pace.culprits) == kind] for kind in (True, False)]
@@ -41,7 +46,7 @@ def _split(run: list[int], size: int) -> list[list[int]]:
 
 
 def _band(pace: Pace, ranks: list[int]) -> Band:
-    some = ranks[:: len(ranks) // _MOST_AVERAGED | 1]  # odd, so as to meet each seat of a host
+    some = ranks[:: len(ranks) // _MOST_AVERAGED | 1]  # an odd step meets every local rank
     cells = [
         sum(column) / len(some) for column in zip(*map(pace.shares.__getitem__, some), strict=True)
     ]
@@ -50,6 +55,7 @@ def _band(pace: Pace, ranks: list[int]) -> Band:
 
 
 def darkest(shown: Sequence[Band]) -> float:
+    """Return the percentage of waiting for which the darkest shade stands."""
     return max(_FAINTEST, *(max(band.cells) for band in shown))
 
 
