@@ -105,7 +105,7 @@ class Browser(App[None], inherit_bindings=False):
             raise self._exception
 
     def _fatal_error(self) -> None:
-        """Textual's own would print every frame's locals, and the capture with them."""
+        """Shut down quietly. Textual's own would print all locals, and the capture with them."""
         self._close_messages_no_wait()
 
     # What is shown
@@ -146,7 +146,7 @@ class Browser(App[None], inherit_bindings=False):
         self._footer.update(bars.footer(self._keys(), width))
 
     def _keys(self) -> Sequence[Key]:
-        """The most useful first."""
+        """Return the keys for the footer, the most useful first."""
         page, session = self._page, self._session
         keys = [("↵", page.spot.hint)] if page.spot else []
         keys += [("esc", "back")] * bool(self._history)
@@ -185,7 +185,7 @@ class Browser(App[None], inherit_bindings=False):
         self.action_tab(TABS[(TABS.index(self._page.view.tab or "verdict") + step) % len(TABS)])
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        """While a search is typed, keys are its text."""
+        """Disable all keys but Escape and interrupt while a search is typed, so they are text."""
         return not self._search.display or action in ("escape", "interrupt")
 
     def action_interrupt(self) -> None:
@@ -301,12 +301,12 @@ class Browser(App[None], inherit_bindings=False):
             self.errands.start(lambda p: self._soon(self._arrive, work(p)), must_unwind=must_unwind)
 
     def _soon(self, call: Callable[..., None], *arguments: object) -> None:
-        """From another thread."""
+        """Schedule a call on the app's event loop, from another thread."""
         with contextlib.suppress(RuntimeError):  # the event loop has closed
             self.call_later(call, *arguments)
 
     def _arrive(self, session: Session) -> None:
-        """On the same screen of the new capture."""
+        """Switch to a session that has just been loaded, and stay on the same tab."""
         view, self.errands.is_busy = self._page.view, False
         self._session, self._routes = session, Routes(session.inspection, like=view)
         self._say("")

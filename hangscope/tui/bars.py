@@ -40,7 +40,7 @@ def _pressing(key: str, text: Text) -> Text:
 
 
 def header(view: View, name: str, place: tuple[int, int], width: int) -> Text:
-    """`place` is which capture this is, of how many."""
+    """Return the top line: the tabs and the capture's name. `place` is its number, of how many."""
     tabs = Text()
     for number, other in enumerate(TABS, 1):
         parts = ((f" {number} ", KEY), f"{other.title()} ")
@@ -58,7 +58,7 @@ def header(view: View, name: str, place: tuple[int, int], width: int) -> Text:
 
 
 def footer(keys: Sequence[Key], width: int) -> Text:
-    """As many keys as fit. Help and quit always do."""
+    """Return the bottom line, with as many keys as fit. Help and quit are always there."""
     shown, last = list(keys), [("?", "help"), ("q", "quit")]
     while shown and sum(len(key) + len(effect) + 3 for key, effect in shown + last) > width + 1:
         shown.pop()

@@ -18,7 +18,7 @@ class _Abandoned(BaseException):
 
 
 class Errands:
-    """One at a time. The callbacks run on its thread."""
+    """Runs slow work on a thread, one piece at a time. The callbacks run on that thread."""
 
     def __init__(self, say: Progress, fail: Callable[[HangscopeError], object]) -> None:
         self._say, self._fail = say, fail
@@ -26,7 +26,10 @@ class Errands:
         self._is_abandoned = self.is_busy = self._must_unwind = False
 
     def start(self, work: Callable[[Progress], object], *, must_unwind: bool = False) -> None:
-        """`must_unwind`: it touches a job, so `finish` waits until it has let go."""
+        """Run `work` on a new thread.
+
+        Set `must_unwind` if it touches a job, so that `finish` waits until it has let go.
+        """
         self.is_busy, self._must_unwind = True, must_unwind
         self._thread = threading.Thread(target=self._run, args=(work,), daemon=True)
         self._thread.start()

@@ -23,7 +23,10 @@ _CONTEXT = 2  # rows kept in sight beyond the cursor
 
 
 def in_order(*keys: tuple[str, str]) -> list[BindingType]:
-    """Only with priority does a key act before the next is routed, as typing ahead needs."""
+    """Return priority bindings for pairs of keys and actions.
+
+    Only with priority does a key act before the next is routed, as typing ahead needs.
+    """
     return [Binding(key, action, priority=True) for key, action in keys]
 
 
@@ -89,7 +92,7 @@ class Page(ScrollView, can_focus=True, inherit_bindings=False):
         self.on_resize()
 
     def on_resize(self) -> None:
-        """The cursor keeps its row, and that row its place on the screen."""
+        """Lay the rows out again, keeping the cursor on its row and that row's place on screen."""
         old, cursor, top = self.rows, self.view.cursor, self.scroll_offset.y
         if cursor is not None and isinstance(old, list) and cursor < len(old):
             self.view.cursor = _same_row(old, cursor, self._fitting_rows())
@@ -125,7 +128,7 @@ class Page(ScrollView, can_focus=True, inherit_bindings=False):
         self.refresh()
 
     def _item(self, start: int, step: int) -> int | None:
-        """The first row from `start` on at which the cursor can stop."""
+        """Return the index of the first row from `start` on at which the cursor can stop."""
         indices = range(start, len(self.rows) if step > 0 else -1, step)
         return next((index for index in indices if self.rows[index].kind == "item"), None)
 
@@ -234,7 +237,10 @@ class Page(ScrollView, can_focus=True, inherit_bindings=False):
 
 
 def _same_row(old: Sequence[Row], cursor: int, new: Sequence[Row]) -> int:
-    """The row with the same text below the same anchor, or else the one as far below it."""
+    """Return the index in `new` of the row that the cursor was on in `old`.
+
+    That is the row with the same text below the same anchor, or else the one as far below it.
+    """
     start = next((i for i in range(cursor, -1, -1) if old[i].anchor is not None), None)
     anchors = (
         i for i, row in enumerate(new) if start is not None and row.anchor == old[start].anchor

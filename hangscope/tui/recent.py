@@ -23,7 +23,10 @@ class Saved(NamedTuple):
 
 
 def recent_captures() -> list[Saved]:
-    """The latest first: under this folder, and where a bundle goes that could not be saved."""
+    """Return recent bundles, the latest first.
+
+    They are looked for under this folder, and where a bundle goes that could not be saved there.
+    """
     spares = [
         path for path in Path(tempfile.gettempdir()).glob("hangscope-[0-9]*") if _is_own(path)
     ]

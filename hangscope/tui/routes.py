@@ -20,14 +20,14 @@ _VIEWS = {"verdict": Verdict, "stacks": Stacks, "collectives": Collectives, "ran
 
 class Routes:
     def __init__(self, inspection: Inspection, like: View | None = None) -> None:
-        """If `like` shows a rank of another capture, the Rank tab starts at the same."""
+        """If `like` shows a rank of another capture, start the Rank tab at the same rank."""
         self.inspection = inspection
         self._tabs: dict[Tab, View] = {}
         if isinstance(like, Rank):
             self._tabs["rank"] = Rank(inspection, like.address)
 
     def tab(self, tab: Tab) -> View:
-        """The same each time, so that it keeps its place."""
+        """Return a tab's view. It is the same one each time, so that it keeps its place."""
         if tab not in self._tabs:
             self._tabs[tab] = _VIEWS[tab](self.inspection)
         return self._tabs[tab]
@@ -43,7 +43,7 @@ class Routes:
         return self.tab(next(tab for tab in TABS if tab == target))
 
     def named(self, name: str) -> View | None:
-        """The rank or the host that is called so."""
+        """Return the view of the rank or host with this name, or None."""
         if number := re.fullmatch(r"(?:rank *)?([0-9]{1,9})", name):
             is_known = int(number[1]) in self.inspection.states.ranks
             return self.view_of(Address(int(number[1]))) if is_known else None

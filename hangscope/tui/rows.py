@@ -39,8 +39,8 @@ class Spot:
 @dataclass(slots=True)
 class Row:
     text: Text
-    # The cursor stops at an item, and covers the "more" rows after it. Space goes when rows are
-    # short; a label stays.
+    # The cursor stops at an item, and covers the "more" rows after it. A "space" is dropped
+    # if a view must fit the screen; a "label" stays.
     kind: Literal["item", "more", "label", "space"] = "item"
     spots: Sequence[Spot] = ()
     anchor: Hashable = None  # by which the cursor finds it again
@@ -78,12 +78,12 @@ def item(
     handle: tuple[int, int] = (0, 0),
     anchor: Hashable = None,
 ) -> Row:
-    """`handle` is the part that lights up under the cursor."""
+    """Return a row at which the cursor can stop. `handle` is the part that then lights up."""
     return Row(text, "item", [] if target is None else [Spot(*handle, target, hint)], anchor)
 
 
 def heading(title: str, width: int, note: Text | str = "") -> list[Row]:
-    """`Title ──────── note`"""
+    """Return the rows of a heading, such as `Title ──────── note`, after a blank one."""
     left = line((title, "bold"), " ")
     right = line(" ") + (line((note, "dim")) if isinstance(note, str) else note) if note else Text()
     if left.cell_len + right.cell_len + 2 > width and right:
@@ -93,14 +93,14 @@ def heading(title: str, width: int, note: Text | str = "") -> list[Row]:
 
 
 def prose(sentence: str, style: str = "") -> Text:
-    """A sentence in which `quoted` words stand out."""
+    """Return a sentence as text in which `quoted` words stand out."""
     text = line((sentence, style))
     text.highlight_regex("`[^`]+`", PLACE)
     return text
 
 
 def wrapped(text: Text, width: int) -> list[Text]:
-    """Broken between words, but never inside `rank 2`, nor inside a `command` that fits."""
+    """Wrap text between words, but never inside `rank 2`, nor inside a `command` that fits."""
     width, words = max(width, 8), text.plain
     pieces, start, end = [], 0, 0
     for word in re.finditer(rf"(?:`[^`]{{1,{width - 3}}}`|\b(?:ranks?|pid) \d|\S)+", words):
@@ -124,7 +124,7 @@ def paragraph(
     *,
     anchor: Hashable = None,
 ) -> list[Row]:
-    """`text`, wrapped in a column to the right of `lead`."""
+    """Return `text` as rows, wrapped in a column to the right of `lead`."""
     lead = line(lead) if isinstance(lead, str) else lead
     first, *rest = wrapped(text, width - lead.cell_len)
     indent = line(" " * lead.cell_len)
@@ -148,7 +148,7 @@ def mark(state: State) -> Text:
 
 
 def fitted(text: Text, width: int) -> Text:
-    """Cut or padded to exactly `width`."""
+    """Return a copy of `text`, cut or padded to exactly `width`."""
     text = text.copy()
     text.truncate(max(width, 1), overflow="ellipsis", pad=True)
     return text

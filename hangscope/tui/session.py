@@ -27,7 +27,10 @@ class Source:
 
 @dataclass(frozen=True)
 class Session:
-    """At one of its captures. Making another is slow, and leaves this one fit to show."""
+    """The captures that a reader can step between, and the one that is shown.
+
+    Stepping is slow and returns a new Session, so this one can be shown meanwhile.
+    """
 
     sources: list[Source]  # shared by all sessions of one job
     index: int
@@ -65,7 +68,10 @@ class Session:
 
 
 def _sources(paths: Sequence[Path], attempt: int | None) -> tuple[list[Source], int]:
-    """What `analyze` would read, among the other incidents of its run; and its index."""
+    """Return the incidents of the run that `paths` belong to, and the index of the one to show.
+
+    That one is what `analyze` would read.
+    """
     first, is_alone = paths[0], len(paths) == 1
     name = "standard input" if str(first) == "-" else first.absolute().name
     name += "" if is_alone else f" and {len(paths) - 1} more"
@@ -79,7 +85,7 @@ def _sources(paths: Sequence[Path], attempt: int | None) -> tuple[list[Source], 
     if len(series) < 2 or (is_incident and index is None):
         return [asked], 0
     sources = [Source(parts[0].name, partial(read_paths, parts)) for parts in series]
-    if not is_alone and sum(map(len, series)) < len(paths):  # with logs, which only one can have
+    if not is_alone and sum(map(len, series)) < len(paths):  # some are no incidents, such as logs
         return [asked], 0
     index = len(series) - 1 if index is None else index
     if is_alone:
@@ -94,7 +100,7 @@ def _taken(capture: Capture, saved: Path | None, number: int) -> Source:
 def _inspection(
     source: Source, progress: Progress, earlier: Inspection | None = None
 ) -> Inspection:
-    # Left among the objects that the collector visits, a large job would stall a key now and then.
+    # The job's objects are frozen, or garbage collection would delay a key press now and then.
     gc.unfreeze()
     gc.collect()
     gc.disable()

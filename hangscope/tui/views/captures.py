@@ -33,7 +33,7 @@ class Captures(View):
         self.verdicts: dict[Saved, Diagnosis] = {}
 
     async def judge(self, redraw: Callable[[], None]) -> None:
-        """Fill in the verdicts while the reader looks; a large job's comes when it is opened."""
+        """Diagnose the listed captures in the background. A large one waits until it is opened."""
         for saved in self.found:
             with contextlib.suppress(HangscopeError, OSError):
                 if diagnosis := await asyncio.to_thread(_verdict, saved):

@@ -1,4 +1,4 @@
-"""Who reached which operation?"""
+"""The Collectives tab, which shows which ranks have reached which operation."""
 
 from __future__ import annotations
 
@@ -153,12 +153,15 @@ def _style(table: GroupTable) -> str:
 
 
 def _usual_last(table: GroupTable) -> int:
-    """The index of the last column: the disagreement, since what follows it means little."""
+    """Return the index of the last column to show at first.
+
+    That is the disagreement, if there is one, since what follows it means little.
+    """
     return table.numbers.index(table.disagreement) if table.disagreement else len(table.numbers) - 1
 
 
 def _columns(table: GroupTable, rows: Sequence[Progress], last: int, room: int) -> dict[int, int]:
-    """The width of each column by its number: as many as fit, up to the one at index `last`."""
+    """Return the columns' widths by operation number: as many as fit, up to index `last`."""
     columns: dict[int, int] = {}
     if elsewhere := [row.activity for row in rows if not _is_in_it(row)]:
         room -= min(max(map(cell_len, elsewhere)), _WIDEST_CELL) + len("now: ")

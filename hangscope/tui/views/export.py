@@ -1,4 +1,4 @@
-"""Taking the diagnosis elsewhere."""
+"""Exporting the diagnosis to a file or the clipboard."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Export(View):
 
 
 def save(inspection: Inspection, name: str, suffix: str) -> Path:
-    """Into a new file in the current folder."""
+    """Write the diagnosis to a new HTML or Markdown file in this folder, and return its path."""
     diagnosis = inspection.diagnosis
     text = (
         to_html(diagnosis, inspection.overview)

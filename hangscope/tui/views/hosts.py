@@ -26,7 +26,10 @@ _GAP = "   "
 
 
 def summary(inspection: Inspection, width: int) -> Iterator[Row]:
-    """Every host if they fit in a few rows; otherwise the odd ones, and a count of the others."""
+    """Yield the Verdict tab's map of ranks.
+
+    It shows every host if they fit in a few rows; otherwise the odd ones, and a count of the rest.
+    """
     ranks = inspection.overview.rank_map
     if not ranks.rows:
         return
@@ -110,7 +113,10 @@ def _numbers(ranks: Sequence[int]) -> str:
 def _tile(
     name: str, host: HostRow, names: int, cells: int, start: int, pitch: int = 2
 ) -> tuple[Text, list[Spot]]:
-    """`pitch` is the columns for each rank."""
+    """Return a host's name and its ranks' signs, and a spot for each rank.
+
+    `pitch` is how many columns each rank takes.
+    """
     is_odd = host.worst in ("culprit", "ended", "unseen")
     label = line((name, MARKS[host.worst][1] if is_odd else ""))
     label = make.fitted(label, names) + line(" " * pitch) if names else Text()
@@ -124,7 +130,7 @@ def _tile(
 
 @lru_cache(maxsize=256)
 def _signs(states: tuple[State, ...], cells: int, pitch: int) -> Text:
-    """Most hosts are alike."""
+    """Return the signs for a host's ranks. They are cached, since most hosts are alike."""
     signs = line(" " * (pitch - 1)).join(line(MARKS[state]) for state in states)
     return make.fitted(signs, (cells - 1) * pitch + 1)
 

@@ -1,4 +1,4 @@
-"""What is this one doing?"""
+"""The Rank tab, which shows what one rank or process is doing."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Rank(JobView):
     tab = "rank"
 
     def __init__(self, inspection: Inspection, address: Address | None = None) -> None:
-        """Without an address, the culprit."""
+        """Show the rank or process at `address`, or by default the culprit."""
         super().__init__(inspection)
         cause, pages = inspection.diagnosis.root_cause, inspection.details.pages
         if address is None and cause:

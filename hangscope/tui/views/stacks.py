@@ -1,4 +1,4 @@
-"""Where do the ranks part?"""
+"""The Stacks tab, which shows where the ranks' stacks diverge."""
 
 from __future__ import annotations
 
@@ -107,7 +107,10 @@ class Stacks(JobView):
         return [make.item(text, Action("unfold('idle')"), "unfold")]
 
     def compared(self, row: Row | None) -> Comparison | None:
-        """The stack under the cursor, first beside the commonest of its own kind."""
+        """Return a view of the stack under the cursor beside another, or None if there is none.
+
+        It starts with the commonest stack of the same kind: main threads, or other threads.
+        """
         address = row.spots[0].target if row and row.spots else None
         kinds = [(kind, leaf) for kind, found in enumerate(self._leaves) for leaf in found]
         if len(kinds) < 2:
@@ -170,7 +173,7 @@ class Comparison(JobView):
 
 
 def _stacked(entry: StackLine | None) -> list[Text]:
-    """Half a screen is narrow, so the code goes under its place."""
+    """Return a stack line's place and code as separate rows, since half a screen is narrow."""
     if entry is None:
         return [Text()]
     whole, place = stack_line(entry), stack_line(entry, with_code=False)

@@ -1,4 +1,4 @@
-"""What is wrong, and what do I do?"""
+"""The Verdict tab, which says what is wrong and what to do about it."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Verdict(JobView):
     must_fit = True
 
     def __init__(self, inspection: Inspection, index: int = 0) -> None:
-        """`index` says which of the findings."""
+        """Show the diagnosis's finding at `index`."""
         super().__init__(inspection)
         self._index, self.wanted = index, _START
 
@@ -96,7 +96,7 @@ class Verdict(JobView):
         return [*make.heading(title, width, circle), *rows]
 
     def _whereabouts(self, width: int) -> list[Row]:
-        """Where everybody is, for a job in which nothing was found."""
+        """Return rows that say where the main threads are, for a job with no findings."""
         stacks = sorted(self.inspection.stacks.main_threads, key=lambda stack: -stack.count)
         links = []
         for stack in stacks[:_MOST_GROUPS]:

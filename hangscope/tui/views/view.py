@@ -61,7 +61,10 @@ class View:
         self._drawn = None
 
     def shifted(self, step: int, row: Row | None) -> View | None:
-        """What Left (-1) or Right (1) makes of it, with the cursor on `row`."""
+        """Return the view to show after Left (-1) or Right (1), with the cursor on `row`.
+
+        None leaves the key to move the cursor along the row.
+        """
         return None
 
 

@@ -26,7 +26,7 @@ def summary(inspection: Inspection, width: int) -> Iterator[Row]:
 
 
 class Waiting(JobView):
-    """Some of the ranks, in more rows."""
+    """The picture of waiting, zoomed in on some of the ranks."""
 
     tab = "verdict"
 
