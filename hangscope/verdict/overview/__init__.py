@@ -18,10 +18,13 @@ from hangscope.verdict.overview.states import States
 
 
 class Inspection:
-    """All that grows with the job is worked out here, once, so that no key press has to."""
+    """A capture with its diagnosis and overview.
+
+    All that grows with the job is worked out here, once, so that no key press has to.
+    """
 
     def __init__(self, capture: Capture, earlier: Inspection | None = None) -> None:
-        """`earlier` is of the same job, and what has moved since is marked."""
+        """Diagnose a capture, and mark what has moved since `earlier`, which is of the same job."""
         self.capture = capture
         self.diagnosis, self.job, graph = examine(capture)
         self.movement = movement(earlier.job, self.job) if earlier else None

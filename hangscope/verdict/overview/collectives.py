@@ -26,8 +26,8 @@ from hangscope.verdict.overview.states import States
 @dataclass(slots=True)
 class _Member:
     suspect: wording.Suspect
-    group: Group | None  # as it sees it
-    call: Call | None  # in which it is held on this group
+    group: Group | None  # as this rank sees the group
+    call: Call | None  # the call on this group in which the rank is held
 
     @property
     def count(self) -> int | None:
@@ -35,7 +35,7 @@ class _Member:
         return self.call.number if count is None and self.call else count
 
     def signatures(self) -> dict[int, Hashable]:
-        """What must match between ranks, by sequence number."""
+        """Return what must match between ranks in each collective, by sequence number."""
         logged = self.group.collectives if self.group else ()
         found = {op.number: signature(op) for op in logged if op.name}
         if self.call and self.call.number and self.call.operation not in (DEVICE, None):
@@ -163,7 +163,7 @@ def _table(
 
 
 def _first_unfinished(rows: Sequence[tuple[Progress, _Member]]) -> int | None:
-    """The first in which some are held, and which the records of others show as done."""
+    """Return the number of the first collective that holds some ranks and others have finished."""
     # A group's collectives finish in order, and a record may keep only the unfinished.
     records = (member.group.collectives for _, member in rows if member.group)
     done = [
@@ -181,7 +181,10 @@ def _first_unfinished(rows: Sequence[tuple[Progress, _Member]]) -> int | None:
 
 
 def _first_difference(members: Sequence[_Member]) -> int | None:
-    """Where one rank's log gives sizes and another has only a stack, the names are compared."""
+    """Return the number of the first collective in which the ranks differ, or None.
+
+    Where one rank's log gives sizes and another has only a stack, the names are compared.
+    """
     names: dict[int, set[Hashable]] = defaultdict(set)
     details: dict[int, set[Hashable]] = defaultdict(set)
     roots: dict[int, set[Hashable]] = defaultdict(set)
@@ -208,7 +211,10 @@ def _name(group: Group) -> str:
 
 
 def _urgency(table: GroupTable) -> tuple[int, ...]:
-    """On a GPU, operations queue up behind the stuck one; their groups only show its effects."""
+    """Return a sort key that puts first the groups which say most about the cause.
+
+    On a GPU, operations queue up behind the stuck one; their groups only show its effects.
+    """
     has_culprit = any(row.state == "culprit" for row in table.rows)
     is_telling = "culprit" in table.holders, bool(table.holders), bool(table.disagreement)
     return table.is_in_order, not has_culprit, *(not so for so in is_telling), -table.size

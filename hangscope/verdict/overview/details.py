@@ -51,11 +51,11 @@ class Details:
                 self._sides_of(meeting)
 
     def place(self, address: Address) -> int | None:
-        """Its index in `pages`."""
+        """Return the index in `pages` of the page for this address, or None."""
         return self._places.get(_page_key(address))
 
     def thread_of(self, address: Address) -> Address:
-        """Of a rank that is one of a process's threads, that thread."""
+        """Return the address of a rank's thread if ranks are threads there, or else `address`."""
         main = (
             None
             if address.rank is None or address.tid
@@ -190,7 +190,10 @@ def _resources(thread: ThreadNode) -> Iterator[Relation]:
 
 
 def _kernel(thread: ThreadNode) -> str:
-    """`sleeping in futex, with no timeout; 0% of a core over 1.5 s`"""
+    """Return what the kernel shows of a thread, or "" if that is not known.
+
+    An example is `sleeping in futex; 0% of a core over 1.5 s`.
+    """
     samples, call = thread.samples, thread.record.syscall
     if (
         not samples

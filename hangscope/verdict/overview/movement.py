@@ -33,7 +33,10 @@ def movement(before: Job, after: Job) -> Movement:
 
 
 def _threads(job: Job) -> dict[Address, ThreadNode]:
-    """Those that run the user's code: a library's timers move in any job, hung or not."""
+    """Return the main threads and those that run the user's code, by address.
+
+    Others are left out, since a library's timers move in any job, hung or not.
+    """
     main_threads = set(job.main_threads)
     return {
         alignment.address(thread): thread

@@ -21,7 +21,10 @@ Reference = Address | LogEvent | Literal["stacks", "collectives"] | None
 
 
 def reference(sentence: str, job: Job, near: Address | None) -> Reference:
-    """`near` is the culprit: of whom a sentence speaks unless it names another."""
+    """Return the thread, rank, log line or tab that a sentence speaks of.
+
+    `near` is the culprit, of whom a sentence is taken to speak unless it names another.
+    """
     if "stacks part" in sentence:
         return "stacks"
     if numbers := set(map(int, _LINE.findall(sentence))):

@@ -110,7 +110,7 @@ _Path = tuple[Stack, list[StackLine]]
 
 
 def merge(stacks: Sequence[Stack], *, folded: bool = True, native: bool = False) -> list[Branch]:
-    """One tree for each line at which stacks begin."""
+    """Merge stacks into trees, one for each line at which stacks begin."""
     paths = [(s, lines_of(s.steps, s.native if native else (), folded=folded)) for s in stacks]
     return _branches(paths, 0, 0)
 
@@ -124,7 +124,10 @@ def _branches(paths: Sequence[_Path], start: int, depth: int) -> list[Branch]:
 
 
 def _next(path: _Path, index: int) -> Hashable:
-    """Stacks that end at one line still part if they do different things there."""
+    """Return the key by which a stack branches at line `index`.
+
+    Stacks that end at the same line still part if they do different things there.
+    """
     stack, lines = path
     return _key(lines[index]) if index < len(lines) else (stack.state, stack.activity)
 
@@ -154,7 +157,7 @@ def leaves(branches: Sequence[Branch]) -> Iterator[Branch]:
 def side_by_side(
     left: Sequence[StackLine], right: Sequence[StackLine]
 ) -> Iterator[tuple[StackLine | None, StackLine | None, bool]]:
-    """Pairs of lines, each with whether the two are the same."""
+    """Yield two stacks' lines in aligned pairs, each with whether the two are the same."""
     matcher = difflib.SequenceMatcher(None, [*map(_key, left)], [*map(_key, right)], False)
     for verb, left_start, left_end, right_start, right_end in matcher.get_opcodes():
         pairs = itertools.zip_longest(left[left_start:left_end], right[right_start:right_end])

@@ -20,7 +20,7 @@ class States:
         self._culprits = {(c.rank, c.host or "", c.pid or 0, c.thread) for c in culprits}
         # The thread that speaks for each rank.
         self.main_threads = {main.rank: main for main in job.main_threads if main.rank is not None}
-        # Of every lead: its state, and briefly what it does.
+        # For each main thread: its state, and briefly what it does.
         self.parts = {
             a: (self.of(a), alignment.doing(a, graph, briefly=True)) for a in job.main_threads
         }
@@ -30,7 +30,11 @@ class States:
         self.ranks |= {c.rank: "culprit" for c in culprits if c.rank is not None}
 
     def of(self, thread: ThreadNode) -> State:
-        """A rank is a culprit with its worker or thread, though its main thread only waits."""
+        """Return a thread's own state.
+
+        A rank whose worker or other thread is to blame is a culprit, but its main thread is
+        waiting.
+        """
         process, name = thread.process, thread.record.name if thread.frames else None
         is_named = (thread.rank, process.host, process.pid, name) in self._culprits
         if is_named and (thread.is_main or thread in self.involved):
