@@ -77,7 +77,7 @@ class Analysis:
         return "\n".join(line.plain for line in render(self._diagnosis))
 
     def threads(self) -> pandas.DataFrame:
-        """A row for each thread. `file` and `line` are the innermost of the user's own code."""
+        """Return a row for each thread. `file` and `line` are the user's innermost frame."""
         rows = [
             (
                 *(thread.rank, process.host or None, process.pid or None, process.role),
@@ -91,10 +91,10 @@ class Analysis:
         return _frame(rows, _THREAD_COLUMNS)
 
     def collectives(self, history: int | None = None) -> pandas.DataFrame:
-        """A row for each of each rank's latest operations, and for those that are unfinished.
+        """Return a row for each of every rank's latest operations, and for each unfinished one.
 
-        With `history` dumps are read again, for that many operations of each group. Times are in
-        UTC, by each rank's own clock. `file` and `line` are the user's, that issued it.
+        With `history`, dumps are read again, for that many operations of each group. Times are in
+        UTC, by each rank's own clock. `file` and `line` are where the user's code issued it.
         """
         capture = self._job.capture
         if history is not None and self._read_again:

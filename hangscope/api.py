@@ -107,7 +107,7 @@ def heartbeat(step: int | None = None) -> None:
 
 
 class Allowance:
-    """What `allow` returns."""
+    """The context manager that `allow` returns."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
@@ -167,7 +167,10 @@ def _check_seconds(name: str, value: float) -> None:
 
 
 def _connect() -> bool:
-    """A process that was spawned by a watched one has the address, but no agent yet."""
+    """Connect the agent to the supervisor that the environment names, and return whether it is.
+
+    A process that was spawned by a watched one has the address, but no agent yet.
+    """
     global _has_looked_for_supervisor
     _has_looked_for_supervisor = True
     return agent.CHANNEL_VARIABLE in os.environ and agent.install()

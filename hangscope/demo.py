@@ -32,7 +32,7 @@ def scenario_source(name: str) -> str:
 
 
 def scenarios() -> dict[str, str]:
-    """What each one does, by name."""
+    """Return each scenario's description, by its name."""
     files = resources.files("hangscope.scenarios").iterdir()
     names = sorted(f.name[:-3].replace("_", "-") for f in files if f.name.endswith(".py"))
     return {
@@ -48,7 +48,7 @@ def default_scenario() -> str:
 
 @contextlib.contextmanager
 def running(scenario: str, ranks: int = 3) -> Iterator[int]:
-    """The launcher's pid, once every rank has said that it is ready."""
+    """Run a scenario, and yield its launcher's pid once every rank has said that it is ready."""
     if scenario not in scenarios():
         raise HangscopeError(f"no scenario is called {scenario}", f"try {', '.join(scenarios())}")
     source = scenario_source(scenario)

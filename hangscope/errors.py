@@ -16,6 +16,7 @@ class HangscopeError(Exception):
 
 
 def own_fault(error: Exception) -> HangscopeError:
+    """Return the error to show for an exception that is a bug in hangscope."""
     return HangscopeError(
         f"hangscope itself failed ({type(error).__name__}: {error})",
         "please report this, with the traceback that HANGSCOPE_DEBUG=1 shows",
@@ -23,7 +24,10 @@ def own_fault(error: Exception) -> HangscopeError:
 
 
 def missing_package(package: str, needed_for: str) -> HangscopeError:
-    """pipx and uv keep hangscope in an environment that the user's own pip does not reach."""
+    """Return the error for a missing package, with the command that installs it.
+
+    pipx and uv keep hangscope in an environment that the user's own pip does not reach.
+    """
     command = advised(sys.executable, "-m", "pip", "install", package)
     if os.path.exists(os.path.join(sys.prefix, "pipx_metadata.json")):
         command = advised("pipx", "inject", "hangscope", package)

@@ -62,27 +62,27 @@ def _ownership(file: str) -> int:
 
 
 def is_library(file: str) -> bool:
-    """Whether it is never the user's: the standard library, or torch, JAX and their like."""
+    """Return whether a file is never the user's: the standard library, torch, JAX and the like."""
     return _ownership(file) == _NEVER
 
 
 def has_own_code(frames: Sequence[Frame]) -> bool:
-    """As opposed to that of installed packages alone."""
+    """Return whether any frame is in the user's own code, and not in an installed package."""
     return any(_ownership(frame.file) == _OWN for frame in frames)
 
 
 def is_framework(frame: Frame) -> bool:
-    """Of a training framework above torch, or of an entry point that only starts one."""
+    """Return whether a frame is a training framework's, or an entry point's that starts one."""
     return _ownership(frame.file) == _SCAFFOLD
 
 
 def own_start(frames: Sequence[Frame]) -> int:
-    """The index of the first frame that is not a leftover of the parent which forked."""
+    """Return the index of the first frame that is not a leftover of the parent which forked."""
     return max((index + 1 for index, frame in enumerate(frames) if _FORK.matches(frame)), default=0)
 
 
 def user_frames(frames: Sequence[Frame]) -> list[Frame]:
-    """The frames of the user's own code, outermost first.
+    """Return the frames of the user's own code, outermost first.
 
     Where there are none the training code is itself an installed package, as in many
     containers, so the frames of packages that are no known library stand in, and failing those,
@@ -96,7 +96,7 @@ def user_frames(frames: Sequence[Frame]) -> list[Frame]:
 
 
 def blocking_frames(frames: Sequence[Frame]) -> Sequence[Frame]:
-    """The library frames below the user's innermost line: the call that the thread is in."""
+    """Return the library frames below the user's innermost line: the call that the thread is in."""
     frames = frames[own_start(frames) :]
     for index in range(len(frames) - 1, -1, -1):
         if _ownership(frames[index].file) == _OWN:
@@ -105,13 +105,16 @@ def blocking_frames(frames: Sequence[Frame]) -> Sequence[Frame]:
 
 
 def is_spawned_by_framework(frames: Sequence[Frame]) -> bool:
-    """Whether a rank began in a framework's function, so that the call to that is its parent's."""
+    """Return whether torch's `spawn` started this rank in a framework's function.
+
+    The user's call to the framework is then in the parent's stack.
+    """
     calls = zip(frames, frames[1:], strict=False)
     return any(SPAWNED_RANK.matches(caller) and is_framework(callee) for caller, callee in calls)
 
 
 def loop_start(frames: Sequence[Frame]) -> int:
-    """The index past an event loop's own frames, where its callback begins; 0 without a loop."""
+    """Return the index past an event loop's frames, where its callback begins; 0 without a loop."""
     loops = (i for i, frame in enumerate(frames) if any(p.matches(frame) for p in EVENT_LOOPS))
     if (start := max(loops, default=-1) + 1) and start > own_start(frames):
         inner = (i for i in range(start, len(frames)) if not frames[i].file.endswith(_LOOP_FILES))

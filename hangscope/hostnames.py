@@ -10,7 +10,7 @@ _PLAIN = re.compile(r"(?!.*\d{7})[a-zA-Z][\w.-]*", re.ASCII)  # neither an addre
 
 
 def fold(names: Iterable[str], width: int = 40) -> str:
-    """`login, n[1-3,7]`; a list longer than `width` is cut and counted."""
+    """Fold host names, as in `login, n[1-3,7]`. A list longer than `width` is cut and counted."""
     from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet  # few reports need it
 
     distinct = sorted(set(names), key=order)

@@ -12,7 +12,7 @@ import sys
 # The caller's environment as it was before the shell of `bin/hangscope` edited it.
 _CARRIED = "HANGSCOPE_ENVIRONMENT"
 _IGNORED = "HANGSCOPE_IGNORED_SIGNALS"  # likewise, as the mask that /proc shows
-# The words before this Python's own, where it is a container's and runs outside it.
+# The words that go before this Python in a command, where it is a container's and runs outside it.
 LOADER: list[str] = []
 # In a helper, its parent's `installation_folders`, which it could not work out under -S.
 INHERITED_FOLDERS: list[str] = []
@@ -20,7 +20,10 @@ _PACKAGE_ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
 
 def put_own_packages_first() -> None:
-    """PYTHONPATH stays as a last resort, since a cluster's modules may provide hangscope by it."""
+    """Move PYTHONPATH's entries to the end of `sys.path`, so that hangscope's packages win.
+
+    They stay as a last resort, since a cluster's modules may provide hangscope that way.
+    """
     foreign = _pythonpath()
     if not sys.flags.ignore_environment:
         for entry in set(foreign).intersection(sys.path):
@@ -61,7 +64,10 @@ def _is_own(folder: str) -> bool:
 
 
 def python_command(module: str, *arguments: object) -> list[str]:
-    """Runs one of our modules with our packages, and with no `sitecustomize` of the job's."""
+    """Return the command that calls `main` of one of our modules with these arguments.
+
+    It runs with our packages, and with no `sitecustomize` of the job's.
+    """
     needs_home = "PYTHONHOME" in os.environ and not sys.flags.ignore_environment
     options = f"-{'' if needs_home else 'I'}SXutf8={sys.flags.utf8_mode}"
     program = (
@@ -83,7 +89,10 @@ def runs_module(command: list[str], module: str) -> bool:
 
 
 def callers_environment() -> dict[str, str]:
-    """Not `os.environ`, to which Python adds LC_CTYPE in the C locale. Linux only."""
+    """Return the environment with which hangscope was called. Linux only.
+
+    `os.environ` differs from it: Python adds LC_CTYPE in the C locale.
+    """
     import base64
     import zlib
 
@@ -98,5 +107,8 @@ def callers_environment() -> dict[str, str]:
 
 
 def caller_ignores(signal_number: int) -> bool:
-    """Under `python -m hangscope` that cannot be known, and is taken to be false."""
+    """Return whether hangscope was started with this signal ignored.
+
+    Under `python -m hangscope` that cannot be known, and is taken to be false.
+    """
     return bool(int(os.environ.get(_IGNORED) or "0", 16) >> (signal_number - 1) & 1)

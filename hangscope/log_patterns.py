@@ -1,4 +1,4 @@
-"""The form of a message that bears on a hang."""
+"""Recognising the log messages that bear on a hang."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class LogPattern:
 
 
 def recognise(text: str, forms: Iterable[LogPattern]) -> Iterator[tuple[str, dict[str, str]]]:
-    """The kind and fields of each message that an error's text holds."""
+    """Yield the kind and fields of each known message that an error's text holds."""
     for form in forms:
         if form.needle in text and (match := form.pattern.search(text)):
             yield form.kind, {name: value for name, value in match.groupdict().items() if value}

@@ -25,7 +25,7 @@ class FramePattern:
         return is_here and (not self._functions or bare_name(frame) in self._functions)
 
     def find(self, frames: Sequence[Frame]) -> Frame | None:
-        """The outermost frame that matches."""
+        """Return the outermost frame that matches, or None."""
         if self._callee:
             calls = zip(frames, frames[1:], strict=False)
             frames = [caller for caller, callee in calls if bare_name(callee) == self._callee]
@@ -33,5 +33,8 @@ class FramePattern:
 
 
 def bare_name(frame: Frame) -> str:
-    """`join` for `Thread.join`: py-spy gives qualified names on Python 3.11 and later only."""
+    """Return a frame's function without its class, such as `join` for `Thread.join`.
+
+    py-spy gives qualified names on Python 3.11 and later only.
+    """
     return frame.function.rpartition(".")[2]

@@ -12,12 +12,15 @@ def command_line(*words: object) -> str:
 
 
 def advised(*words: object) -> str:
-    """In the backticks by which reports know a command."""
+    """Return a quoted command in backticks, by which reports recognise a command."""
     return f"`{command_line(*words)}`"
 
 
 def _quoted(word: str) -> str:
-    """Reports escape what is not printable, end a command at a backtick, and may fold spaces."""
+    """Quote a word for the shell, with `$'...'` escapes where a report would alter it.
+
+    Reports escape what is not printable, end a command at a backtick, and may fold spaces.
+    """
     if word.isprintable() and "`" not in word and "  " not in word:
         return shlex.quote(word)
     return f"$'{''.join(map(_escaped, word))}'"
