@@ -17,13 +17,13 @@ from hangscope.model.capture import Capture, Host, Process
 
 @dataclass(eq=False)
 class Found:
-    """Little more than its manifest is read until it is asked for."""
+    """A bundle found among the files. Little but its manifest is read until it is needed."""
 
     name: str
     manifest: bundle.Manifest | None  # None where that is missing or damaged
     files: dict[str, Source] = field(default_factory=dict)  # by name within it
     argument: str = ""  # the path under which it was found
-    is_named: bool = False  # that path is this bundle, and no folder of several
+    is_named: bool = False  # whether that path is the bundle itself, not a folder of several
 
     @cached_property
     def created(self) -> float:
@@ -35,7 +35,7 @@ class Found:
 
     @cached_property
     def _first(self) -> tuple[Host, list[Process]]:
-        """The first host of which any process was captured."""
+        """The first host on which any process was captured, and its processes."""
         hosts = bundle.read_each_host(self._contents)
         return next(((host, own) for host, own in hosts if host.pids or own), (Host(""), []))
 
@@ -45,7 +45,7 @@ class Found:
 
     @cached_property
     def environment(self) -> dict[str, str]:
-        """That of the first process which is known to run under a scheduler."""
+        """The environment of the first host's first process that runs under Slurm, if any does."""
         environments = (process.environment for process in self._first[1])
         return next((own for own in environments if "SLURM_JOB_ID" in own), {})
 
@@ -60,7 +60,7 @@ class Found:
 
     @property
     def has_own_records(self) -> bool:
-        """For want of a manifest, whether its files are hangscope's."""
+        """Whether its files record any process, which marks a bundle that lacks its manifest."""
         return bool(self.first_host.pids or self._first[1])
 
     @property
@@ -72,7 +72,7 @@ class Found:
 
 
 def split_off(sources: Sequence[Source]) -> tuple[list[Found], list[Source]]:
-    """The bundles, and the files that are part of none."""
+    """Return the bundles among `sources`, and the files that belong to no bundle."""
     by_root: dict[str, dict[str, Source]] = defaultdict(dict)
     for source in sources:
         folder, _, name = source.name.rpartition("/")

@@ -23,7 +23,10 @@ from hangscope.plugins.torch.watch import GroupWatch
 
 
 def read_program(core: Path, process: Process) -> Host:
-    """Fills in `process`, and returns the lines of its source that are on this machine."""
+    """Add the lock waits and process groups in `core` to `process`.
+
+    Return a nameless Host with those of its source lines that can be read on this machine.
+    """
     sources, written_at = Sources(), core.stat().st_mtime
     for thread in process.threads:
         for frame in user_frames(thread.frames):

@@ -42,7 +42,7 @@ def _read(path: Path, source: Source) -> Capture:
         from pystack.engine import get_process_threads_for_core as read_threads
     except ImportError:
         raise ValueError("that needs Linux") from None
-    from hangscope.collectors.files.core_program import read_program  # so do its libraries
+    from hangscope.collectors.files.core_program import read_program  # needs Linux too
 
     logging.disable()
     os.environ.pop("DEBUGINFOD_URLS", None)  # it would ask a server for every library
@@ -72,7 +72,10 @@ def _read(path: Path, source: Source) -> Capture:
 
 
 def _interpreter(named: Path, mapped: list[Path | None]) -> Path:
-    """A core names the script, where one was run by its `#!` line."""
+    """Return the Python that the process ran, which is the first file that it had mapped.
+
+    `named` is only a fallback: if a script was run by its `#!` line, the core names the script.
+    """
     first = next(filter(None, mapped), named)
     if not first.is_file():
         raise ValueError(f"its program, {first}, is not on this machine")

@@ -27,7 +27,7 @@ _LINE = itemgetter("line")
 
 
 class _DataOnly(pickle.Unpickler):
-    """Without a class or function to call, a pickle can only build lists, dicts and numbers."""
+    """An unpickler that refuses all classes and functions, so it can only build plain data."""
 
     def find_class(self, module: str, name: str) -> NoReturn:
         raise pickle.UnpicklingError(f"it asks for {module}.{name}, and a dump holds only data")
@@ -56,7 +56,7 @@ class RankDump(msgspec.Struct):
 
 
 def read_dump(source: Source, is_pickled: bool, history: int) -> RankDump:
-    """`history` is how many finished operations to keep of each group."""
+    """Parse one rank's dump, keeping `history` finished operations of each group."""
     if source.size > LARGEST:
         raise ValueError(f"it is over {LARGEST >> 30} GiB")
     data = source.read()
@@ -107,7 +107,7 @@ def _rank_dump(document: Any, history: int, written: float) -> RankDump:
             groups[name].issued = [(0.0, status.last_enqueued_collective)]
     latest = max((entry.time_created_ns for entry in entries), default=0)
     dump = RankDump(list(groups.values()), latest)
-    # The times say nothing of a rank that was stuck.
+    # Keep the timing history unless the rank had long been stuck when the dump was written.
     if abs(written - latest / 1e9) < _FRESH_SECONDS or all(entry.is_done for entry in entries[-1:]):
         size = max((group.ranks.stop for group in dump.groups), default=0)
         dump.history = _history((document.get("entries") or [])[-history_length(size) :], written)
@@ -133,7 +133,11 @@ def _history(raw: list[dict[str, Any]], written: float) -> History | None:
 
 
 def _has_finished_all(status: _Status, entries: list[Entry]) -> bool:
-    """Each of the two numbers counts transfers or collectives, whichever that work was."""
+    """Return whether `pg_status` shows that the group completed all that was enqueued.
+
+    Each of its two numbers counts transfers or collectives, whichever that work was. So in a group
+    that has both, they must be equal.
+    """
     if not 0 <= status.last_enqueued_collective <= status.last_completed_collective:
         return False
     is_mixed = any(entry.p2p_seq_id for entry in entries) and entries[-1].collective_seq_id > 0
@@ -141,7 +145,7 @@ def _has_finished_all(status: _Status, entries: list[Entry]) -> bool:
 
 
 def _worth_converting(entries: list[dict[str, Any]], history: int) -> list[dict[str, Any]]:
-    """All but the older finished ones. Checking every entry's types would double the time."""
+    """Drop the older finished entries, since checking every entry's types would double the time."""
     kept, seen = [], dict[int, int]()
     for entry in reversed(entries):
         group = entry.get("pg_id", 0)
@@ -155,7 +159,10 @@ def _worth_converting(entries: list[dict[str, Any]], history: int) -> list[dict[
 
 
 def _as_today(entry: dict[str, Any]) -> dict[str, Any]:
-    """torch 2.2 and 2.3 count collectives and transfers together, and may not name the group."""
+    """Convert an entry of torch 2.2 or 2.3 to the current layout.
+
+    Those versions count collectives and transfers together, and may not name the group.
+    """
     if "seq_id" not in entry:
         return entry
     name = str(entry.get("pg_id", 0))
@@ -178,9 +185,10 @@ def _members(text: str) -> tuple[RankSet, list[int]]:
 def _names_by_id(
     groups: dict[str, Group], statuses: dict[int, _Status], entries: list[Entry]
 ) -> dict[int, str]:
-    """`pg_status` goes by an id that is local to the rank, and only entries link it to a name.
+    """Map the ids in `pg_status` to the groups' names.
 
-    Ids and plain names are both given out in order, so where the lists are as long they pair up.
+    An id is local to the rank, and only entries link it to a name. But ids and numeric names are
+    both given out in order, so they pair up if there are as many of each.
     """
     known = {e.pg_id: e.process_group[0] for e in entries if e.process_group}
     if len(groups) == len(statuses) and all(name.isdecimal() for name in groups):

@@ -43,7 +43,7 @@ def to_capture(files: Sequence[tuple[str, RankDump]]) -> Capture:
 
 
 def _sets(files: Sequence[tuple[str, RankDump]], gaps: list[Gap]) -> dict[str, Dumps]:
-    """The dumps that were written together, by what their names share."""
+    """Group the dumps that were written together, by name pattern and then by rank."""
     shapes: dict[str, list[tuple[str, RankDump]]] = defaultdict(list)
     for name, dump in files:
         shapes[_NUMBER.sub("0", name)].append((name, dump))
@@ -66,7 +66,7 @@ def _sets(files: Sequence[tuple[str, RankDump]], gaps: list[Gap]) -> dict[str, D
 
 
 def _rank_field(files: Sequence[tuple[str, RankDump]]) -> int | None:
-    """Which number in the names is the rank: no dump says so itself."""
+    """Return which of the numbers in the files' names is the rank. No dump states its own rank."""
     rows = [list(_NUMBER.finditer(name)) for name, _ in files]
     possible = [_possible_ranks(dump) for _, dump in files]
 
@@ -89,7 +89,7 @@ def _rank_field(files: Sequence[tuple[str, RankDump]]) -> int | None:
 
 
 def _possible_ranks(dump: RankDump) -> RankSet | None:
-    """A dump lists only the groups that its rank is in."""
+    """Return the ranks that could have written the dump, which lists only its own rank's groups."""
     known = [group.ranks for group in dump.groups if group.ranks]
     return reduce(and_, known) if known else None
 
@@ -97,7 +97,11 @@ def _possible_ranks(dump: RankDump) -> RankSet | None:
 def _latest(
     sets: dict[str, Dumps], gaps: list[Gap]
 ) -> tuple[dict[int, list[Group]], dict[int, History | None]]:
-    """Sets of different ranks or backends are one job's; of the same, different runs."""
+    """Return each rank's groups and timing history, from the latest run.
+
+    Sets of dumps that differ in ranks or backend belong to one run. If two share a rank and a
+    backend, the older is from an earlier run, and is left out.
+    """
     groups: dict[int, list[Group]] = defaultdict(list)
     histories: dict[int, History | None] = {}
     taken: set[tuple[int, bool]] = set()
@@ -111,7 +115,7 @@ def _latest(
         for rank, dump in sets[name].items():
             names = {group.name for group in groups[rank]}
             groups[rank] += [group for group in dump.groups if group.name not in names]
-            if not (is_gloo and histories.get(rank)):  # of two backends, the other one trains
+            if not (is_gloo and histories.get(rank)):  # training runs on the non-gloo backend
                 histories[rank] = dump.history
     return groups, histories
 
@@ -124,17 +128,17 @@ def _fill_members(views: dict[int, Group], size: int) -> None:
 
 
 def _drop_doubtful_counts(views: dict[int, Group]) -> None:
-    """In a group that also carries transfers, `pg_status` may be counting those."""
+    """Clear the `pg_status` counts if a rank's last operation is a transfer: they may count it."""
     if any(op.transfer for group in views.values() for op in group.operations[-1:]):
         for group in views.values():
             group.issued = []
 
 
 def _reopen_abandoned(views: dict[int, Group], groups: dict[int, list[Group]]) -> None:
-    """gloo retires an operation that timed out like any other.
+    """Mark a rank's very last gloo operation as unfinished, if it may have timed out.
 
-    So a rank's very last one counts as unfinished, unless all other members are seen to have issued
-    its like.
+    gloo retires an operation that timed out like any other. It is taken as finished if several
+    members have dumps, and all end on the same operation.
     """
     last = {r: g.operations[-1] for r, g in views.items() if g.backend == "gloo" and g.operations}
     newest = max((op.number for op in last.values()), default=0)

@@ -24,7 +24,7 @@ _WRONG = ("hang", "failed")
 
 
 def load_chosen(found: Sequence[Found], logs: Capture, log_names: Sequence[str]) -> Capture:
-    """The incident of the job whose logs these are, or else the latest; gaps name the rest."""
+    """Load the incident of the job that wrote the logs, or else the latest. Gaps name the rest."""
     if not found:
         return Capture()
     incidents = list(_latest_first(found))
@@ -38,7 +38,7 @@ def load_chosen(found: Sequence[Found], logs: Capture, log_names: Sequence[str])
 
 
 def series(folders: Iterable[Path]) -> list[list[Path]]:
-    """The bundles among `folders`, by incident, the oldest first. Each host may save its own."""
+    """Group the bundles among `folders` by incident, oldest first. Each host may save its own."""
     sources = []
     for folder in folders:
         with contextlib.suppress(OSError):
@@ -70,7 +70,10 @@ def _latest_first(found: Sequence[Found]) -> Iterator[Incident]:
 
 
 def _is_part(part: Found, latest: Found) -> bool:
-    """The cheapest questions first. Paths that the user names apart may be far apart in time."""
+    """Return whether `part` belongs to the same incident as `latest`, checking cheap things first.
+
+    Bundles that the user passed as separate paths may be far apart in time.
+    """
     if part.argument == latest.argument and latest.created - part.created > _SAME_INCIDENT:
         return False
     if part.allocation != latest.allocation or _is_same_job([part], [latest]):
@@ -79,7 +82,7 @@ def _is_part(part: Found, latest: Found) -> bool:
 
 
 def _is_same_job(first: Incident, second: Incident) -> bool:
-    """Whether they are captures of the same processes."""
+    """Return whether the two incidents are captures of the same processes."""
     return any(
         a.first_host.name == b.first_host.name
         and not set(a.first_host.pids).isdisjoint(b.first_host.pids)
@@ -90,7 +93,7 @@ def _is_same_job(first: Incident, second: Incident) -> bool:
 
 
 def _of_logs(incidents: list[Incident], logs: Capture, names: Sequence[str]) -> Incident | None:
-    """None where the logs are known to be of another job than any of these."""
+    """Return the incident that best fits the logs, or None if they are clearly another job's."""
     events = sorted((e for e in logs.log if e.kind == "incident"), key=lambda e: e.line)
     files = [event.file for event in events] or names
     ids = {found[1] for file in files if (found := _SLURM_LOG.search(file))}
@@ -125,7 +128,7 @@ def _left_out(chosen: Incident, others: list[Incident]) -> Iterator[Gap]:
 
 
 def _listing(incidents: list[Incident]) -> str:
-    """One incident for each job, and those that went wrong first."""
+    """Describe one incident of each job, those that went wrong first."""
     jobs: list[Incident] = []
     for incident in sorted(incidents, key=lambda incident: _status(incident) not in _WRONG):
         if not any(_is_same_job(incident, job) for job in jobs[:_MOST_LISTED]):

@@ -32,7 +32,11 @@ _CONTROL = re.compile(r"[\x01-\x06\x0e-\x1a\x1c-\x1f]")
 
 
 def encoding_of(head: bytes) -> str:
-    """PowerShell's `>` writes UTF-16. A log that was rotated in place begins with a hole."""
+    """Guess a file's text encoding from its first bytes.
+
+    PowerShell's `>` writes UTF-16. Leading zeros are no sign of that: a log that was rotated in
+    place begins with a hole.
+    """
     return json.detect_encoding(head) if any(head[:4]) else "utf-8"
 
 

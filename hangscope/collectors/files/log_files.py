@@ -18,7 +18,7 @@ _WORTH_WORKERS = 8 << 20
 
 
 def read_logs(reader: Reader, attempt: int | None) -> tuple[Capture, list[str]]:
-    """With the names of those that are not of an earlier job."""
+    """Return a capture of the logs, and the names of the files used, which omit earlier jobs'."""
     files = _scanned(reader)
     for source in reader.files["py-spy JSON"]:
         try:

@@ -9,7 +9,7 @@ from hangscope.model.ranks import RankSet
 
 
 def merge(captures: Sequence[Capture]) -> Capture:
-    """The best witness comes first; later ones only fill in what it does not say."""
+    """Merge captures by rank. The most reliable comes first, and later ones only add to it."""
     whole = Capture()
     for capture in captures:
         ranks = (
@@ -51,7 +51,10 @@ def _fill(known: Process, more: Process) -> None:
 
 
 def _agree_on_groups(ranks: Sequence[Process]) -> None:
-    """A dump knows a group's members, and a log only those that spoke."""
+    """Complete each group's members from the world size, or from a rank that knows them all.
+
+    A dump lists a group's members, while a log shows only those that wrote to it.
+    """
     size = max((max(p.world_size or 0, (p.rank or 0) + 1) for p in ranks), default=0)
     world = RankSet.span(0, size)
     groups = [(process.rank, group) for process in ranks for group in process.groups]

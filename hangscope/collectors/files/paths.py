@@ -27,7 +27,10 @@ def read_paths(
     attempt: int | None = None,
     history: int = HISTORY,
 ) -> Capture:
-    """`-` is standard input. `history` is how many finished operations to keep of each group."""
+    """Read the bundles, logs, dumps and cores at `paths` into one capture, with secrets masked.
+
+    `-` is standard input. `history` is how many finished operations to keep of each group.
+    """
     names = [os.fspath(path) for path in paths]
     with contextlib.ExitStack() as cleanup:
 

@@ -1,4 +1,4 @@
-"""Reading sorted files, on all cores where there is much of them."""
+"""Reading the files of an inventory, on all CPU cores if there is much to read."""
 
 from __future__ import annotations
 
@@ -50,6 +50,7 @@ class Reader:
     def run_here(
         self, tasks: Sequence[tuple[Source, Task[Result]]]
     ) -> Iterator[tuple[Source, Result]]:
+        """Run the tasks in this process, and yield their results. An OSError becomes a gap."""
         for source, task in tasks:
             try:
                 yield source, task.work()
@@ -59,6 +60,7 @@ class Reader:
     def run(
         self, tasks: Sequence[tuple[Source, Task[Result]]], what: str, remedy: str
     ) -> Iterator[tuple[Source, Result]]:
+        """Run the tasks in worker processes, and yield their results. A failure becomes a gap."""
         total, done = sum(task.size for _, task in tasks), 0
         results = run_all([task for _, task in tasks])
         for (source, task), result in zip(tasks, results, strict=True):

@@ -30,7 +30,7 @@ def recorded_process(
 
 
 def still_thread(tid: int, name: str, looks: Sequence[list[Frame]]) -> Thread:
-    """A sample for each stack. Files do not say when each was taken."""
+    """Build a sleeping thread with a sample for each stack, all at time 0: files give no times."""
     thread = Thread(tid, name)
     for frames in looks:
         if frames not in thread.stacks:
@@ -40,7 +40,7 @@ def still_thread(tid: int, name: str, looks: Sequence[list[Frame]]) -> Thread:
 
 
 def role_of(frames: Sequence[Frame]) -> Role | None:
-    """What a main thread's stack shows its process to be, if it is no rank."""
+    """Return "worker" or "launcher" if a main thread's stack shows its process to be one."""
     own = frames[own_start(frames) :]
     if any(pattern.find(own) for pattern in (*_WORKERS, *_HELPERS)):
         return "worker"

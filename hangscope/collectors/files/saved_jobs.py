@@ -1,4 +1,4 @@
-"""What a bundle says of the job that it is of, and whether two are parts of one capture."""
+"""Identifying the job in a bundle, to tell whether two bundles are parts of one capture."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from hangscope.model.ranks import RankSet
 
 @dataclass(frozen=True)
 class Share:
-    """How much of which job a bundle holds."""
+    """The part of a job that one bundle holds, and what identifies that job."""
 
     ranks: RankSet
     world_size: int
-    launch: str  # what the watchdog knew its job by
+    launch: str  # the watchdog's id for the job
     points: set[str]  # its meeting point, under each name that other hosts may have for it
     program: str
     is_formed: bool
@@ -35,7 +35,7 @@ class Share:
         )
 
     def fits(self, other: Share) -> bool:
-        """Whether they may be two parts of one job, given that no scheduler says otherwise."""
+        """Return whether the two may be parts of one job. The caller compares their Slurm ids."""
         pair = self, other
         if self.ranks & other.ranks or any(0 < s.world_size <= len(s.ranks) for s in pair):
             return False
@@ -62,7 +62,7 @@ def _names_of(point: str, hosts: Sequence[Host]) -> set[str]:
 
 
 def slurm_names(environment: Mapping[str, str]) -> set[str]:
-    """Those by which a log's file may be named: its id, its array's, or `ARRAY_TASK`."""
+    """Return the ids that the job's log may be named by: its own, its array's, or `ARRAY_TASK`."""
     job, array, task = (
         environment.get(f"SLURM_{name}_ID", "") for name in ("JOB", "ARRAY_JOB", "ARRAY_TASK")
     )

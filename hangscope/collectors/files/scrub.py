@@ -8,12 +8,15 @@ from collections.abc import Iterable
 from hangscope.collectors.redact import Redactor
 from hangscope.model.capture import Capture, LogEvent, Process
 
-# Other hosts, and our own bundles, are found by these.
+# Fields that are masked less, since other hosts and our own bundles are found by them.
 _ADDRESSES = ("host", "peer", "path", "bus")
 
 
 def scrub(capture: Capture) -> None:
-    """Bundles too: the hangscope that saved one may have masked less."""
+    """Mask the secrets in `capture`, in place.
+
+    That includes what came from bundles, since the hangscope that saved one may have masked less.
+    """
     redactor = Redactor()
     tables = {id(host.sites): host.sites for host in capture.hosts}  # a log's hosts share one
     sites = [site for t in tables.values() for lines in t.values() for site in lines.values()]

@@ -24,7 +24,7 @@ class Source(NamedTuple):
     def read(self, offset: int = 0, count: int | None = None) -> bytes:
         left = max(self.size - offset, 0)
         left = left if count is None else min(count, left)
-        file = os.open(self.path, _READING)  # `open` takes as long again, for each of 16,000
+        file = os.open(self.path, _READING)  # `open` takes twice as long, over 16,000 files
         try:
             if self.start + offset:
                 os.lseek(file, self.start + offset, os.SEEK_SET)

@@ -21,7 +21,10 @@ _START = re.compile(r"\[")
 
 
 def read_spy_json(source: Source) -> list[Note]:
-    """A loop over pids leaves several documents in one file. Raises ValueError."""
+    """Return a note with the stacks of each process in the file, or raise ValueError.
+
+    The file may hold several JSON documents, as a shell loop over pids leaves.
+    """
     if source.size > LARGEST:
         raise ValueError(f"it is over {LARGEST >> 20} MiB")
     return [

@@ -48,7 +48,7 @@ class Unpacker:
         self._files = self._unpacked = 0
 
     def open(self, path: str) -> list[Source]:
-        """A folder's files, or the one that `path` is."""
+        """Return the files under a folder, or the single file or pipe at `path`."""
         try:
             if path == "-":
                 return [self._keep("standard input", sys.stdin.buffer)]
@@ -90,7 +90,7 @@ class Unpacker:
             self._gaps.append(unreadable(private[-1][0] + more, private[-1][1]))
 
     def unpack(self, source: Source, kind: Kind) -> list[Source]:
-        """The files in an archive or a compressed file; of a damaged one, what can be had."""
+        """Return the files in an archive or compressed file, or as much as a damaged one yields."""
         members: list[Source] = []
         limit = self._unpacked + max(_ALLOWANCE, source.size * _MOST_RATIO)
         try:
@@ -99,7 +99,7 @@ class Unpacker:
                 if (size or 0) + self._unpacked > min(limit, MOST_UNPACKED):
                     raise _too_large(source.name)
                 if kind_of(head := content.read(HEAD)) == "other":
-                    self._unpacked += size or 0  # to pass it, a tar file has to unpack it
+                    self._unpacked += size or 0  # a tar file unpacks it even to skip it
                     continue
                 members.append(kept := self._keep(name, io.BytesIO(head)))
                 try:

@@ -24,8 +24,8 @@ from hangscope.isolation import python_command
 Result = TypeVar("Result")
 
 _MOST_WORKERS = 32
-_BYTES_PER_WORKER = 4 << 20  # less is read before another one has started
-# Or glibc gives it back after each file, and mapping it anew takes a sixth of the time.
+_BYTES_PER_WORKER = 4 << 20  # less than this is read before another worker could start
+# Otherwise glibc returns memory after each file, and mapping it anew takes a sixth of the time.
 _KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": "268435456", "MALLOC_MMAP_THRESHOLD_": "33554432"}
 
 
@@ -35,12 +35,12 @@ class Failure(NamedTuple):
 
 class Task(Generic[Result]):
     def __init__(self, work: Callable[[], Result], size: int, memory: int | None = None) -> None:
-        """`memory` limits what the work may take, in bytes, where the system can."""
+        """Wrap work that reads `size` bytes. On Linux, it may use at most `memory` bytes."""
         self.work, self.size, self.memory = work, size, memory
 
 
 def run_all(tasks: Sequence[Task[Result]]) -> Iterator[Result | Failure]:
-    """The results, in the order of the tasks."""
+    """Run the tasks in worker processes, and yield each one's result or failure, in order."""
     count = min(_cores(), _MOST_WORKERS, 1 + sum(t.size for t in tasks) // _BYTES_PER_WORKER)
     workers = [_Worker() for _ in range(count)]
     idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()

@@ -17,7 +17,7 @@ Log = tuple[str, list[Note]]  # a file's name, and what it says
 
 
 def choose(files: Sequence[list[Note]], wanted: int | None, gaps: list[Gap]) -> list[Note]:
-    """The notes of attempt `wanted`, counted from 1, or of the last one that went wrong.
+    """Return the notes of attempt `wanted`, counted from 1, or of the last one that went wrong.
 
     `files` come oldest first.
     """
@@ -25,7 +25,7 @@ def choose(files: Sequence[list[Note]], wanted: int | None, gaps: list[Gap]) -> 
     count = max((int(folder[1]) + 1 if folder else len(own) for folder, own in parts), default=1)
     attempts: list[list[Note]] = [[] for _ in range(count)]
     for folder, own in parts:
-        # A file that shows fewer is taken to hold the last ones.
+        # A file that shows fewer attempts is taken to hold the last ones.
         for index, notes in enumerate(own, count - len(own)):
             attempts[int(folder[1]) if folder else index] += notes
     if wanted is not None and wanted > count:
@@ -44,7 +44,11 @@ def choose(files: Sequence[list[Note]], wanted: int | None, gaps: list[Gap]) -> 
 
 
 def _split(notes: Sequence[Note]) -> list[list[Note]]:
-    """After an ending, a new attempt shows in a start, or in someone who fails a second time."""
+    """Split one file's notes into attempts.
+
+    After an ending, a new attempt shows in a start message, or in a rank or launcher that fails a
+    second time.
+    """
     attempts, begin = [], 0
     cut: int | None = None
     failed: set[Hashable] = set()
@@ -77,7 +81,11 @@ def _identity(note: Note) -> Hashable:
 
 
 def of_latest_job(files: Sequence[Log], gaps: list[Gap]) -> list[Log]:
-    """Two files are of two jobs if Slurm's names say so, or if each tells how one rank ended."""
+    """Return the logs of the latest job, and add a gap for those that are left out.
+
+    Two files are from different jobs if their Slurm names say so, or if they report the end of the
+    same rank under different pids.
+    """
     jobs = [_job_of(name, notes) for name, notes in files]
     telling = [
         job for job, (_, notes) in zip(jobs, files, strict=True) if job and _says_much(notes)
@@ -100,7 +108,11 @@ def of_latest_job(files: Sequence[Log], gaps: list[Gap]) -> list[Log]:
 
 
 def _job_of(name: str, notes: list[Note]) -> tuple[int, int] | None:
-    """`slurm-7_2.out` is an array's task only if it has a watchdog of its own; or else a rank."""
+    """Return the Slurm job id and array task (or -1) in a log's name, or None if it has none.
+
+    The 2 in `slurm-7_2.out` is an array task only if the log has a watchdog's incident of its own.
+    Otherwise it is taken for a rank.
+    """
     if not (found := _JOB.search(name)):
         return None
     is_task = found[2] and any(note.kind == "incident" for note in notes)

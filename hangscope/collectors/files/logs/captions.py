@@ -1,4 +1,4 @@
-"""Whose a pasted stack is, by the line before it: `rank 3`, `ranks 1-7`, `all other ranks`."""
+"""Captions that say whose a pasted stack is: `rank 3`, `ranks 1-7`, `all other ranks`."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _REST = re.compile(r"(?i)\b(?:other|remaining|rest of the) (?:\d+ )?ranks?\b(?! 
 
 
 def ranks_in(text: str) -> str:
-    """As `3`, `1-7,9` or `others`; empty if it is no caption."""
+    """Return the ranks that a caption names, as `3`, `1-7,9` or `others`; empty for other text."""
     if len(text) >= _LONGEST:
         return ""
     several = [
@@ -32,7 +32,7 @@ def ranks_in(text: str) -> str:
 
 
 def for_each_rank(notes: Sequence[Note]) -> Iterator[Note]:
-    """A stack that stands for several ranks is given to each."""
+    """Yield the notes, with a copy of a captioned stack for each rank that its caption names."""
     captions = [note.fields.pop("caption", "") for note in notes]
     named = RankSet(rank for caption in set(captions) for rank in _listed(caption))
     # Ranks count from 0, so these are certain to be among the others.
@@ -42,7 +42,7 @@ def for_each_rank(notes: Sequence[Note]) -> Iterator[Note]:
         if not 0 < len(ranks) <= _MOST_COPIES or note.speaker.rank is not None:
             yield note
             continue
-        # Its pid is that of only one of them.
+        # A shared stack's pid belongs to only one of its ranks, so it is dropped.
         is_shared = caption == _OTHERS or len(ranks) > 1
         fields = {k: v for k, v in note.fields.items() if not (is_shared and k == "pid")}
         for rank in ranks:

@@ -1,4 +1,4 @@
-"""What any log shows, whatever wrote it: times, steps, last words and signs of trouble."""
+"""What any log shows, whatever wrote it: times, steps, last lines and signs of trouble."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ _HEDGE = re.compile(r"(?i)\b(may|might|can|could(?! not)|would|will|avoid|preven
 
 
 def clock_of(line: Line) -> dict[str, str]:
-    """`12-30 09:14:07`, or without the day."""
+    """Return the line's time as a `clock` field, such as `12-30 09:14:07`. The day is optional."""
     if not (found := _CLOCK.search(f"{line.head} {line.text[:150]}")):
         return {}
     month, day = found[1] or found[3], found[2] or found[4]
@@ -67,7 +67,10 @@ def _complaint(text: str) -> str | None:
 
 
 def _with_tagged_ranks(lines: Sequence[Line]) -> Sequence[Line]:
-    """A program's own tags count as ranks if there are several, and all from 0 on are there."""
+    """Give lines the ranks in the program's own tags, such as `[Rank 3]`.
+
+    The tags count only if they name at least three ranks, and every rank from 0 to the highest.
+    """
     tags = {
         index: int(tag[1])
         for index, line in enumerate(lines)
@@ -88,13 +91,14 @@ def _note(kind: str, line: Line, **fields: str) -> Note:
 
 
 def complaints(lines: Sequence[Line], understood: Container[int]) -> Iterator[Note]:
+    """Yield a "stall" or "trouble" note for each line, not yet `understood`, that reads as one."""
     for line in lines:
         if line.number not in understood and (kind := _complaint(line.text)):
             yield _note(kind, line)
 
 
 def resumption(lines: Sequence[Line], notes: Sequence[Note]) -> Iterator[Note]:
-    """A step after the last word of a stall shows that the job got over it."""
+    """Yield a "resumed" note if a step follows the last stall or traceback: the job got over it."""
     last = max((note.line for note in notes if note.kind in ("stall", "traceback")), default=None)
     for line in reversed(lines) if last is not None else ():
         if line.number <= (last or 0):
@@ -105,10 +109,13 @@ def resumption(lines: Sequence[Line], notes: Sequence[Note]) -> Iterator[Note]:
 
 
 def last_words(lines: Sequence[Line]) -> Iterator[Note]:
-    """Of the lines before the first complaint: each speaker's last, and the last two steps."""
+    """Yield notes for the last two steps, and for each speaker's last line.
+
+    The caller passes the lines before the first complaint.
+    """
     latest: dict[Speaker, Line] = {}
     steps: dict[tuple[str, ...], Line] = {}
-    later: dict[str, str] = {}  # when it last told of work after its last step
+    later: dict[str, str] = {}  # the time of any other work logged after the last step
     for line in reversed(_with_tagged_ranks(lines)):
         if line.speaker != NOBODY and not line.text.startswith("NCCL INFO"):
             latest.setdefault(line.speaker, line)
@@ -121,6 +128,6 @@ def last_words(lines: Sequence[Line]) -> Iterator[Note]:
 
 
 def _position(line: Line) -> dict[str, str]:
-    """The step, and the epoch within which it counts. An epoch alone stands for a step."""
+    """Return the `step` and `epoch` that a line names. An epoch alone is returned as the step."""
     found = {bool(is_epoch): number[:12] for is_epoch, number in _STEP.findall(line.text)[::-1]}
     return dict(zip(("step", "epoch"), (found[key] for key in sorted(found)), strict=False))

@@ -38,7 +38,7 @@ class Death(NamedTuple):
     note: Note
     rank: int | None
     status: int | None
-    is_unprompted: bool  # nothing had set about ending it
+    is_unprompted: bool  # whether it died without being told to stop
 
 
 def status_of(note: Note) -> int | None:
@@ -86,7 +86,7 @@ def _ranks(note: Note, roster: Roster) -> list[int | None]:
 
 
 def joined_chains(notes: Sequence[Note]) -> list[Note]:
-    """One traceback for each chain of exceptions: the one that says the most."""
+    """Return the notes with each chain of exceptions joined into one traceback."""
     joined: list[Note] = []
     latest: dict[object, Note] = {}
     for note in notes:
@@ -101,7 +101,11 @@ def joined_chains(notes: Sequence[Note]) -> list[Note]:
 
 
 def _join(first: Note, last: Note) -> None:
-    """An error in a clean-up that communicates, or a wrapper of such an error, hides the first."""
+    """Fold `last`, the next exception in a chain, into the note `first`.
+
+    The later exception wins unless either is a communication error. In that case it is only a
+    wrapper or a failed clean-up, and would hide the first.
+    """
     inner, outer = first.stacks[0].frames, last.stacks[0].frames
     first.code |= last.code
     if _FROM_PEERS.search(f"{first.text} {last.text}"):
@@ -112,14 +116,17 @@ def _join(first: Note, last: Note) -> None:
 
 
 def _above(inner: Sequence[Frame], outer: Sequence[Frame]) -> list[Frame]:
-    """A caught exception's traceback begins in the function that caught it."""
+    """Return the frames of `outer` above the function that caught `inner`, where `inner` begins."""
     places = [(frame.file, frame.function) for frame in outer]
     catcher = (inner[0].file, inner[0].function) if inner else None
     return list(outer[: places.index(catcher)]) if catcher in places else []
 
 
 def is_uncaught(note: Note) -> bool:
-    """A traceback that a program prints for itself begins in the function that caught it."""
+    """Return whether the note is the traceback of an exception that ended its process.
+
+    A traceback that a program prints itself begins in the function that caught it, not at the top.
+    """
     if note.kind != "traceback" or "survived" in note.fields:
         return False
     frames = note.stacks[0].frames
@@ -128,7 +135,7 @@ def is_uncaught(note: Note) -> bool:
 
 
 def _whole_message(traceback: Note, notes: Sequence[Note]) -> str:
-    """A backend's error may give its reason in a warning before it, or in a later line."""
+    """Return the exception's message, with any reason that a warning or a later line gives."""
     message = traceback.fields["message"]
     reasons = [note.text for note in notes if note.kind in _REASONS and "NCCL" in message]
     if C10D.find(traceback.stacks[0].frames):
@@ -139,7 +146,10 @@ def _whole_message(traceback: Note, notes: Sequence[Note]) -> str:
 
 
 def _left_after_timeout(notes: Sequence[Note], death: Death) -> bool:
-    """A program's own watchdog ends it with an exit code, as its last act."""
+    """Return whether the rank exited with an error code right after it reported a stall.
+
+    That is how a program's own watchdog ends it.
+    """
     said = [note.kind for note in notes if note.kind in ("alarm", "stall", "trouble", "traceback")]
     return (death.status or 0) > 0 and said[-1:] in (["alarm"], ["stall"])
 
@@ -147,7 +157,10 @@ def _left_after_timeout(notes: Sequence[Note], death: Death) -> bool:
 def record_end(
     process: Process, notes: Sequence[Note], deaths: Sequence[Death], has_timeouts: bool
 ) -> None:
-    """What befell a rank after its own timeout, or its launcher's signal, is a result of that."""
+    """Set the crash and exit status of `process` from its notes and deaths.
+
+    What follows its own timeout or its launcher's signal is a result of that, and is not a crash.
+    """
     told_to_stop = {note.file: note.line for note in notes if note.kind == "closing"}
     for note in notes:
         if note.kind in ("timeout", *symptoms.KINDS):

@@ -29,7 +29,7 @@ def _all_at_once(needles: Sequence[bytes]) -> Search:
 
 
 def _one_by_one(needles: Sequence[bytes]) -> Search:
-    """Far slower, for the processors for which hyperscan has no wheel."""
+    """Return a far slower search that uses `re`, for the CPUs that have no hyperscan wheel."""
     return lambda data: sorted(
         (match.end() - 1, number)
         for number, needle in enumerate(needles)
@@ -39,9 +39,10 @@ def _one_by_one(needles: Sequence[bytes]) -> Search:
 
 class Sieve:
     def __init__(self, reach: Mapping[str, int], repetitive: Container[str]) -> None:
-        """`reach` says for each needle how many lines after its own are wanted too.
+        """Prepare to search for the needles, the literal strings that are the keys of `reach`.
 
-        Lines with a `repetitive` needle all say the same, so a few of them are enough.
+        `reach` says for each how many lines after its own are wanted too. Lines with a `repetitive`
+        needle all say the same, so a few of them are enough.
         """
         self._quotas = [_FEW if needle in repetitive else -1 for needle in reach]
         self._reach = list(reach.values())
@@ -49,7 +50,7 @@ class Sieve:
         self._search = searcher([needle.encode() for needle in reach])
 
     def excerpts(self, data: bytes) -> Iterator[tuple[int, int]]:
-        """Where each starts and stops."""
+        """Yield the start and stop offsets of each part of `data` that is worth reading."""
         start = stop = line_end = reached = 0
         quotas = list(self._quotas)
         ahead: deque[int] = deque()  # the ends of lines that an earlier needle has reached

@@ -1,4 +1,4 @@
-"""From text as it was saved or pasted to the lines that programs wrote, and whose each is."""
+"""Turning saved or pasted text back into the lines that programs wrote, each with its speaker."""
 
 from __future__ import annotations
 
@@ -97,7 +97,7 @@ def _clean(text: str) -> str:
 
 
 def _unwrapped(rows: Sequence[tuple[int, str]]) -> list[tuple[int, str]]:
-    """Joins what a terminal or a mail program broke: many lines then end near one column."""
+    """Join rows that a terminal or mail program wrapped, if many end near one column."""
     width = max(len(row) for _, row in rows)
     if not 40 <= width <= 300 or sum(len(row) > width - 12 for _, row in rows) < 2:
         return list(rows)
@@ -125,7 +125,10 @@ def _unwrapped(rows: Sequence[tuple[int, str]]) -> list[tuple[int, str]]:
 
 
 def _start_alike(first: str, second: str) -> bool:
-    """Ranks write lines of one length, which only look as if they had been cut at a column."""
+    """Return whether two rows begin alike apart from digits, and so are separate lines.
+
+    Ranks write lines of equal length, which only look as if they had been cut at a column.
+    """
     one, other = (re.sub(r"\d+", "0", row[:40])[:16] for row in (first, second))
     prefixes = [
         re.sub(r"\d+", "0", p[0].strip()) for row in (first, second) if (p := _PREFIX.match(row))
@@ -135,13 +138,13 @@ def _start_alike(first: str, second: str) -> bool:
 
 
 def _is_mid_word(row: str, width: int) -> bool:
-    """Wrapping at words still breaks one that is longer than a line, such as a path."""
+    """Return whether the row was cut inside a long word, such as a path, as even word wrap does."""
     return len(row) == width and len(row.rpartition(" ")[2]) > 24 and row[-1] not in ",:)"
 
 
 @lru_cache(maxsize=1 << 16)
 def _parts(row: str, outer: Speaker = NOBODY) -> tuple[tuple[str, Speaker, str], ...]:
-    """The lines within one row: each one's text, speaker and prefixes."""
+    """Split one row into the lines within it, and return each one's text, speaker and prefixes."""
     speaker, text = _without_prefixes(row, outer)
     head = row[: len(row) - len(text)]
     if text.startswith("{") and (wrapped := _from_json(text)):
@@ -158,7 +161,10 @@ def _parts(row: str, outer: Speaker = NOBODY) -> tuple[tuple[str, Speaker, str],
 
 @lru_cache(maxsize=1 << 14)
 def _pieces(text: str) -> tuple[str, list[str]]:
-    """Ranks mostly write the same, so each text is looked at once."""
+    """Split text into its first line and those that ran into it, without progress bars.
+
+    It is cached because ranks mostly write the same text.
+    """
     first, *others = ("" if _BAR.search(part[-200:]) else part for part in _NEW_LINE.split(text))
     return first[:LONGEST_LINE].rstrip(), list(filter(str.strip, others))
 
@@ -182,7 +188,10 @@ def _speaker(prefix: str, outer: Speaker) -> Speaker:
 
 
 def _from_json(text: str) -> tuple[Speaker, str, str] | None:
-    """Who wrote what and when, as Docker, Fluentd, journald or a JSON formatter wraps it."""
+    """Return the speaker, message and time of a JSON log record, or None if the text is not one.
+
+    Docker, Fluentd, journald and JSON formatters write such records.
+    """
     try:
         record = msgspec.json.decode(text, type=dict[str, object])
     except (msgspec.DecodeError, RecursionError):

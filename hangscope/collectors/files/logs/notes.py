@@ -10,7 +10,7 @@ from hangscope.model.capture import Frame, LogEvent, NativeFrame
 
 
 class Speaker(NamedTuple):
-    """Whose a line is, as far as its prefixes or its file's name say."""
+    """The writer of a line, as far as its prefixes or its file's name say."""
 
     rank: int | None = None
     task: int | None = None  # Slurm's or MPI's: a rank, or a launcher of several
@@ -20,7 +20,7 @@ class Speaker(NamedTuple):
     title: str = ""  # such as `DP0 TP1`, of a server's worker
 
     def over(self, outer: Speaker) -> Speaker:
-        """With what this one does not know taken from `outer`."""
+        """Return this speaker with its unknown fields filled in from `outer`."""
         if outer == NOBODY:
             return self
         return Speaker._make(b if a in (None, "") else a for a, b in zip(self, outer, strict=True))
@@ -50,7 +50,9 @@ class Stack(Struct):
 
 
 class Note(Struct):
-    kind: str  # a form's, or "traceback" or "stacks"
+    """One thing that a log says: a recognized message, a traceback or a dump of stacks."""
+
+    kind: str  # a log pattern's kind, or one such as "traceback" or "stacks"
     text: str
     line: int
     speaker: Speaker = NOBODY

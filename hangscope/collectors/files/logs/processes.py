@@ -62,7 +62,7 @@ def to_capture(notes: Sequence[Note]) -> Capture:
 def _by_rank(
     notes: Sequence[Note], roster: Roster, deaths: list[Death]
 ) -> tuple[dict[int, list[Note]], list[Note]]:
-    """What each rank said or was said of it, and the notes that are of no known rank."""
+    """Return the notes by or about each rank, and those that belong to no known rank."""
     own: dict[int, list[Note]] = defaultdict(list, {rank: [] for rank in roster.pids})
     nameless: list[Note] = []
     # Any line may begin with a number and a colon. A job's tasks are all there, from 0 on.
@@ -113,7 +113,7 @@ def _events(notes: Sequence[Note]) -> list[LogEvent]:
 
 
 def _main(note: Note) -> Stack | None:
-    """Of native stacks that lack the main thread's, one that is in a call to NCCL."""
+    """Return the main thread's stack in a note, or else a native stack that is in an NCCL call."""
 
     def likeness(stack: Stack) -> tuple[bool, bool, bool]:
         is_thread = not stack.frames or stack.frames[0].function == "_bootstrap"
@@ -134,7 +134,10 @@ def _role(note: Note) -> str | None:
 
 
 def _claim_stacks(nameless: list[Note], own: dict[int, list[Note]], deaths: list[Death]) -> None:
-    """Tracebacks with no prefix are of the ranks that failed without one, if that is clear."""
+    """Move tracebacks and fatal stacks that name no rank to the ranks that failed without one.
+
+    This is done only if there are as many of them as such ranks, and all say the same.
+    """
     for kind, is_exception in (("traceback", True), ("stacks", False)):
         found = [
             note
@@ -157,7 +160,7 @@ def _claim_stacks(nameless: list[Note], own: dict[int, list[Note]], deaths: list
 
 
 def _other_sides(notes: Sequence[Note]) -> Iterator[Note]:
-    """A mismatch that TORCH_DISTRIBUTED_DEBUG finds names another rank's operation too."""
+    """Yield a note for the other rank in each mismatch that TORCH_DISTRIBUTED_DEBUG reports."""
     for note in notes:
         rank = note.number("other_member") if note.kind == "mismatch" else None
         if rank is not None and rank < MAX_RANK - 1 and note.speaker.rank == note.number("member"):
@@ -168,7 +171,7 @@ def _other_sides(notes: Sequence[Note]) -> Iterator[Note]:
 def _mentions(
     notes: Sequence[Note], roster: Roster, deaths: Sequence[Death]
 ) -> Iterator[tuple[int, Note]]:
-    """What others say about a rank."""
+    """Yield each rank that another process's note is about, together with that note."""
     told = ((death.rank, death.note) for death in deaths if death.note.kind != "stacks")
     yield from ((rank, note) for rank, note in told if rank is not None and rank < MAX_RANK - 1)
     is_one_group = not any(map(is_in_subgroup, notes))
@@ -185,7 +188,7 @@ def _mentions(
 
 
 def _strangers(notes: Sequence[Note]) -> list[list[Note]]:
-    """The stacks of processes whose rank is not known, those of one process together."""
+    """Group, by process, the stacks and uncaught tracebacks whose rank is not known."""
     together: dict[object, list[Note]] = defaultdict(list)
     for note in notes:
         if note.kind == "stacks" or endings.is_uncaught(note):
@@ -226,7 +229,10 @@ def _process(notes: Sequence[Note], rank: int | None) -> Process:
 
 
 def _read_arguments(process: Process, code: dict[tuple[str, int], str], size: int) -> None:
-    """A traceback has no variables, but the line that makes a call may show its peer and group."""
+    """Read the peer, tag and group of a torch.distributed call from the line that makes it.
+
+    A traceback has no variables, so its quoted source is all there is.
+    """
     frames = process.crash.frames if process.crash else []
     frames = frames or (process.threads[0].frames if process.threads else [])
     if not (call := C10D.find(frames)) or not (own := user_frames(frames)):

@@ -53,7 +53,7 @@ class Roster:
         self._members_are_ranks = self._may_members_be_ranks(notes)
 
     def rank_of(self, note: Note) -> int | None:
-        """Of the one that speaks."""
+        """Return the global rank of the process that wrote the note, if it is known."""
         speaker = note.speaker
         rank = _first(
             speaker.rank,
@@ -66,7 +66,10 @@ class Roster:
         return rank if rank is not None and rank < MAX_RANK - 1 else None
 
     def by_pid(self, pid: int | None, note: Note) -> int | None:
-        """Pids repeat across hosts, so first among those that the note's own writer named."""
+        """Return the rank that has `pid`, if just one does.
+
+        Pids repeat across hosts, so those that the note's own writer named are tried first.
+        """
         places = (_writer(note), note.speaker.host, "")
         return _first(*(self._only(("pid", place, pid)) for place in places))
 
@@ -104,7 +107,10 @@ class Roster:
                 self._ranks["local", speaker.task, speaker.host, speaker.local].add(speaker.rank)
 
     def _learn_launcher(self, notes: Sequence[Note]) -> None:
-        """It starts its ranks in order, so their pids ascend. A rank that has left is not named."""
+        """Work out the ranks of the pids in one launcher's messages.
+
+        It starts its ranks in order, so their pids ascend. It does not name a rank that has exited.
+        """
         pids = sorted({pid for note in notes if (pid := note.number("pid"))})
         anchors = [
             (n.number("pid") or 0, n.number("local") or 0) for n in notes if "local" in n.fields
@@ -124,7 +130,10 @@ class Roster:
                 self._add(base + local, pid, host, notes[0])
 
     def _may_members_be_ranks(self, notes: Sequence[Note]) -> bool:
-        """Before torch 2.2 a timeout gives only the rank within a group, and not which group."""
+        """Return whether the rank within a group that a message gives can be taken as global.
+
+        Before torch 2.2 a timeout gives only that rank, and does not say which group.
+        """
         tagged = [note for note in notes if _is_own_tag(note) and note.speaker.rank is None]
         members = {note.number("member") for note in tagged}
         aborted = [
@@ -136,7 +145,7 @@ class Roster:
 
     @staticmethod
     def _label_stacks(notes: Sequence[Note]) -> None:
-        """From the line that announces a stack, its command line, or its variables."""
+        """Set each stack's rank from the line that announces it, its command or its variables."""
         for before, note in zip([None, *notes], notes, strict=False):
             if not note.stacks or note.speaker.rank is not None:
                 continue
@@ -183,7 +192,7 @@ def _stated_size(notes: Iterable[Note]) -> int | None:
 
 
 def _launchers(notes: Iterable[Note]) -> list[list[Note]]:
-    """What each torchrun said of its ranks. One that has no tag ends with its `failed` line."""
+    """Group torchrun's notes by launcher. An untagged one ends at its `failed` line."""
     launchers: dict[Hashable, list[Note]] = defaultdict(list)
     failures = 0
     for note in notes:
@@ -195,7 +204,7 @@ def _launchers(notes: Iterable[Note]) -> list[list[Note]]:
 
 
 def _rank_titles(notes: Sequence[Note]) -> None:
-    """A server's workers go by their places in its pipeline, data and tensor parallelism."""
+    """Give ranks to a server's workers, from the DP, PP and TP indices in their titles."""
     places = {}
     for index, note in enumerate(notes):
         title = note.speaker.title

@@ -42,6 +42,7 @@ class Scanned(NamedTuple):
 
 
 def needles() -> dict[str, int]:
+    """Return the strings to search a large log for, each with how many lines to read after it."""
     longest_last = sorted(PATTERNS, key=lambda form: form.is_block and form.lines)
     reach = {form.needle: 3 * form.lines if form.is_block else 0 for form in longest_last}
     stacks = tracebacks.NEEDLES | thread_dumps.NEEDLES
@@ -60,7 +61,7 @@ def _any_needle() -> re.Pattern[str]:
 
 
 def scan(source: Source, offset: int = 0) -> Scanned:
-    """Of the lines that begin in the part at `offset`."""
+    """Return the notes from the lines that begin in the part of `source` at `offset`."""
     if source.size <= _READ_WHOLE:
         lines = lines_of(data := source.read())
         notes = _notes(lines) + _ras_json(data)
@@ -170,7 +171,7 @@ def _continuations(lines: Sequence[Line], index: int) -> Iterator[str]:
 
 
 def thinned(notes: Iterable[Note]) -> list[Note]:
-    """A message that repeats for hours is kept only a few times between two restarts."""
+    """Keep only the first and last few of each repeated message, between any two restarts."""
     alike: dict[Hashable, list[int]] = defaultdict(list)
     notes, failures = list(notes), 0
     for index, note in enumerate(notes):
@@ -183,7 +184,10 @@ def thinned(notes: Iterable[Note]) -> list[Note]:
 
 
 def in_order(notes: Iterable[Note]) -> list[Note]:
-    """Of all a file's parts. Last words are only those before the first complaint of any."""
+    """Sort the notes from all parts of a file by line.
+
+    "last" and "advance" notes are kept only if they precede the whole file's first complaint.
+    """
     ordered = sorted(notes, key=lambda note: note.line)
     first = _first_complaint(ordered)
     return [note for note in ordered if note.line < first or note.kind not in ("last", "advance")]

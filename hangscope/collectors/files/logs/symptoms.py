@@ -36,7 +36,7 @@ _CHECKPOINT_RANKS = re.compile(r"CheckpointException ranks:dict_keys\(\[([\d, ]+
 
 
 def set_apart(notes: Sequence[Note]) -> Iterator[Note]:
-    """Each becomes a note of another kind, from which no crash is read."""
+    """Yield the notes, with each such error changed to a kind that does not count as a crash."""
     earlier: dict[str, set[re.Pattern[str]]] = defaultdict(set)
     for note in notes:
         if note.kind in _AFTERMATH:

@@ -54,7 +54,7 @@ def _may_matter(text: str) -> bool:
 
 
 class _Reader:
-    """Of one speaker's lines."""
+    """Collects the stack dumps in one speaker's lines."""
 
     def __init__(self, notes: list[Note]) -> None:
         self._notes = notes
@@ -83,7 +83,10 @@ class _Reader:
         return self._note
 
     def _add(self, line: Line, tool: str, stack: Stack) -> None:
-        """A thread that the dump has already shown, or one after its last, begins another dump."""
+        """Add a thread's stack to the current dump.
+
+        A new dump begins if the current one is complete, or already has that thread.
+        """
         note = self._note if self._note and self._note.fields["tool"] == tool else None
         if note is None or any(_is_same(s, stack) for s in note.stacks[:50]) or _is_whole(note):
             note = self._begin(line, tool)
@@ -173,7 +176,7 @@ def _is_same(one: Stack, other: Stack) -> bool:
 
 
 def _is_whole(note: Note) -> bool:
-    """Only py-spy says where a process begins. The others end with its main thread."""
+    """Return whether a dump is complete, for tools that end each process with its main thread."""
     if note.fields["tool"] in ("py-spy", "pytest", "gdb") or not note.stacks:
         return False
     frames = note.stacks[-1].frames
@@ -193,6 +196,7 @@ _INSTALLED = re.compile(
 
 
 def full_path(file: str) -> str:
+    """Restore a prefix to a path that py-spy shortened, if it is a known library's."""
     if _STANDARD.fullmatch(file):
         return f"…/lib/python3/{file}"
     return f"…/site-packages/{file}" if _INSTALLED.fullmatch(file) else file

@@ -1,4 +1,4 @@
-"""Python's tracebacks, with those of other ranks written in between."""
+"""Reading Python tracebacks, which may be interleaved with those of other ranks."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _NOT_FATAL = re.compile(r"Exception (in thread|ignored)|--- Logging error|Origin
 _FATAL = re.compile(
     r"hit an exception|Exception in worker|WorkerProc failed|Error executing method"
 )
-_LONGEST_PAUSE = 60  # lines of the same speaker's in which it does not go on
+_LONGEST_PAUSE = 60  # a traceback is dropped after this many of its speaker's lines with no frame
 
 
 class _Open:
@@ -41,7 +41,7 @@ class _Open:
             self.note.fields["chained"] = "yes"
 
     def read(self, text: str) -> Note | None:
-        """The note, if this line ends it."""
+        """Take in one line, and return the finished note if that line ends the traceback."""
         if self.prefix and (prefix := self.prefix.match(text)):
             text = text[prefix.end() :]
         wants_code, self.wants_code = self.wants_code, False
@@ -102,7 +102,10 @@ def read_tracebacks(lines: Iterable[Line]) -> Iterator[Note]:
 
 
 def _lead_in(text: str) -> str:
-    """torchrun's summary indents a traceback under `traceback : `."""
+    """Return the prefix to strip from a traceback's lines, given the text before its header.
+
+    torchrun's summary indents them under `traceback : `.
+    """
     return (
         "  " if text.strip().startswith("traceback") else "" if _FATAL.search(text) else text[:200]
     )

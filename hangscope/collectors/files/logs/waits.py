@@ -19,7 +19,7 @@ _TRANSFERS = {
 
 
 def groups_of(notes: Mapping[int, Sequence[Note]], size: int) -> dict[int, list[Group]]:
-    """By rank."""
+    """Return each rank's process groups and their operations, as its notes show them."""
     views: dict[str, dict[int, Group]] = defaultdict(dict)
     members: dict[str, dict[int, int]] = defaultdict(dict)  # global ranks by their rank within
     told = {rank: list(_by_group(rank, own)) for rank, own in notes.items()}
@@ -45,7 +45,10 @@ def groups_of(notes: Mapping[int, Sequence[Note]], size: int) -> dict[int, list[
 
 
 def _tell_batches_apart(views: Sequence[Group]) -> None:
-    """COALESCED is a batch of transfers, unless the ranks are at one number, as in a collective."""
+    """Rename COALESCED operations to "transfer", unless they look like one collective.
+
+    They do if the ranks are at about the same number, and none is in a send or recv.
+    """
     made = [operation for view in views for operation in view.operations]
     numbers = [operation.number for operation in made]
     is_level = len(made) > 1 and max(numbers) - min(numbers) <= 1
@@ -55,7 +58,10 @@ def _tell_batches_apart(views: Sequence[Group]) -> None:
 
 
 def _drop_counts_of_transfers(views: Sequence[Group]) -> None:
-    """A rank cannot have finished what comes after a collective that its peers timed out in."""
+    """Lower an idle rank's count if it is past the collective in which its peers timed out.
+
+    It cannot have finished a later collective, so that number must count transfers.
+    """
     numbers = [op.number for view in views for op in view.collectives if op.name and op.number]
     for view in views:
         if numbers and not view.operations and (view.count or 0) > max(numbers):
@@ -63,7 +69,10 @@ def _drop_counts_of_transfers(views: Sequence[Group]) -> None:
 
 
 def _by_group(rank: int, notes: Sequence[Note]) -> Iterator[tuple[str, Note]]:
-    """A timeout often names no group. The progress line after it, of the same operation, does."""
+    """Yield each timeout, progress or mismatch note with the name of its group.
+
+    A timeout often names no group, so it takes that of the same operation's progress line.
+    """
     named = {
         (note.fields.get("number"), note.fields.get("member")): note
         for note in notes
@@ -130,7 +139,10 @@ def _operation(note: Note, place: int) -> Operation:
 
 
 def _members(known: Mapping[int, int], size: int) -> RankSet:
-    """Those heard from, and those between them if they are evenly spaced, as groups mostly are."""
+    """Infer a group's members from `known`, which maps global ranks to ranks within the group.
+
+    If those are evenly spaced, as most groups are, the lower ranks that are missing are filled in.
+    """
     (first, low), *_, (last, high) = sorted(known.items()) * (1 + (len(known) == 1))
     stride = (last - first) // (high - low) if high > low else 1 if first == low else 0
     start = first - low * stride
