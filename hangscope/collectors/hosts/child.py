@@ -30,7 +30,7 @@ class Child:
         environment: Mapping[str, str] | None = None,
         folder: Path | None = None,
     ) -> None:
-        # In a session of its own: Ctrl+C is for us to pass on, in good order.
+        # It gets its own session, so that Ctrl+C reaches only us and we can end it in order.
         self._process = subprocess.Popen(
             command,
             stdin=subprocess.PIPE,
@@ -45,7 +45,7 @@ class Child:
         threading.Thread(target=self._follow, args=(on_line, on_end), daemon=True).start()
 
     def tell(self, lines: bytes) -> None:
-        """Nothing ends its input."""
+        """Queue `lines` for the program's input. Empty bytes close that input."""
         self._input.put(lines)
 
     def _write(self) -> None:
@@ -79,7 +79,7 @@ class Child:
         return self._process.returncode is not None
 
     def stop(self, *, by_force: bool = False) -> None:
-        """With all that it has started, such as gcloud's ssh."""
+        """Stop the program and all that it has started, such as gcloud's ssh."""
         with contextlib.suppress(OSError):
             if sys.platform == "win32":
                 self._process.kill()
@@ -88,6 +88,7 @@ class Child:
 
 
 def end_all(children: Iterable[Child], patience: float = PARTING_SECONDS) -> None:
+    """Close the children's input, wait up to `patience` seconds, and then stop them."""
     left = list(children)
     for child in left:
         child.tell(b"")

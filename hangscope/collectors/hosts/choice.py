@@ -46,7 +46,7 @@ def check_pattern(match: str | None) -> None:
 
 
 def choose(found: Mapping[str, Found], scope: Scope) -> dict[str, Offer]:
-    """The job's offer on each host that has one. Raises HangscopeError unless one job fits."""
+    """Return the job's offer by host. Raise HangscopeError unless exactly one job fits."""
     offers = _without_starters(_without_repeats(found))
     best = max((offer.likeness for _, offer in offers), default=None)
     is_named = scope.match is not None or scope.is_exclusive
@@ -66,6 +66,7 @@ def choose(found: Mapping[str, Found], scope: Scope) -> dict[str, Offer]:
 
 
 def order_for(chosen: Mapping[str, Offer], found: Mapping[str, Found]) -> Watch:
+    """Return the order to sample the chosen job, excusing hosts whose like offer was not chosen."""
     jobs = {(offer.key, offer.likeness) for offer in chosen.values()}
     excused = [
         answer.collector
@@ -76,7 +77,7 @@ def order_for(chosen: Mapping[str, Offer], found: Mapping[str, Found]) -> Watch:
 
 
 def _without_repeats(found: Mapping[str, Found]) -> list[tuple[str, Offer]]:
-    """Two names may lead to one machine."""
+    """List the offers by host, each process only once: two host names may lead to one machine."""
     offers = [(host, offer) for host, answer in found.items() for offer in answer.offers]
     taken: set[tuple[str, int]] = set()
     kept = []
@@ -89,7 +90,10 @@ def _without_repeats(found: Mapping[str, Found]) -> list[tuple[str, Offer]]:
 
 
 def _without_starters(offers: list[tuple[str, Offer]]) -> list[tuple[str, Offer]]:
-    """A launcher that starts its own host's ranks over ssh, as DeepSpeed does, is no second job."""
+    """Drop an offer without ranks if its host has another of the same program with ranks.
+
+    A launcher that starts its own host's ranks over ssh, as DeepSpeed does, is not a second job.
+    """
     running = {(host, offer.program) for host, offer in offers if offer.ranks}
     return [(host, o) for host, o in offers if o.ranks or (host, o.program) not in running]
 
@@ -111,7 +115,10 @@ def _jobs(offers: list[tuple[str, Offer]]) -> list[_Job]:
 
 
 def _are_one(first: _Job, second: _Job) -> bool:
-    """Hosts may know their meeting point by different names, or be wrong about it."""
+    """Return whether two sets of offers are one job, even though their keys may differ.
+
+    Hosts may know their meeting point by different names, or be wrong about it.
+    """
     if first.ranks & second.ranks or any(host in first.offers for host in second.offers):
         return False
     ours, theirs = first.first, second.first
@@ -129,7 +136,7 @@ def _listing(jobs: list[_Job]) -> str:
 
 
 def _telling_pattern(jobs: list[_Job]) -> str:
-    """One that the first job fits and no other."""
+    """Return a `--match` pattern that fits the first job and no other, or else a placeholder."""
     names = [(job.first.program, job.first.meeting_point, job.first.step) for job in jobs]
     others = " ".join(name for own in names[1:] for name in own if name)
     return next((name for name in names[0] if name and name not in others), "PATTERN")

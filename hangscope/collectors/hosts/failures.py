@@ -34,7 +34,7 @@ _MISSING = re.compile(
 _NO_PYTHON = "hangscope: no Python will do"
 _OLD_PYTHON = re.compile(r"hangscope: (Python [\d.]+) is too old")
 _TOO_OLD = re.compile(r"No such option:? '?--serve")
-# Said after the line that matters.
+# Lines that kubectl and srun print after the one that gives the reason.
 _EPILOGUE = re.compile(r"command terminated with exit code|srun: error: .*: task \d+: ")
 _NOT_FOUND = 127
 
@@ -47,7 +47,7 @@ class Failure:
 
 
 def explain(host: str, said: Sequence[str], code: int | None, access_remedy: str) -> Failure:
-    """For a command that ended. `said` are its last lines, which a banner comes before."""
+    """Explain why a host's command ended, from its last lines, which may begin with a banner."""
     lines = [line for line in said if not _EPILOGUE.match(line)] or list(said)
     old = [found[1] for found in map(_OLD_PYTHON.search, lines) if found]
     if old or _NO_PYTHON in lines:
@@ -59,7 +59,7 @@ def explain(host: str, said: Sequence[str], code: int | None, access_remedy: str
         return Failure("refused", "its hangscope is too old", _SAME_VERSION)
     if known := _known(lines, access_remedy):
         return known
-    # Without its name, hosts that failed alike share a gap.
+    # The host's name is taken out, so that hosts that failed alike share a gap.
     last = re.sub(rf"(?<![\w.-]){re.escape(host)}(?![\w-])", "it", lines[-1]) if lines else ""
     last = Redactor().text(last)[:160]
     ending = "the collector ended early" + (f", with code {code}" if code else "")
@@ -67,7 +67,7 @@ def explain(host: str, said: Sequence[str], code: int | None, access_remedy: str
 
 
 def silence(said: Sequence[str], seconds: float, access_remedy: str) -> Failure:
-    """For a command that is still running, as gcloud is while it retries."""
+    """Explain a host whose command still runs but gives no answer, as when gcloud retries."""
     waited = Failure("unreachable", f"no answer in {seconds:g} s", _CHECK_HOST)
     return _known(said, access_remedy) or waited
 
@@ -86,7 +86,7 @@ def _known(lines: Sequence[str], access_remedy: str) -> Failure | None:
 
 
 def gaps(failures: Mapping[str, Failure]) -> dict[str, Gap]:
-    """One for all hosts that failed alike, under the first of them."""
+    """Return one gap for each set of hosts that failed alike, keyed by the first of them."""
     alike: dict[Failure, list[str]] = defaultdict(list)
     for host in sorted(failures, key=hostnames.order):
         alike[failures[host]].append(host)

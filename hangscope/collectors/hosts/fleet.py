@@ -1,4 +1,4 @@
-"""The collectors on all hosts, as `attach` hears them. No host can hold up the rest for long."""
+"""Talking to the collectors on all hosts for `attach`. No host can hold up the rest for long."""
 
 from __future__ import annotations
 
@@ -66,7 +66,10 @@ class Fleet:
         self._told_at = time.monotonic()
 
     def ask_for_native_stacks(self, wanted: Mapping[str, Threads]) -> None:
-        """By host. Each is told no more than its transport has to."""
+        """Ask hosts for the native stacks of their `wanted` threads, and wait for their last parts.
+
+        Each host is sent only its own list, and those of the hosts that share its input.
+        """
         audiences: dict[Hashable, dict[str, Threads]] = defaultdict(dict)
         for name, threads in wanted.items():
             audiences[self._transport.audience(name)][name] = threads
@@ -116,7 +119,7 @@ class Fleet:
         self._progress(text if total else stage)
 
     def listen(self, seconds: float) -> None:
-        """Take in what comes in that time, and all that had come before."""
+        """Handle the events that are already queued, and those that arrive within `seconds`."""
         events, deadline = self._transport.events, time.monotonic() + seconds
         for _ in range(events.qsize()):
             self._take(events.get())
@@ -194,7 +197,7 @@ class Fleet:
         self._uploader.serve(remote)
 
     def found(self) -> dict[str, Found]:
-        """Raises HangscopeError if no host has answered."""
+        """Return what each host found. Raise HangscopeError if no host has answered."""
         if found := {name: r.found for name, r in self.remotes.items() if r.found}:
             return found
         raise self.error()
@@ -208,7 +211,7 @@ class Fleet:
         )
 
     def capture(self) -> Capture:
-        """Each host's latest part. One that failed keeps what it had sent."""
+        """Merge each host's latest part into one capture. A failed host keeps what it had sent."""
         failed, captures = {}, []
         for name, remote in self.remotes.items():
             failure = remote.failure

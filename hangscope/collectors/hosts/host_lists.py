@@ -19,7 +19,7 @@ _HOW = "write hosts as in `n[1-64]`, `a,b,c` or `user@n[01-08]`"
 
 
 def read_hostfile(path: Path) -> list[str]:
-    """A host a line. What MPI and DeepSpeed add, as `n1 slots=8` or `n1:8`, is left out."""
+    """Return a file's hosts, one a line, without the `slots=8` or `:8` of MPI and DeepSpeed."""
     try:
         lines = path.read_text(encoding="utf-8-sig").splitlines()
     except (OSError, UnicodeError) as error:

@@ -39,7 +39,7 @@ class _Container(_Fields):
 
     @property
     def ending(self) -> _Ending | None:
-        """Of one that does not run now, and may be waiting to be restarted."""
+        """How the container ended, if it is not running now. It may be awaiting a restart."""
         return self.state.terminated or (self.state.waiting and self.last_state.terminated)
 
 
@@ -64,7 +64,10 @@ class _Pod(_Fields):
     status: _Status = msgspec.field(default_factory=_Status)
 
     def fate(self, container: str | None) -> str | None:
-        """None where it runs. Without a `container`, by the one that kubectl would take."""
+        """Say why the pod is not running, or return None if it is.
+
+        Without a `container`, this goes by the one that kubectl would choose.
+        """
         name = container or self.metadata.annotations.get("kubectl.kubernetes.io/default-container")
         name = name or next((listed.name for listed in self.spec.containers), None)
         own = (c.ending for c in self.status.container_statuses if name in (c.name, None))
@@ -128,7 +131,7 @@ class Kubernetes(Transport):
                 self._exec(name, [command, *self.without_shell])
 
     def _exec(self, pod: str, commands: list[Sequence[str]]) -> None:
-        """The first of the commands that the image has."""
+        """Run the first of the commands in the pod, and try the next if the image lacks it."""
         has_spoken = is_missing = False
 
         def hear(line: bytes) -> None:

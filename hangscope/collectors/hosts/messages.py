@@ -65,7 +65,7 @@ class Offer(Struct, omit_defaults=True):
 
     @property
     def key(self) -> str:
-        """As a rule, the same on all hosts of a job."""
+        """The name by which offers are grouped into jobs. It is usually the same on all hosts."""
         return (not self.is_ray and self.meeting_point) or self.step or self.program
 
 
@@ -78,7 +78,7 @@ class Pulse(_Message):
 
 
 class Watch(_Message):
-    """Begin to sample, and send a part when that has lasted long enough; until then, a few too."""
+    """Begin to sample. Send a few early parts, and another once sampling has lasted long enough."""
 
     jobs: list[tuple[str, Likeness]]  # the chosen offers' keys
     excused: list[str] = []  # collectors whose offer of that key is not wanted
@@ -95,17 +95,21 @@ class Finish(_Message):
 
 
 class Bare(_Message):
-    """From the receiver, on a host that lacks this version."""
+    """The receiver's report that its host lacks this version, and needs the bootstrap package."""
 
     platform: str
     folder: str
 
 
 class Received(_Message):
+    """The receiver's report of how many bytes of the bootstrap package it has so far."""
+
     size: int
 
 
 class Found(_Message):
+    """A collector's list of the programs on its host that may be the job."""
+
     collector: str  # a random name
     process_table: str  # the same for collectors that see the same processes
     offers: list[Offer]
@@ -113,6 +117,8 @@ class Found(_Message):
 
 
 class Part(_Message):
+    """What one host has captured so far."""
+
     capture: Capture
     watched: float
     is_last: bool = False
@@ -120,6 +126,8 @@ class Part(_Message):
 
 
 class UnreadPart(Part, tag="Part"):
+    """A Part as it arrives, before its processes are decoded."""
+
     capture: UnreadCapture
 
 

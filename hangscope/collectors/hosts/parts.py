@@ -11,7 +11,7 @@ from hangscope.model.capture import Capture, Host, Process
 
 
 def named(part: Capture, name: str) -> Capture:
-    """Under the name by which the user knows the host: its own need not even be unique."""
+    """Rename the part's host to `name`, as the user knows it. Its own name may not be unique."""
     for host in part.hosts:
         host.name = name
     for process in part.processes:
@@ -20,7 +20,7 @@ def named(part: Capture, name: str) -> Capture:
 
 
 def merge(parts: Iterable[Capture]) -> Capture:
-    """A host may have several parts, as when each of its tasks has a watchdog of its own."""
+    """Merge parts into one capture. A host may have several, as when each task has a watchdog."""
     hosts: dict[str, Host] = {}
     processes: dict[tuple[str, int], Process] = {}
     whole = Capture()

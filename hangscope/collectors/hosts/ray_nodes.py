@@ -34,7 +34,10 @@ _REMEDY = "run this on a node of the cluster, or give its address: `--ray HOST:6
 
 
 def _relay_class() -> type:
-    """Ray sends a local class by value, so a node without hangscope can still say so."""
+    """Return the actor class that runs the command on a node and relays its lines.
+
+    It is local because Ray then sends it by value, so it works on a node without hangscope.
+    """
     placeholders = _OWN_PROGRAMS
 
     class HangscopeRelay:
@@ -56,7 +59,7 @@ def _relay_class() -> type:
                 file.write(data)
 
         def exchange(self, lines: bytes, is_last: bool) -> tuple[list[bytes], int | None]:
-            """Its new lines, and its exit code once there are no more."""
+            """Write `lines` to the command. Return its new lines, and its exit code at the end."""
             import contextlib
             import select
 
@@ -133,7 +136,7 @@ class Ray(Transport):
                     calls[relays[host].exchange.remote(lines, end_at is not None)] = host
 
     def _take(self, host: str, call: Any) -> bool:
-        """Whether there is more to come."""
+        """Turn one call's result into events, and return whether the host has more to send."""
         try:
             lines, code = ray.get(call)
         except ray.exceptions.RayError as error:
@@ -154,7 +157,7 @@ class Ray(Transport):
         return True
 
     def copy(self, file: Path, folder: str, hosts: Collection[str]) -> bool:
-        """Through the object store, where nodes fetch it from each other."""
+        """Copy the file through Ray's object store, where nodes fetch it from each other."""
         data, path = ray.put(file.read_bytes()), f"{folder}/{file.name}"
         ray.get(
             [self._relays[host].store.remote(path, data) for host in hosts], timeout=COPY_SECONDS

@@ -15,7 +15,7 @@ class Remote:
     name: str
     heard_at: float  # all times are this machine's
     has_spoken: bool = False
-    # Where it has to be sent the collector:
+    # Set only if the host has to be sent the bootstrap package:
     platform: str = ""
     folder: str = ""
     received: int = 0  # bytes

@@ -21,6 +21,7 @@ _LONGEST_COMMAND = 70
 
 
 def process_table() -> str:
+    """Return an id that is equal for collectors that see the same processes."""
     boot = procfs.read("/proc/sys/kernel/random/boot_id").strip()
     return f"{boot} {procfs.link('/proc/self/ns/pid')}" if boot else os.urandom(8).hex()
 
@@ -30,7 +31,7 @@ def find_programs(scope: Scope) -> list[list[Member]]:
 
 
 def offers_of(jobs: list[list[Member]], scope: Scope) -> list[tuple[Offer, list[Member]]]:
-    """The likeliest first."""
+    """Return an offer and its processes for each job that fits `scope`, the likeliest first."""
     offers = [(_offer(job), job) for job in jobs]
     if scope.match is not None:
         pattern = re.compile(scope.match)
@@ -71,7 +72,7 @@ def _of_slurm_job(ids: Sequence[str]) -> Limit:
 
     @cache
     def job_of(pid: int) -> str | None:
-        """Of a step's daemon, by its title."""
+        """Return the Slurm job id in a process's title, if that process is a slurmstepd."""
         is_daemon = (stat := procfs.stat(pid)) and stat.name == "slurmstepd"
         found = re.search(r"\[(\d+)[.+]", " ".join(procfs.command(pid))) if is_daemon else None
         return found[1] if found else None
@@ -80,7 +81,7 @@ def _of_slurm_job(ids: Sequence[str]) -> Limit:
 
 
 def _cluster(variables: Mapping[str, str]) -> str:
-    """A step that joins a running job gets only the second."""
+    """Return the cluster's name. A step added to a running job has only the second variable."""
     name = variables.get("SLURM_CLUSTER_NAME") or variables.get("SLURM_WORKING_CLUSTER", "")
     return name.partition(":")[0]
 
@@ -97,7 +98,10 @@ def _is_near(member: Member) -> bool:
 
 
 def _on_this_host(job: list[Member]) -> list[Member]:
-    """Where some ranks are in our network namespace, those in another are another host's."""
+    """Keep only the job's processes in our network namespace, if any rank is among them.
+
+    Those in another namespace then count as another host's.
+    """
     near = [member for member in job if _is_near(member)]
     return near if any(member.role == "rank" for member in near) else job
 

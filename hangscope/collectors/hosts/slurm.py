@@ -37,7 +37,7 @@ _STEP = [
     *("--overlap", "--ntasks-per-node=1", "--mem=0", "--cpu-bind=none"),
     *("--mpi=none", "--kill-on-bad-exit=0", "--wait=0", "--label", "--job-name=hangscope"),
 ]
-# Inside an allocation, srun takes the others for options.
+# Other Slurm variables are dropped: inside an allocation, srun would take them for options.
 _KEPT_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")
 _LIST_JOBS = "`squeue --me` lists your jobs"
 
@@ -60,7 +60,7 @@ class Slurm(Transport):
         self.is_closed = False
 
     def _allocation(self, job: str) -> dict[str, list[str]]:
-        """Nodes by job id; a heterogeneous job has several."""
+        """Return the running job's nodes by job id. A heterogeneous job has several ids."""
         query = ["squeue", "--noheader", f"--jobs={job}", "--states=all", "--format=%A %i %T %N"]
         rows = [line.split() for line in ask(query, self.timeout, _LIST_JOBS).splitlines()]
         running = [row for row in rows if row[2:3] == ["RUNNING"] and len(row) == 4]
@@ -80,10 +80,10 @@ class Slurm(Transport):
         return nodes
 
     def _gpus(self, job: str) -> dict[str, int]:
-        """How many the job has on each node. Slurm may deny a step the devices that it lacks.
+        """Return how many GPUs the job has on each node. Before 22.05 steps cannot share any.
 
-        A step must name that number, or it inherits wishes that fit only the job's own shape.
-        Before 22.05, steps cannot share GPUs.
+        Slurm may deny a step the devices that it did not ask for. A step must name this number, or
+        it inherits requests that fit only the job's own shape.
         """
         counts: dict[str, int] = {}
         with contextlib.suppress(HangscopeError, ValueError):
@@ -114,7 +114,10 @@ class Slurm(Transport):
                 step.tell(lines)
 
     def can_copy(self, hosts: Collection[str]) -> bool:
-        """sbcast writes on all nodes of a job, so each must have a receiver to clean up."""
+        """Return whether sbcast is installed, and `hosts` are all of the job's several nodes.
+
+        sbcast writes on all nodes of a job, so each must have a receiver to clean up.
+        """
         return len(hosts) == len(self.hosts) > 1 and shutil.which("sbcast") is not None
 
     def copy(self, file: Path, folder: str, hosts: Collection[str]) -> bool:
@@ -188,7 +191,7 @@ class _Step:
                     self._pass_on(*pair)
 
     def _pass_on(self, task: bytes, text: bytes) -> None:
-        """Of several nodes, srun's own lines may be about any."""
+        """Report a line as its node's. In a step of several nodes, srun's own lines are dropped."""
         node = self._nodes[0] if len(self._nodes) == 1 else self._names.get(task, "")
         if node in self._nodes and not self._is_replaced:
             self._slurm.events.put(Line(node, text))
@@ -199,7 +202,7 @@ class _Step:
             self._slurm.events.put(Ended(node, code))
 
     def _replace(self) -> None:
-        """One that does not start is tried node by node, and then without GPUs."""
+        """If this step has not started, replace it with one per node, and those without GPUs."""
         with self._slurm.lock:
             if self._held is None or self._is_replaced or self._slurm.is_closed:
                 return

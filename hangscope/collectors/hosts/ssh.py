@@ -34,7 +34,10 @@ _TICK_SECONDS = 0.02
 
 class _Router(PropagationTreeRouter):  # type: ignore[misc]
     def next_hop(self, dst: Any) -> Any:
-        """With its gateways down, a host is tried directly; ClusterShell would give up on all."""
+        """Return the next gateway, or the host itself if its gateways are down.
+
+        ClusterShell would give up on all hosts instead.
+        """
         try:
             return super().next_hop(dst)
         except RouteResolvingError:
@@ -91,7 +94,7 @@ class Ssh(Transport, EventHandler):  # type: ignore[misc]
             self.events.put(HangscopeError(f"ClusterShell failed: {error}", remedy))
 
     def ev_timer(self, _: Any) -> None:
-        """ClusterShell's objects may be used only on its own thread."""
+        """Send queued input, and abort after closing. Only ClusterShell's own thread may do so."""
         while not self._input.empty():
             lines, hosts = self._input.get()
             told = self._workers if hosts is None else map(self.audience, hosts)
@@ -119,7 +122,7 @@ class Ssh(Transport, EventHandler):  # type: ignore[misc]
         self.events.put(Ended(str(node), code))
 
     def audience(self, host: str) -> Hashable:
-        """A tree sends everything once to each gateway, which passes it on."""
+        """Put all hosts in one audience if there is a tree, which sends each gateway one copy."""
         return None if self._has_tree else host
 
     def tell(self, lines: bytes, hosts: Collection[str] | None = None) -> None:
@@ -132,7 +135,7 @@ class Ssh(Transport, EventHandler):  # type: ignore[misc]
 
 
 def _clush_settings() -> dict[str, str]:
-    """How the site's or the user's `clush` calls ssh."""
+    """Return the site's and the user's `clush.conf` settings, which say how to call ssh."""
     parser = configparser.ConfigParser(interpolation=None)
     try:
         parser.read(config_paths("clush.conf"))

@@ -41,7 +41,7 @@ class Tpu(Transport):
         options: Sequence[str] = (),
         timeout: float | None = None,
     ) -> None:
-        """`names` are those of slices, with commas between them, or that of a queued resource."""
+        """Take `names` as a comma-separated list of slices, or as one queued resource."""
         super().__init__([*options, *[f"--zone={zone}"] * bool(zone)], timeout)
         self._names = list(dict.fromkeys(names.split(",")))
         if (odd := next((n for n in self._names if not _NAME.fullmatch(n)), None)) is not None:
@@ -71,7 +71,7 @@ class Tpu(Transport):
                 _Slice(self, name, prefix, folder, self._command)
 
     def give_up(self, name: str, reason: str) -> None:
-        """On a slice of which no worker was reached."""
+        """Report that no worker of a slice was reached, or retry its name as a queued resource."""
         if self._names == [name] and "NOT_FOUND" in reason and (slices := self._slices_of(name)):
             self._names = []
             return self._start_slices(slices)

@@ -17,7 +17,7 @@ from queue import SimpleQueue
 from hangscope.collectors.hosts.messages import Scope
 from hangscope.errors import HangscopeError
 
-PARTING_SECONDS = 3.0  # for collectors to end by themselves, once their input has
+PARTING_SECONDS = 3.0  # for collectors to end by themselves once their input is closed
 COPY_SECONDS = 300.0
 
 
@@ -35,7 +35,7 @@ class Ended:
 
 @dataclass(frozen=True)
 class Gone:
-    """The cluster says that it does not run."""
+    """The event that a host is not running, according to the cluster."""
 
     host: str
     fate: str
@@ -46,14 +46,17 @@ Event = Line | Ended | Gone | HangscopeError
 
 
 class Transport(ABC):
-    """Making one finds the hosts, or raises HangscopeError. No method blocks on a host."""
+    """A way to run a command on a cluster's hosts. No method but `copy` blocks on a host.
+
+    The constructor finds the hosts, or raises HangscopeError.
+    """
 
     timeout = 20.0  # seconds for which a host may be silent, unless the user says otherwise
     access_remedy = ""
     has_input = True
 
     def __init__(self, options: Sequence[str], timeout: float | None) -> None:
-        """`options` are the user's, for the program that reaches the hosts."""
+        """Keep the user's `options` for the program that reaches the hosts, such as ssh."""
         self.options, self.timeout = list(options), timeout or self.timeout
         self.hosts: list[str] = []  # empty where only their answers tell
         self.unheard: set[str] = set()  # parts of the cluster whose hosts are not known yet
@@ -62,7 +65,7 @@ class Transport(ABC):
         self.without_shell: list[list[str]] = []  # commands to try in turn where a host has none
 
     def programs(self) -> tuple[str, str]:
-        """The hangscope and the Python to try first on a host: those that are like ours.
+        """Return the hangscope and the Python to try first on a host: our own path and version.
 
         ssh starts no login shell, so a virtual environment is seldom on its PATH.
         """
@@ -77,24 +80,27 @@ class Transport(ABC):
         """Write to the command's input on these hosts and their audiences, or else on all."""
 
     def audience(self, host: str) -> Hashable:
-        """The same for hosts that share their input."""
+        """Return a key that is equal for hosts that share one input, and so get the same orders."""
         return host
 
     def can_copy(self, hosts: Collection[str]) -> bool:
-        """Whether the cluster has a way of its own to get a file to just these."""
+        """Return whether the cluster has its own way to copy a file to exactly these hosts."""
         return False
 
     def copy(self, file: Path, folder: str, hosts: Collection[str]) -> bool:
-        """Whether it worked. This one blocks, for COPY_SECONDS at most."""
+        """Copy `file` into `folder` on the hosts, and return whether that worked.
+
+        Unlike the other methods this blocks, until the copy ends or times out.
+        """
         return False
 
     @abstractmethod
     def close(self) -> None:
-        """End that input, and then all that was started."""
+        """Close the command's input on all hosts, and then end all that was started."""
 
 
 def users_command(text: str) -> list[str]:
-    """--remote-command is the user's own shell line; what we add to it stays arguments."""
+    """Turn --remote-command, the user's own shell line, into words that take further arguments."""
     try:
         words = shlex.split(text)
     except ValueError as error:
@@ -112,7 +118,7 @@ def require(program: str, remedy: str) -> str:
 
 
 def ask(command: Sequence[str], seconds: float, remedy: str) -> str:
-    """The output of a question to the cluster."""
+    """Run a cluster's query command and return its output, or raise HangscopeError."""
     try:
         result = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, timeout=seconds, check=False
@@ -126,7 +132,7 @@ def ask(command: Sequence[str], seconds: float, remedy: str) -> str:
 
 
 def allow_many_files() -> None:
-    """Each host takes three pipes."""
+    """Raise the limit on open files, since each host takes three pipes."""
     with contextlib.suppress(ImportError, OSError, ValueError):
         import resource
 

@@ -26,7 +26,7 @@ from hangscope.errors import HangscopeError
 Result = TypeVar("Result")
 
 _PIECE = 192 << 10
-_AHEAD = 4 * _PIECE  # of the slowest receiver; a transport would hold all the rest for each host
+_AHEAD = 4 * _PIECE  # how far to get ahead of the slowest receiver; a transport buffers per host
 _GATHERING_SECONDS = 3.0  # for other hosts to ask for the same
 
 
@@ -43,7 +43,7 @@ class _Parcel:
 
 @dataclass
 class _Stream:
-    """One parcel on its way to hosts that share their input."""
+    """One bootstrap package on its way to hosts that share their input."""
 
     parcel: _Parcel
     receivers: list[Remote]
@@ -73,7 +73,7 @@ class Uploader:
         self._cleanup.close()
 
     def serve(self, remote: Remote) -> None:
-        """One that has said that it is bare."""
+        """Schedule an upload to a host that lacks the collector, and begin to pack for it."""
         self._unserved[remote.name] = time.monotonic()
         self._asked.append(remote)
         if (platform := remote.platform) not in self._parcels:
@@ -84,13 +84,14 @@ class Uploader:
 
     @property
     def is_awaited(self) -> bool:
-        """Whether no host is to blame for the delay, since most are yet to be served."""
+        """Whether the delay is ours: packing or copying is under way, or most hosts still wait."""
         is_working = self._copies or not all(parcel.done() for parcel in self._parcels.values())
         left = sum(len(s.receivers) for s in self._streams.values())
         left += sum(map(len, self._queued.values()))
         return bool(is_working) or left * 2 > len(self._asked)
 
     def advance(self) -> None:
+        """Move all uploads forward as far as they can go without blocking."""
         for batch in self._batches():
             names = [remote.name for remote in batch]
             if self._transport.can_copy(names):
@@ -108,7 +109,7 @@ class Uploader:
         self._streams = {a: s for a, s in self._streams.items() if self._feed(s)}
 
     def _batches(self) -> Iterator[list[Remote]]:
-        """Those whose parcel is made, by platform and folder."""
+        """Yield the waiting hosts whose bootstrap package is ready, by platform and folder."""
         is_late = time.monotonic() > min(self._unserved.values(), default=0) + _GATHERING_SECONDS
         is_everyone = all(r.has_spoken or r.failure for r in self._remotes.values())
         batches: dict[tuple[str, str], list[Remote]] = defaultdict(list)
@@ -142,7 +143,7 @@ class Uploader:
         self._streams[audience] = _Stream(parcel, receivers)
 
     def _feed(self, stream: _Stream) -> bool:
-        """Whether there is more to send."""
+        """Send the pieces that the receivers are ready for, and return whether more remain."""
         now, pieces = time.monotonic(), stream.parcel.pieces
         if now > stream.moved_at + self._transport.timeout:
             for remote in stream.receivers:
@@ -168,7 +169,7 @@ def _not_packed(error: BaseException) -> Failure:
 
 
 def _begin(work: Callable[[], Result]) -> Future[Result]:
-    """On a thread for which Ctrl+C does not wait."""
+    """Start `work` on a daemon thread, for which Ctrl+C does not wait, and return its future."""
     future: Future[Result] = Future()
 
     def run() -> None:

@@ -22,7 +22,7 @@ class Garbled(Exception):
 
 
 def pack(message: Struct) -> bytes:
-    """One word, with nothing in it that a shell would act on."""
+    """Encode a message as one word, with nothing in it that a shell would act on."""
     return base64.urlsafe_b64encode(zlib.compress(codec.encode(message)))
 
 
@@ -57,7 +57,7 @@ class Reader:
         self._word = bytearray()
 
     def feed(self, line: bytes) -> Any:
-        """The message that this line completes, or None. Raises Garbled."""
+        """Take in a line, and return the message that it completes, if any. May raise Garbled."""
         if (found := _LINE.search(line)) is None:
             return None
         self._word += found[2]
