@@ -20,9 +20,10 @@ _GUARD = (
 
 
 def commands(request: str, installed: str, python: str) -> list[list[str]]:
-    """The first needs a shell; the others are for an image that has none.
+    """Return the commands that can start a collector, in the order in which to try them.
 
-    `installed` and `python` are the programs to try first.
+    The first needs a shell, and the others are for an image that has none. `installed` and `python`
+    are the programs to try first.
     """
     lines = (line.strip() for line in (_HERE / "start.sh").read_text().splitlines())
     script = " ".join(line for line in lines if line and not line.startswith("#"))

@@ -1,4 +1,4 @@
-"""The parcel for one platform: the collector, its plug-ins and packages, in a cached zip file."""
+"""Building a platform's bootstrap package: a cached zip of the collector and all that it needs."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _UNCHECKED = (1).to_bytes(4, "little")  # bytecode that is used without a look a
 
 
 def cache_folder() -> Path:
-    """Raises OSError."""
+    """Create and return hangscope's cache folder. Raise OSError if it is not writable."""
     root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     (folder := Path(root, "hangscope")).mkdir(mode=0o700, parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=folder).close()
@@ -35,7 +35,10 @@ def cache_folder() -> Path:
 
 
 def pack(platform: Platform, cache: Path, *, native: bool) -> Path:
-    """Its name has its digest and size. Raises HangscopeError and OSError."""
+    """Return the bootstrap package for `platform`, and build it unless it is cached.
+
+    The file's name holds its digest and size. This may raise HangscopeError or OSError.
+    """
 
     def find(requirement: str) -> Package | None:
         try:
@@ -89,7 +92,7 @@ def _sources(package: str) -> Files:
 
 
 def _bytecode(files: dict[str, bytes]) -> Files:
-    """Or each host would take a second to compile it."""
+    """Yield the bytecode of each Python file, which saves each host a second of compiling."""
     for name, source in files.items():
         if not name.endswith(".py"):
             continue
@@ -104,7 +107,7 @@ def _bytecode(files: dict[str, bytes]) -> Files:
 
 
 def _shelve(files: dict[str, bytes], shelf: Path, recipe: str) -> Path:
-    """In place of those of earlier versions."""
+    """Write the files as a zip under `shelf`, delete earlier versions, and return its path."""
     with tempfile.TemporaryDirectory(dir=shelf) as scratch:
         with zipfile.ZipFile(draft := Path(scratch, "draft"), "w", zipfile.ZIP_DEFLATED) as archive:
             for name, data in files.items():

@@ -1,8 +1,8 @@
 """Takes in the collector on a host that lacks it, runs it, and removes it again.
 
 It arrives as an argument of the host's own Python, so it has only the standard library. It speaks
-as `hosts.wire` does. The parcel comes on its input, or as a file that the cluster's own tool puts
-into its folder.
+as `hosts.wire` does. The bootstrap package comes on its input, or as a file that the cluster's own
+tool puts into its folder.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ def _say(kind: str, **fields: object) -> None:
 
 
 def _platform() -> str:
-    """Such as `cp311 x86_64 glibc-2.36 a70d0d0a`, the last being the version of its bytecode."""
+    """Describe this host as `cp311 x86_64 glibc-2.36 a70d0d0a`, the bytecode's version last."""
     libc = "musl"
     with contextlib.suppress(ValueError, OSError):
         libc = (os.confstr("CS_GNU_LIBC_VERSION") or libc).replace(" ", "-")
@@ -51,7 +51,7 @@ def _platform() -> str:
 
 
 def _make_folder(name: str) -> str:
-    """Under one name on all hosts, where that is free, so that one broadcast serves them all."""
+    """Make the collector's folder, at one path on all hosts if possible, so one copy serves all."""
     given = filter(None, map(os.environ.get, ("TMPDIR", "XDG_RUNTIME_DIR")))
     reasons: dict[str, list[str]] = {}
     for parent in filter(os.path.isdir, dict.fromkeys(("/tmp", *given, "/dev/shm", "/var/tmp"))):
@@ -74,7 +74,10 @@ def _make_folder(name: str) -> str:
 
 
 def _leave_a_janitor(folder: str) -> None:
-    """It removes the folder if this process is killed. As a grandchild, Ray does not kill it."""
+    """Fork a process that removes the folder when this one ends, even if it is killed.
+
+    It is a grandchild, so that Ray does not kill it.
+    """
     reading, writing = os.pipe()
     if child := os.fork():
         os.close(reading)
@@ -92,7 +95,7 @@ def _leave_a_janitor(folder: str) -> None:
 
 
 def _copied(folder: str) -> bytes | None:
-    """Its name has its digest and size, by which it is known to be whole."""
+    """Return the package copied into `folder`, once it has the size and digest in its name."""
     for entry in os.scandir(folder):
         digest, _, size = entry.name.removesuffix(".zip").partition("-")
         if size == str(entry.stat().st_size):
@@ -103,7 +106,7 @@ def _copied(folder: str) -> bytes | None:
 
 
 def _receive(folder: str, platform: str) -> bytes:
-    """Hosts may share their input, so it can also carry the parcels of other platforms."""
+    """Wait for this platform's package. An input that hosts share may carry other platforms'."""
     inputs, unread, has_heard = [0], b"", False
     digest, size, parcel = b"", 0, bytearray()
     heard_at = pulsed_at = time.monotonic()
@@ -155,7 +158,7 @@ def _serve(request: str) -> None:
 
 
 def main(name: str, request: str) -> None:
-    """It ends with 0, or else another Python would be tried."""
+    """Receive and run the collector. Exit with 0 even on failure, or another Python is tried."""
     folder = ""
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
         signal.signal(number, lambda *_: sys.exit())

@@ -32,7 +32,7 @@ class Platform(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Platform:
-        """As the receiver words it. It goes into paths and arguments, so it is checked."""
+        """Parse the receiver's description, strictly, since it goes into paths and arguments."""
         if not (found := _PLATFORM.fullmatch(text)):
             raise HangscopeError(
                 f"its platform is not known ({text[:60]!r})", "install hangscope there"
@@ -54,6 +54,7 @@ class Platform(NamedTuple):
         return [f"{name}_{self.machine}" for name in names]
 
     def takes(self, tag: str) -> bool:
+        """Return whether a wheel with this compatibility tag runs on the platform."""
         python, abi, system = tag.split("-")
         is_pure = abi == "none" and "py3" in python
         # The stable ABI serves every later Python that has the GIL.
@@ -63,14 +64,14 @@ class Platform(NamedTuple):
 
 
 class Package(NamedTuple):
-    """Either installed, or a wheel."""
+    """A dependency of the collector: either a distribution installed here, or a wheel."""
 
     identity: str
     installed: metadata.Distribution | None = None
     wheel: Path | None = None
 
     def files(self) -> Files:
-        """By their paths in a parcel, which has programs in `bin`."""
+        """Yield each file with its path in the bootstrap package, which has programs in `bin`."""
         for name, data in self._contents():
             if name.startswith("..") or ".data/scripts/" in name:
                 yield f"bin/{name.rpartition('/')[2]}", data
@@ -88,7 +89,10 @@ class Package(NamedTuple):
 
 
 def find(requirement: str, platform: Platform, cache: Path) -> Package:
-    """Of the version that is installed here, where that is to be had. Raises HangscopeError."""
+    """Return the installed package if it runs on `platform`, or else a wheel that does.
+
+    The wheel is of the installed version if possible. Raise HangscopeError if there is none.
+    """
     name, wishes = re.split("[>=]", requirement)[0], [requirement]
     if name == "py-spy" and not platform.glibc:  # it is linked statically, whatever its tag says
         platform = platform._replace(glibc=17)
@@ -106,7 +110,10 @@ def find(requirement: str, platform: Platform, cache: Path) -> Package:
 
 
 def _fetch(name: str, wishes: list[str], platform: Platform, folder: Path) -> None:
-    """By pip, which knows the user's index and proxy. Nothing of a wheel is run here."""
+    """Download a wheel for the first of `wishes` that has one into `folder`.
+
+    pip does it, since it knows the user's index and proxy. Nothing in the wheel is run here.
+    """
     folder.parent.mkdir(parents=True, exist_ok=True)
     command = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:"]
     command += ["--no-input", "--retries=1", "--timeout=20", "--disable-pip-version-check"]
