@@ -12,7 +12,7 @@ _FRAME = re.compile(r'\s+File "(.*)", line (\d+) in (.*)')
 
 
 def parse_stacks(lines: Iterable[str]) -> dict[int, list[Frame]]:
-    """By `threading.get_ident()`, newest thread first; each stack outermost frame first."""
+    """Return the stacks by `threading.get_ident()`, newest thread first, outermost frame first."""
     stacks: dict[int, list[Frame]] = {}
     frames: list[Frame] = []
     for line in lines:

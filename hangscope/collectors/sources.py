@@ -31,6 +31,7 @@ class Sources:
         self._lock = threading.Lock()
 
     def site(self, frame: Frame, pid: int | None, started_at: float) -> Site | None:
+        """Return what the source says at the frame's line, and record it in `sites`."""
         with self._lock:
             if known := self.sites.get(frame.file, {}).get(frame.line):
                 return known
@@ -59,7 +60,10 @@ class Sources:
         }
 
     def lock_sites(self, frame: Frame, pid: int | None, started_at: float) -> LockSites | None:
-        """Of library frames too, whose lines are not kept."""
+        """Return how the source uses locks at the frame's line, or None if it is unread or stale.
+
+        This serves library frames too, so it records no line in `sites`.
+        """
         with self._lock:
             if frame.position not in self._lock_sites:
                 opened = self._outline(frame.file, pid, started_at, [])
@@ -90,7 +94,7 @@ class Sources:
             return None
         path = f"/proc/{pid}/root{file}" if file.startswith("/") else f"/proc/{pid}/cwd/{file}"
         if pid is None or (file.startswith("/") and not procfs.link(f"/proc/{pid}/root")):
-            path = file  # its view of the files is gone or closed to us, and most often is ours
+            path = file  # its root is gone or closed to us, and is most often the same as ours
         if (content := call_within(_DEADLINE, lambda: _read(path))) is None:
             gaps.append(Gap(f"{file} could not be read", "look up its lines by number"))
             return None

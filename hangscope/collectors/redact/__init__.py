@@ -37,6 +37,7 @@ class Redactor:
         self._renamed: dict[str, str] = {}
 
     def rename(self, path: str, shown: str) -> None:
+        """Make the method `path` show this path as `shown`."""
         self._renamed[path] = shown
 
     def learn(self, named_values: Iterable[tuple[str, str]]) -> None:
@@ -63,23 +64,27 @@ class Redactor:
         self.learn(_NAMED_LITERAL.findall(line))
 
     def path(self, text: str) -> str:
-        """Long hashes are common in paths, and the user needs them."""
+        """Mask known secrets and URL credentials in a path. Hashes stay: the user needs them."""
         text = self._without_known(self._renamed.get(text, text))
         return mask_urls(text) if "://" in text else text
 
     def address(self, text: str) -> str:
-        """Or any other setting. Hosts and devices have odd names, and ranks are matched by them."""
+        """Mask credentials and recognizable keys in an address or any other setting.
+
+        Words that only look random stay: hosts and devices have odd names, and ranks are matched by
+        them.
+        """
         return ISSUED.sub(MASK, mask_credentials(self._without_known(text)))
 
     def text(self, text: str) -> str:
-        """A line of a log, or a name that the job has chosen."""
+        """Mask a line of a log, or a name that the job has chosen."""
         text = self._without_known(text)[:_LONGEST_TEXT]
         for password in self._short:
             text = re.sub(rf"(?<!\w){re.escape(password)}(?!\w)", MASK, text)
         return mask_prose(text)
 
     def message(self, message: str) -> str:
-        """The first line of an error's."""
+        """Return the first line of an error's message, masked and cut to length."""
         return self.text(message.strip().partition("\n")[0])[:_LONGEST_MESSAGE]
 
     def source(self, line: str) -> str:
@@ -89,6 +94,7 @@ class Redactor:
         return MASK if is_secret_name(name) else self.text(value)
 
     def environment(self, variables: Mapping[str, str]) -> dict[str, str]:
+        """Return only the variables that are known to hold no secret, masked all the same."""
         return {
             name: self.address(value)
             for name, value in sorted(variables.items())
@@ -96,7 +102,7 @@ class Redactor:
         }
 
     def command(self, words: Sequence[str]) -> list[str]:
-        """The program, option names, scripts and small numbers; every other word is masked."""
+        """Mask every word of a command but the program, option names, scripts and small numbers."""
         # A process that has set its title shows its whole command line as one word.
         words = [*words[0].split(), *words[1:]] if words else []
         kept = [self.address(word) for word in words[:1]]

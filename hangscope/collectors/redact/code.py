@@ -34,7 +34,7 @@ _DEEPEST = 20
 
 
 def mask_file(source: str) -> list[str]:
-    """Its lines. Each one of a string that spans several becomes a whole literal."""
+    """Return the masked lines. Each line of a multi-line string becomes a whole literal."""
     scanner = _Scanner(source)
     scanner.code(0)
     return "".join(scanner.kept).split("\n")
@@ -42,7 +42,7 @@ def mask_file(source: str) -> list[str]:
 
 @lru_cache(maxsize=4096)
 def mask_line(line: str) -> str:
-    """One that is seen alone, and so may lie within a longer string or be no code at all."""
+    """Mask a line seen alone, which may lie within a longer string or not be code at all."""
     for quote in ('"""', "'''"):
         before, found, _ = line.partition(quote)
         if found and line.count(quote) % 2 and not _STRING_BEGINS.search(before):
@@ -66,7 +66,7 @@ class _Scanner:
         self._source, self._at = source, 0
 
     def code(self, depth: int) -> None:
-        """To the end, or at a `depth` of f-strings, to the end of the replacement field."""
+        """Scan code to the end of the source, or of the f-string's field if `depth` is over 0."""
         source, brackets = self._source, list[str]()
         while found := _LEXEME.search(source, self._at):
             self.kept.append(source[self._at : found.start()])
@@ -117,7 +117,7 @@ class _Scanner:
         self._at += len(quote) * is_closed
 
     def _is_key(self, text: str, start: re.Match[str], bracket: str) -> bool:
-        """Of a subscript, a dict or the environment, and made of plain words."""
+        """Return whether a literal is a plain-word key of a subscript, dict or environment."""
         if len(text) > _LONGEST_KEY or not _KEY.fullmatch(text) or is_token(text):
             return False
         before = self._source[max(start.start() - 40, 0) : start.start()]
@@ -132,7 +132,7 @@ class _Scanner:
 
 @lru_cache
 def _text(quote: str, has_fields: bool) -> re.Pattern[str]:
-    """A literal's characters, up to its end or its next field."""
+    """Return a pattern for a literal's characters, up to its end or its next f-string field."""
     mark, newline = quote[0], "" if len(quote) == 3 else r"\n"
     lone_mark = f"|{mark}(?!{mark}{mark})" if len(quote) == 3 else ""
     if has_fields:

@@ -1,4 +1,4 @@
-"""Masking what its place in a text shows to be a credential, whatever it looks like."""
+"""Masking credentials by where they stand in a text, whatever they look like."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ _SETTING = re.compile(
 
 
 def named_parts(value: str) -> Iterator[tuple[str, str]]:
-    """What a URL, a connection string or a piece of JSON holds, also without its %-escapes."""
+    """Yield the (name, value) pairs in a URL, connection string or JSON, also %-decoded."""
     found = [pair for user in _USER_INFO.finditer(value) for pair in user.groupdict("").items()]
     if SECRET_WORD.search(value):
         found += [(name, "".join(forms)) for name, *forms in _SETTING.findall(value)]
@@ -101,7 +101,7 @@ def mask_credentials(text: str) -> str:
 
 
 def mask_urls(text: str) -> str:
-    """Their user info and queries, and what may be a key in their paths."""
+    """Mask the user info and query of each URL, and any part of its path that may be a key."""
     text = _URL.sub(_url, text)
     text = _BARE_USER.sub(lambda m: m[0] if "://" in m[0] else MASK, text) if "@" in text else text
     return _BARE_QUERY.sub(MASK, text)
@@ -123,7 +123,7 @@ def _url(url: re.Match[str]) -> str:
 
 
 def _command(command: re.Match[str]) -> str:
-    """As `subprocess` quotes one that failed. Its program, options' names and scripts stay."""
+    """Mask a failed command that `subprocess` quotes. Its program, options and scripts stay."""
     program = _ARGUMENT.search(command[0])
 
     def shape(word: re.Match[str]) -> str:
@@ -170,7 +170,10 @@ def _value_of(name: re.Match[str]) -> re.Match[str] | None:
 
 
 def _value_after_space(name: re.Match[str]) -> re.Match[str] | None:
-    """`--token x`, `Bearer x` and `password is x`, but not `the token has expired`."""
+    """Match a secret that follows its name after a space.
+
+    That covers `--token x`, `Bearer x` and `password is x`, but not `the token has expired`.
+    """
     text, word = name.string, name[0]
     space = _SPACE.match(text, name.end())
     if not space or not (value := _VALUE.match(text, space.end())) or _NO_VALUE.match(value[0]):

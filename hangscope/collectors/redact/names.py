@@ -7,7 +7,7 @@ from functools import lru_cache
 
 MASK = "***"
 
-# Found anywhere in a name, and found only as one of its words.
+# _WITHIN counts anywhere in a name, and _WORDS only as whole words of it.
 _WITHIN = (
     r"secret|passw|pass_?phrase|pass_?code|credential|(?:api|access|private|account|license)[_-]?key"
     r"|bearer|cookie|webhook|token(?!s|iz|is)|auth(?!or(?!i[sz]))|session_?id|sessid"
@@ -17,7 +17,7 @@ SECRET_WORD = re.compile(
     rf"(?i:{_WITHIN}|(?<![a-z])(?:{_WORDS})(?![a-z]))|(?<=[a-z])(?:Key|Pwd|Pass|Pin)(?![a-z])"
     r"|(?<=[A-Z]{2})(?:PWD|KEY)\b"
 )
-# The field's own uses of those words, the shell's folders, and the names of exceptions.
+# Harmless uses of those words: machine learning's terms, the shell's folders, exceptions' names.
 _INNOCENT = re.compile(
     r"(?i:(?:eos|bos|pad|unk|sep|cls|mask|image|next|new|per|special)_token"
     r"|token_(?:ids?\b|type|count|index|len)|pin_memory|key_(?:padding|states|data)|^key\."

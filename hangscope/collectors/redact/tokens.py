@@ -48,7 +48,7 @@ _LONGEST_NUMBER = 20  # of 64 bits
 
 @lru_cache(maxsize=16384)
 def is_token(word: str) -> bool:
-    """Of a word without spaces, quotes or brackets."""
+    """Return whether a word, without spaces, quotes or brackets, looks like a key or password."""
     if len(word) < _SHORTEST:
         return False
     if ISSUED.search(word) or _UUID.search(word) or _SAYS_SO.match(word):
@@ -60,7 +60,10 @@ def is_token(word: str) -> bool:
 
 
 def is_random(text: str, runs: list[str] | None = None) -> bool:
-    """Long, in both cases, and like no language. Punctuation may have cut it into short runs."""
+    """Return whether text is long, in mixed case, and unlike any language.
+
+    It is judged as a whole, since punctuation may have cut it into short `runs`.
+    """
     is_mixed = text != text.lower() and text != text.upper()
     return len(text) >= _SHORTEST_HASH and is_mixed and _oddness(runs or _RUN.findall(text)) >= 0.55
 
@@ -85,7 +88,7 @@ def _is_odd_run(run: str) -> bool:
 
 
 def _oddness(runs: list[str]) -> float:
-    """The share of neighbouring characters that no word would have side by side."""
+    """Return the share of adjacent character pairs that are rare in real words."""
     pairs = [pair for run in runs for pair in pairwise(run)]
     return sum(_is_odd_pair(*pair) for pair in pairs) / max(len(pairs), 1)
 
