@@ -1,4 +1,4 @@
-"""Why a process may be closed to us, and what opens it."""
+"""Explaining why a process cannot be read, and how to get permission."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def can_trace_anything() -> bool:
 
 
 def general_restriction(pid: int | str) -> Gap | None:
-    """What keeps this user from reading even their own processes."""
+    """Return the ptrace limit, if any, that keeps this user from reading their own processes."""
     scope = ptrace_scope()
     if scope == 3:
         problem = "ptrace is switched off (kernel.yama.ptrace_scope = 3)"

@@ -1,4 +1,4 @@
-"""What a capture may ask of someone inside the job, where there is one."""
+"""What a capture may ask of the watchdog's agent, where one runs inside the job."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ AGENT_FILE = "/_hangscope_agent.py"
 
 class AgentClient(Protocol):
     def world(self, pid: int) -> TorchWorld | None:
-        """For a process whose memory cannot be read."""
+        """Return the rank and groups that the agent reported, for when memory cannot be read."""
 
     def operations(self, pid: int) -> dict[str, list[Operation]]:
-        """Its latest collectives, by group name."""
+        """Return the process's latest collectives, by group name."""
 
     def stacks(self, pid: int, threads: Mapping[int, ThreadLook]) -> list[SpyThread] | None:
-        """For a process that py-spy cannot read."""
+        """Ask the agent for the Python stacks of a process that py-spy cannot read."""

@@ -41,7 +41,7 @@ def run_checks() -> Iterator[Check]:
 
 
 def main() -> None:
-    """The process on which the capture is tried."""
+    """Run as the process on which the capture is tried: print a line, then wait on stdin."""
     print(flush=True)
     sys.stdin.read()
 

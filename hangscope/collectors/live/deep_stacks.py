@@ -22,7 +22,7 @@ from hangscope.system.helpers import Helpers, end
 # Beyond this py-spy 0.4 takes the frames for garbage, and says that it finds no interpreter.
 _SPY_LIMIT = 4096
 _KEPT_FRAMES = 1000
-_READER_STACK = 512 << 20  # pystack recurses once for each frame, and 8 MB end near 4,000
+_READER_STACK = 512 << 20  # pystack recurses once for each frame, and 8 MB hold about 4,000
 GAP = Gap(
     f"a stack is over {_SPY_LIMIT} frames deep, so only the innermost {_KEPT_FRAMES} were read",
     "if that depth is not meant, look for a recursion that does not end",
@@ -36,7 +36,7 @@ def is_too_deep(python: Interpreter | None) -> bool:
 
 
 def dump(pid: int, python: Interpreter, helpers: Helpers) -> list[SpyThread]:
-    """Without variables, and without a pause. Raises SpyError."""
+    """Read the Python stacks with pystack, without variables or a pause. Raises SpyError."""
     try:
         reader = helpers.start(python_command(__name__, pid))
         try:

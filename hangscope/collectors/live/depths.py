@@ -1,4 +1,7 @@
-"""How much of its stack a sleeping thread uses, which shows without a pause who stands alike."""
+"""Measuring how much stack each sleeping thread uses.
+
+Equal depths show, without a pause, which threads are likely to have the same native stack.
+"""
 
 from __future__ import annotations
 
@@ -13,12 +16,13 @@ _ANONYMOUS_END = re.compile(r"-(\w+) rw-p 00000000 00:00 0")
 
 
 class Depths:
-    """For one process, again and again."""
+    """Measures the stack depths of one process, and keeps each stack's bottom between samples."""
 
     def __init__(self) -> None:
         self._bottoms: dict[int, int] = {}
 
     def note(self, process: procfs.Stat, threads: Iterable[Thread]) -> None:
+        """Set `syscall.depth` on each thread that is in a system call."""
         pid, ends = process.pid, list[int]()
         self._bottoms[pid] = process.stack_start
         for thread in threads:

@@ -16,7 +16,10 @@ _ACCESS = {0: "r", 1: "w", 2: "rw"}
 def describe(
     pid: int, number: int, sockets: Sockets, traffic: dict[int, Traffic], unix_peers: dict[int, int]
 ) -> Descriptor:
-    """From /proc alone: a `stat` of the file would hang with the mount that it is on."""
+    """Return what a file descriptor leads to.
+
+    Only /proc is read, since a `stat` of a file on a dead mount would hang.
+    """
     target = procfs.link(f"/proc/{pid}/fd/{number}")
     if target.startswith("pipe:["):
         return Descriptor(number, "pipe", target)
@@ -42,7 +45,7 @@ def describe(
 
 
 def pipe_ends(pid: int) -> dict[int, tuple[str, str]]:
-    """For each descriptor of a pipe, the pipe and which of its ends that is."""
+    """Return the pipe and the end (`r`, `w` or `rw`) of each descriptor that is a pipe."""
     ends = {}
     for number in procfs.numbered(f"/proc/{pid}/fd"):
         if (target := procfs.link(f"/proc/{pid}/fd/{number}")).startswith("pipe:["):
@@ -52,7 +55,7 @@ def pipe_ends(pid: int) -> dict[int, tuple[str, str]]:
 
 
 def has_attended_terminal(pid: int) -> bool:
-    """Whether it is in the foreground of the terminal on which a prompt of its would show."""
+    """Whether the process is in the foreground of a terminal that is its stdin and stdout."""
     stat = procfs.stat(pid)
     output, source = (procfs.link(f"/proc/{pid}/fd/{number}") for number in (1, 0))
     return bool(stat and stat.is_foreground and output == source and _TERMINAL.fullmatch(output))

@@ -1,4 +1,7 @@
-"""What would make a job that starts here wait or fail at its devices. Silent where it has none."""
+"""Checking for GPU and TPU problems that would make a new job on this host wait or fail.
+
+A host without such devices gives no checks.
+"""
 
 from __future__ import annotations
 
@@ -26,6 +29,7 @@ def check_devices() -> Iterator[Check]:
 
 
 def check_binding(variables: Mapping[str, str]) -> Check | None:
+    """Check that this task sees the GPU that its local rank will ask for, and need not share it."""
     binding = gpu_binding(variables)
     on_node = variables.get("SLURM_GPUS_ON_NODE", "")
     if binding.visible is None and on_node.isdecimal():  # as `--gpu-bind=none` leaves it

@@ -22,12 +22,15 @@ _COLLECTOR = (
     "hangscope-collector",
     '"hangscope-collector"',
 )  # in the commands of `bootstrap.commands`
-# Children that are not the job's. Asked after the processes are listed, so that none is missed.
+# Returns the children that are not the job's. Called after /proc is listed, so none is missed.
 Spared = Callable[[], Collection[int | None]]
 
 
 def find_job(pids: Sequence[int], known: Mapping[int, Member] | None = None) -> list[Member]:
-    """`known` are members from an earlier search, which need not be inspected again."""
+    """Return all processes on this host of the job to which `pids` belong.
+
+    `known` are members from an earlier search, which need not be inspected again.
+    """
     table = Table(known)
     return _job_of([_process_of(pid, table) for pid in pids], table)
 
@@ -61,13 +64,16 @@ def find_jobs(limit: Limit | None) -> list[list[Member]]:
 
 
 def _is_hangscope(member: Member) -> bool:
-    """One of our own commands or helpers."""
+    """Whether the process is one of hangscope's own commands or helpers."""
     is_sent = any(word.startswith(_COLLECTOR) for word in member.command[2:6])
     return is_sent or (member.is_python and bool(_HANGSCOPE.search(" ".join(member.command[:4]))))
 
 
 def _is_helper(child: Member) -> bool:
-    """Of a supervisor: the idle `cat` that shows how signals are addressed, or a stack reader."""
+    """Whether a supervisor's child is its own helper, and so no part of the job.
+
+    That is a stack reader, or the idle `cat` that shows how signals are addressed.
+    """
     is_py_spy = child.stat.name == "py-spy" and child.command[1:2] in (["dump"], [])
     return (
         child.command == ["cat"] or is_py_spy or "import hangscope." in " ".join(child.command[3:4])
@@ -94,14 +100,17 @@ def _job_of(given: Sequence[int], table: Table) -> list[Member]:
 
 
 def _mark_orphans(members: Sequence[Member], supervisor: int) -> None:
-    """It has started one child, and adopted the rest."""
+    """Mark all but the supervisor's oldest child as orphans, since it has only adopted them."""
     children = [member for member in members if member.stat.parent == supervisor]
     for child in sorted(children, key=lambda child: (child.stat.start_ticks, child.pid))[1:]:
         child.is_orphan = True
 
 
 def _orphaned_forks(found: set[int], table: Table) -> list[int]:
-    """A fork keeps the random address of its origin's stack, which shows whose orphan it is."""
+    """Return the forks of the job's Python programs that have lost their parent.
+
+    A fork keeps the random address of its origin's stack, which shows whose orphan it is.
+    """
     programs = (m.stat for m in table.members(found) if m.is_python and not m.stat.is_fork)
     origins = {stat.stack_start: stat for stat in programs if stat.stack_start}
     return [
@@ -114,7 +123,10 @@ def _orphaned_forks(found: set[int], table: Table) -> list[int]:
 
 
 def find_guests(pids: Collection[int], job: Collection[Member]) -> list[Member]:
-    """Those that are Python programs of the job's own user and can be read, with their children."""
+    """Return the servers among `pids` to sample along with the job, with their descendants.
+
+    Only readable Python programs of the job's own user count. They are marked as guests.
+    """
     if not pids:
         return []
     table, inside = Table(), {member.pid for member in job}
@@ -132,11 +144,13 @@ def find_guests(pids: Collection[int], job: Collection[Member]) -> list[Member]:
 
 
 def find_trees(roots: Sequence[int], known: Mapping[int, Member]) -> list[Member]:
+    """Return the job that runs in these processes and their descendants."""
     table = Table(known)
     return _first_job(set().union(*map(table.tree, set(roots) & table.stats.keys())), table)
 
 
 def find_below(parent: int, spared: Spared, known: Mapping[int, Member]) -> list[Member]:
+    """Return the job that runs below `parent`, leaving out its `spared` children."""
     table = Table(known)
     found = table.below(parent, spared())
     _mark_orphans(table.members(found), parent)
@@ -149,7 +163,7 @@ def alive_below(parent: int, spared: Spared) -> set[int]:
 
 
 def _first_job(found: set[int], table: Table) -> list[Member]:
-    """A capture is of one job; where a script runs several at once, of the oldest."""
+    """Return the members of one job in `found`: the oldest, if a script runs several at once."""
     whole = ray_job(found, (), table)
     members = table.members(whole or found)
     identity.assign_roles(members)
@@ -159,7 +173,7 @@ def _first_job(found: set[int], table: Table) -> list[Member]:
 
 
 def _process_of(pid: int, table: Table) -> int:
-    """The process itself, also where `top -H` gave the id of one of its threads."""
+    """Return the process of `pid`, which may be a thread's id, as `top -H` shows them."""
     process = int(procfs.fields(f"/proc/{pid}/status").get("Tgid", 0))
     if process not in table.stats or process == os.getpid():
         raise HangscopeError(f"no process has PID {pid}; find the job's with `pgrep -af python`")
@@ -191,7 +205,10 @@ def _top(pid: int, table: Table) -> int:
 
 
 def _slurm_tasks(found: set[int], table: Table) -> set[int]:
-    """srun's tasks are not its children, but know the port on which it listens for them."""
+    """Return the processes of the Slurm steps that an srun in `found` has started.
+
+    srun's tasks are not its children, but know the port on which it listens for them.
+    """
     sruns = [pid for pid in found if table.stats[pid].name == "srun"]
     ports = {address.rpartition(":")[2] for pid in sruns for address in read_sockets(pid).listening}
     if not ports:
@@ -206,7 +223,7 @@ def _slurm_tasks(found: set[int], table: Table) -> set[int]:
 
 
 def _one_job(found: set[int], given: Sequence[int], table: Table) -> set[int]:
-    """Where `found` holds several jobs, the one to which the given processes belong."""
+    """Narrow `found`, if it holds several jobs, to the one to which the given processes belong."""
     members = table.members(found)
     identity.assign_roles(members)
     jobs = split_jobs(members)

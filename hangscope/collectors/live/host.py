@@ -13,7 +13,7 @@ from hangscope.system import procfs
 
 
 def describe_host() -> Host:
-    """As yet without processes."""
+    """Return this host's record, with its name and addresses but no processes yet."""
     routes, listed = procfs.read("/proc/net/fib_trie"), procfs.read("/proc/net/if_inet6")
     addresses = [
         *map(ipaddress.ip_address, re.findall(r"([\d.]+)\n +/32 host LOCAL", routes)),

@@ -61,6 +61,7 @@ def _jax_claim(member: Member) -> _Claim | None:
 
 
 def claim_of(member: Member) -> _Claim | None:
+    """Return the rank and world size that a process says it has, from the best source."""
     starter = XLA_REPLICAS.find(member.main_stack)
     if starter and starter.integer("num_threads") != 1:
         return None  # its threads are the ranks
@@ -91,6 +92,7 @@ def ancestors_of(member: Member, by_pid: Mapping[int, Member]) -> Iterator[Membe
 
 
 def assign_roles(members: Sequence[Member]) -> None:
+    """Set each member's `role`, `rank` and `world_size`."""
     by_pid = {member.pid: member for member in members}
     above = {member: list(ancestors_of(member, by_pid)) for member in members}
     claims = {
@@ -143,7 +145,10 @@ def _is_starting_in_ray(member: Member) -> bool:
 
 
 def _of_one_world(claims: dict[Member, _Claim]) -> dict[Member, _Claim]:
-    """A Ray job may have several, as for training and for rollouts. One is taken for its ranks."""
+    """Keep the claims of one world, where a Ray job has several whose ranks overlap.
+
+    It may have one for training and one for rollouts. One that is in c10d wins, then the largest.
+    """
     if not any(member.ray for member in claims):
         return claims
     worlds: dict[object, dict[Member, _Claim]] = defaultdict(dict)
@@ -194,7 +199,7 @@ def _is_leftover(member: Member, ancestors: Sequence[Member]) -> bool:
 def _claim_for_wrappers(
     members: Sequence[Member], above: Mapping[Member, list[Member]], own: dict[Member, _Claim]
 ) -> None:
-    """A launcher's task that has not started Python yet still stands for its rank."""
+    """Add to `own` each launcher's task that has not started Python yet, as its rank."""
     wrappers = {ancestor for member in own for ancestor in above[member]}
     for member in members:
         is_task = any(parent.is_launcher for parent in above[member][:1])
@@ -205,15 +210,17 @@ def _claim_for_wrappers(
 
 
 def _name_the_one_unknown_rank(members: Sequence[Member]) -> None:
-    """One rank is missing and one sibling of the others is dead or closed to us: that is it."""
+    """Give the only missing rank to the only unknown sibling, if that is dead or unreadable."""
     missing, unknown = _missing_ranks(members), _unknown_siblings(members)
     if len(missing) == len(unknown) == 1 and (unknown[0].is_denied or unknown[0].stat.is_zombie):
         unknown[0].role, unknown[0].rank = "rank", next(iter(missing))
 
 
 def _name_the_late_jax_process(members: Sequence[Member]) -> None:
-    """A process is told its id in the call that this one has not reached. If one id is missing,
-    and one more process runs the same program, that is it."""
+    """Give the only missing JAX process id to the only rankless process of the same program.
+
+    A process is told its id in `jax.distributed.initialize`, which a late one has not reached.
+    """
     ranks = [member for member in members if member.role == "rank"]
     if not (ranks and awaits_jax_processes(ranks[0]) and _meets_on_loopback(ranks[0])):
         return
@@ -256,7 +263,10 @@ def _missing_ranks(members: Sequence[Member]) -> RankSet:
 
 
 def exited_ranks(members: Sequence[Member]) -> RankSet:
-    """Ranks that were started on this host and have no process. None where there is doubt."""
+    """Return the ranks that were started on this host and have no process.
+
+    The set is empty if a live process of unknown rank could be one of them.
+    """
     if any(not member.stat.is_zombie for member in _unknown_siblings(members)):
         return RankSet()
     return _missing_ranks(members)
@@ -285,7 +295,10 @@ def _started_with(member: Member, rank: int, parent: Member | None) -> RankSet:
 
 
 def meeting_point(member: Member) -> str | None:
-    """`host:port`, with `localhost` for every name of this host's loopback, or a `file://` URL."""
+    """Return the address at which the process looks for the other ranks, if that is known.
+
+    It is `host:port`, with `localhost` for every name of this host's loopback, or a `file://` URL.
+    """
     variables, joining = member.environment, C10D.find(member.main_stack)
     method = (
         member.world.init_method if member.world else joining and joining.locals.get("init_method")
@@ -305,7 +318,10 @@ def meeting_point(member: Member) -> str | None:
 
 
 def may_be_misdirected(first: Member, second: Member) -> bool:
-    """Ranks of one program that have not met yet may be one job, with a wrong address in some."""
+    """Whether two processes may be ranks of one job, although their addresses may differ.
+
+    That is so if they run the same script in the same folder and network, and have met no others.
+    """
     program = [[word for word in m.command if word.endswith(".py")][:1] for m in (first, second)]
     is_unformed = not (first.has_met_others or second.has_met_others)
     return (

@@ -13,6 +13,8 @@ Looks = Mapping[int, ThreadLook]
 
 
 class LastDump:
+    """The latest py-spy dump of one process, which is reused while its threads sleep."""
+
     def __init__(self) -> None:
         self.tids: list[int] = []  # of the threads that it showed
         self._threads: list[SpyThread] = []
@@ -25,7 +27,11 @@ class LastDump:
         python: Interpreter | None,
         dump: Callable[[Interpreter | None], list[SpyThread]],
     ) -> list[SpyThread]:
-        """A library's thread may enter Python without having been in a dump, hence the frames."""
+        """Return the last dump if no Python thread has run since, and else a new one from `dump`.
+
+        The innermost frames are compared too, since a library's thread that was in no dump may have
+        entered Python.
+        """
         frames = innermost_frames(python) if python else None
         is_still = self.tids and all(self._has_slept(tid, looks) for tid in self.tids)
         is_whole = any(t.locals is not None for thread in self._threads for t in thread.frames)
@@ -35,7 +41,10 @@ class LastDump:
         return self._threads
 
     def _has_slept(self, tid: int, looks: Looks) -> bool:
-        """In some sandboxes the counters stay zero."""
+        """Whether the thread has not run since the last dump.
+
+        Counters of zero prove nothing, since in some sandboxes they stay zero.
+        """
         if tid not in looks or tid not in self._looks:
             return False
         then, now = self._looks[tid].sample, looks[tid].sample

@@ -54,13 +54,13 @@ class Module(NamedTuple):
     open: Callable[[], int]  # a descriptor; raises OSError
 
 
-# Each is a search through a whole symbol table, and the ranks of a host ask for the same ones.
+# Cached, since each lookup searches a whole symbol table, and a host's ranks need the same ones.
 _symbols: dict[tuple[str, int], str] = {}
 
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    """A library's handle also finds the functions of those that it is linked with."""
+    """Load pystack's extension, whose handle also finds the functions of the libdw it links."""
     if not ((found := find_spec("pystack._pystack")) and found.origin):
         raise ImportError("pystack is not installed")
     library = ctypes.CDLL(found.origin)
@@ -73,7 +73,7 @@ def _library() -> ctypes.CDLL:
 def unwind(
     pid: int, modules: Sequence[Module], copies: Mapping[int, ThreadCopy]
 ) -> dict[int, list[tuple[str, str]]]:
-    """Each thread's symbols and libraries, outermost first."""
+    """Return each thread's frames as (symbol, library), outermost first."""
     libdw, walk = _library(), _Walk()
     with _session(modules) as (session, by_handle):
         if not libdw.dwfl_attach_state(session, None, pid, walk.callbacks, None):
@@ -96,7 +96,10 @@ def unwind(
 
 @contextlib.contextmanager
 def _session(modules: Sequence[Module]) -> Iterator[tuple[int, dict[int, Module]]]:
-    """libdw's own way to find a process's files would attach to it, with SIGSTOP."""
+    """Yield a libdw session that knows these modules, and the modules by their handles.
+
+    They are reported one by one, since libdw's own search would attach to the process with SIGSTOP.
+    """
     libdw, by_handle = _library(), dict[int, Module]()
 
     def open_file(handle: int, *_: object) -> int:
@@ -133,7 +136,7 @@ class _Walk:
         self.callbacks = _table(*self._functions, 0, 0)
 
     def addresses(self, session: int, tid: int, copy: ThreadCopy) -> list[int]:
-        """Innermost first, as far as the copy leads."""
+        """Return a thread's code addresses, innermost first, as far as its copied stack leads."""
         self._copy, libdw, found = copy, _library(), list[int]()
 
         def take(frame: int, _: object) -> int:

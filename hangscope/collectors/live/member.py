@@ -39,14 +39,14 @@ class Member(LiveProcess):
     is_guest: bool = False  # no part of the job, which waits for it
     is_orphan: bool = False  # it has outlived its parent
     main_stack: list[Frame] = field(default_factory=list)  # known once it has been sampled
-    is_in_c10d: bool = False  # some thread was, at its last sample
+    is_in_c10d: bool = False  # some thread was in torch.distributed at the last sample
     # Decided by `identity.assign_roles`.
     role: Role = "main"
     rank: int | None = None
     world_size: int | None = None
 
     def __post_init__(self) -> None:
-        self.first_name = self.stat.name  # another one means that it has run exec since
+        self.first_name = self.stat.name  # a different name later means that it has run exec
         self.pid, self.memory = self.stat.pid, ProcessMemory(self.stat.pid)
         self.readers = PluginReaders()
 
@@ -60,12 +60,16 @@ class Member(LiveProcess):
 
     @property
     def title(self) -> str:
-        """As vLLM, SGLang and Ray set it. The kernel's name for a process has 15 characters."""
+        """The title that vLLM, SGLang or Ray has given the process, or an empty string.
+
+        It is read from the command line, since the kernel's name for a process has 15 characters.
+        """
         found = _TITLE.match(self.command[0]) if self.command else None
         return found[1] if found else ""
 
     @property
     def has_met_others(self) -> bool:
+        """Whether it has formed a torch world or joined JAX's coordinator."""
         return self.world is not None or (self.jax is not None and self.jax.has_joined)
 
     @property
@@ -95,7 +99,10 @@ class Member(LiveProcess):
 
 
 def inspect(stat: procfs.Stat) -> Member:
-    """Can block for good on a process that is stuck in the kernel, so give it a deadline."""
+    """Read a process's command line, environment and Python state into a new Member.
+
+    This can block for good on a process that is stuck in the kernel, so give it a deadline.
+    """
     pid = stat.pid
     member = Member(stat, procfs.command(pid), procfs.environment(pid))
     member.environment = member.first_environment

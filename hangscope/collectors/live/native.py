@@ -28,7 +28,7 @@ _INTERPRETER_SYMBOL = re.compile(
 )
 
 
-Threads = Mapping[int, Sequence[int]]  # ids by pid; none stands for all
+Threads = Mapping[int, Sequence[int]]  # thread ids by pid; an empty list means all threads
 
 
 class NativeStacks(msgspec.Struct):
@@ -39,7 +39,10 @@ class NativeStacks(msgspec.Struct):
 def read_native_stacks(
     pids: Threads, helpers: Helpers, restless: Threads | None = None
 ) -> dict[int, NativeStacks]:
-    """The `restless` threads have lately slept anew, read or written, and are not paused."""
+    """Return the native stacks of these threads, or the error that prevented them, by pid.
+
+    The `restless` threads have lately slept anew, read or written, and are not paused.
+    """
     results = {pid: NativeStacks(error=f"no time was left after {_BUDGET:g} s") for pid in pids}
     waiting: SimpleQueue[int] = SimpleQueue()
     for pid in pids:
@@ -71,7 +74,7 @@ def read_native_stacks(
 
 
 def is_unwinder(command: list[str]) -> bool:
-    """Whether this is the helper of some hangscope, whose pause ends by itself."""
+    """Whether the command is any hangscope's unwinder, whose pause of a process ends by itself."""
     return runs_module(command, _UNWINDER)
 
 
@@ -99,7 +102,7 @@ def _ask(unwinder: subprocess.Popen[bytes], question: object) -> NativeStacks:
 
 
 def _tidy(frames: list[NativeFrame]) -> list[NativeFrame]:
-    """Without the interpreter's own frames, for which the Python stack stands."""
+    """Shorten the symbols, and drop the interpreter's frames, which the Python stack covers."""
     named = (NativeFrame(_short(f.symbol), f.library) for f in frames)
     return [frame for frame in named if not _INTERPRETER_SYMBOL.match(frame.symbol)]
 

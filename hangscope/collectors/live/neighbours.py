@@ -46,7 +46,11 @@ class Neighbours:
         self._readings: dict[int, _Reading] = {}
 
     def look(self, threads: Mapping[int, list[Thread]], inner_pipes: Collection[str]) -> None:
-        """Fills in `threads`, which are by pid. The job itself has both ends of `inner_pipes`."""
+        """Set each waiting thread's `peer` to the process at the other end of its wait.
+
+        `threads` are by pid. `inner_pipes` are skipped, since the job itself has both of their
+        ends.
+        """
         waiting = [(pid, t) for pid, own in threads.items() for t in own if _stands(pid, t)]
         ends = [list(_other_ends(pid, thread, inner_pipes)) for pid, thread in waiting]
         brokered = {
@@ -148,12 +152,15 @@ def _read(pids: list[int]) -> _Reading:
 
 
 def _has_timers(pid: int) -> bool:
-    """An event loop that is set to wake may be about to answer, or only be ticking."""
+    """Whether an event loop of the process is set to wake soon.
+
+    It may then be about to answer, or only be ticking.
+    """
     return bool(_threads_due(pid, "epoll_wait"))
 
 
 def _threads_due(pid: int, name: str) -> list[int]:
-    """Those in a system call of that name which ends soon."""
+    """Return the threads that are in the system call `name` with a timeout that ends soon."""
     with contextlib.suppress(OSError), ProcessMemory(pid) as memory:
         tids = procfs.numbered(f"/proc/{pid}/task")[-_MOST_THREADS:]
         return [

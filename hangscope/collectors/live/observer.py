@@ -152,7 +152,7 @@ class Observer:
         }
         for tid, thread in self.threads.items():
             if not thread.stacks:
-                del thread.samples[1:-1]  # few samples say enough of a native thread
+                del thread.samples[1:-1]  # a few samples are enough for a native thread
             thread.samples.append(looks[tid].sample)
         with contextlib.ExitStack() as stack:
             memory = None
@@ -184,7 +184,10 @@ class Observer:
                 shared.sources.site(frame, member.pid, member.stat.started_at)
 
     def _look_again_at_pollers(self, memory: ProcessMemory | None) -> None:
-        """One that is caught between two sleeps would not show what it waits for."""
+        """Read again the system call of each thread that mostly sleeps but was caught awake.
+
+        Between two sleeps it does not show what it waits for.
+        """
         awake = [t for t in self._by_ident.values() if t.syscall is None and _mostly_sleeps(t)]
         for _ in range(_SECOND_LOOKS if memory else 0):
             for thread in awake:
@@ -265,7 +268,10 @@ class Observer:
         return describe(self.member.pid, number, self.sockets, shared.traffic, shared.unix_peers)
 
     def _oldest_request(self) -> float | None:
-        """Only of Python's own servers: a store's or a backend's messages need no answer."""
+        """Return how many seconds the oldest unanswered request to this process has waited.
+
+        Only Python's own servers count, since a store's or a backend's messages need no answer.
+        """
         own = (thread for thread in self.threads.values() if not is_zeromq_thread(thread))
         awaited = [descriptor for thread in own for descriptor in thread.descriptors]
         listeners = [descriptor.target for descriptor in awaited if descriptor.kind == "listener"]
@@ -276,7 +282,10 @@ class Observer:
         return max((t.silent_for for t in traffic if t.was_last_received), default=None)
 
     def _forget_passing_waits(self) -> None:
-        """A polled lock is free for a moment whenever it changes hands, and would look stale."""
+        """Drop a wait for a polled file lock, unless the last sample saw the same lock and holder.
+
+        Such a lock is free for a moment whenever it changes hands, and would look stale.
+        """
         earlier, self._file_locks = self._file_locks, {}
         for thread in self._by_ident.values():
             if thread.file_lock and thread.syscall and thread.syscall.name == "sleep":
@@ -311,12 +320,12 @@ class Observer:
                 spied = self._last_dump.renewed(looks, interpreter, self._dump)
                 self.spy_error = None
             except pyspy.SpyError as error:
-                # Once, a crowded host may be to blame.
+                # Give up only at the second timeout in a row: a crowded host may cause one.
                 error.is_final |= error.is_late and bool(self.spy_error and self.spy_error.is_late)
                 self.spy_error = error
         if witness and interpreter is None:
             member.world = witness.world(member.pid)
-        # Not for a dump that merely failed once: the fallback is the less harmless way.
+        # The agent's stacks disturb the job more, so one failed dump is no reason to ask for them.
         if witness and not spied and not (memory and member.main_stack and not self.used_fallback):
             spied = witness.stacks(member.pid, looks)
             self.used_fallback |= bool(spied)
@@ -357,7 +366,10 @@ class Observer:
             self.state = "frozen" if stat.state != "R" and procfs.is_frozen(pid) else "alive"
 
     def _is_held_by_debugger(self) -> bool:
-        """strace holds a process for moments at a time, and so does another hangscope."""
+        """Whether a tracer has kept the process stopped through the latest samples.
+
+        One sample is not enough: strace stops it for moments at a time, as does another hangscope.
+        """
         if self.tracer is None or is_unwinder(procfs.command(self.tracer)):
             return False
         main = self.threads.get(self.member.pid)
@@ -426,7 +438,10 @@ class Observer:
         member.is_in_c10d = any(C10D.find(thread.frames) for thread in self._by_ident.values())
 
     def _note_integers(self, tid: int, integers: dict[Hashable, str]) -> int:
-        """How often one has changed. Those of a call that has come or gone do not count."""
+        """Record a thread's integers and library variables, and return how often one has changed.
+
+        The variables of a call that has begun or ended since the last sample do not count.
+        """
         earlier, self._integers[tid] = self._integers.get(tid, {}), integers
         self._counts[tid] += any(
             earlier.get(key, value) != value for key, value in integers.items()
@@ -440,7 +455,10 @@ class Observer:
 
 
 def _awaits_other_process(thread: Thread) -> bool:
-    """In the user's own `get` or `wait`. Whom a library's pipes serve is known without a search."""
+    """Whether the user's own code waits in a multiprocessing call, such as `get` or `wait`.
+
+    A library's waits are left out, since whom its pipes serve is known without a search.
+    """
     library = blocking_frames(thread.frames) if user_frames(thread.frames) else []
     return bool(library) and "/multiprocessing/" in library[0].file
 

@@ -1,4 +1,4 @@
-"""Where each rank spends its time, from many glances at its main thread, with no pause."""
+"""Profiling each rank by reading its main thread's stack many times a second, with no pause."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _LOADER = FramePattern("torch/utils/data/dataloader.py")
 
 class RankProfiler:
     def __init__(self, pid: int, tid: int, ident: int, poll: Callable[[Memory], bool]) -> None:
-        """`poll` says whether the rank is held in a collective, as its stack may not."""
+        """`poll` says whether the rank is held in a collective, which its stack may not show."""
         self._pid, self._tid, self._ident, self._poll = pid, tid, ident, poll
         self._memory = ProcessMemory(pid)
         self._glances: StackSampler | None = None
@@ -39,6 +39,7 @@ class RankProfiler:
         self._began, self._starved = time.monotonic(), procfs.starved_seconds(pid, tid)
 
     def glance(self) -> None:
+        """Read the thread's stack once, and record its line and what it is doing there."""
         self._count += 1
         tick = _NO_SPOT
         with contextlib.suppress(OSError, *UNEXPECTED), self._memory as memory:
@@ -84,7 +85,7 @@ def _occupation(library: Sequence[Frame], is_held: bool, is_collecting: bool) ->
 
 
 class Profiler:
-    """Glances at all that it is given, on a thread that lasts as long as it does."""
+    """Samples all of its `ranks` on a background thread, which ends when this object is freed."""
 
     def __init__(self) -> None:
         self.ranks: list[RankProfiler] = []
@@ -97,5 +98,5 @@ def _run(reference: weakref.ref[Profiler]) -> None:
         del profiler
         for rank in ranks:
             rank.glance()
-        # Uneven, so that it keeps no time with a job's steps; and a fifth of a core at most.
+        # Sleep unevenly, so as not to fall in step with the job, and use at most a fifth of a core.
         time.sleep(max(_INTERVAL * random.uniform(0.6, 1.4), 4 * (time.thread_time() - began)))

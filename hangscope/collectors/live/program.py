@@ -27,7 +27,7 @@ class ProgramState:
 
 
 def read_program(python: Interpreter) -> ProgramState:
-    """As much as can be read."""
+    """Return the program's state. What cannot be read keeps its default."""
     program = ProgramState()
     with contextlib.suppress(Unreadable, KeyError):
         program.exception = _unhandled_exception(python)
@@ -40,7 +40,10 @@ def read_program(python: Interpreter) -> ProgramState:
 
 
 def _has_unflushed_output(python: Interpreter) -> bool:
-    """Past its settings, a file that is only written refers to no other text than that."""
+    """Whether `sys.stdout` holds text that it has not yet written.
+
+    After its settings, a write-only TextIOWrapper refers to no other text than that.
+    """
     output = python.module("sys")["stdout"]
     fields = (
         python.memory.words(output + 112, 6)
@@ -57,7 +60,7 @@ def _given_name(python: Interpreter) -> str:
 
 
 def _has_started_threads(python: Interpreter) -> bool:
-    """threading numbers the threads that it names."""
+    """Whether the program has made a thread that threading named, going by the names' counter."""
     counter = python.module("threading").get("_counter")
     count = python.memory.word(counter + 24) if counter else 0
     is_count = count and python.type_name(count) == "itertools.count"

@@ -22,7 +22,7 @@ from hangscope.model.capture import Capture, Gap
 from hangscope.system.deadline import map_within
 from hangscope.system.helpers import Helpers
 
-# As the agent has them.
+# These must match the agent's, in `watchdog/boot`.
 _CHANNEL, _ASK = "HANGSCOPE_CHANNEL", b'\x1e{"kind": "deputy"}\n'
 _START_SECONDS, _STEP_SECONDS = 10.0, 40.0
 _LOST = Gap("its supervisor stopped answering, so later samples are missing", "attach again")
@@ -39,6 +39,7 @@ class Sampler(Protocol):
 def sampler_for(
     members: list[Member], helpers: Helpers, given_pid: int, *, keep_locals: bool
 ) -> Sampler:
+    """Return a sampler for these members, with a proxy sampler for those that cannot be read."""
     watched: dict[str, list[Member]] = defaultdict(list)
     for member in members:
         watched[member.first_environment.get(_CHANNEL, "")].append(member)
@@ -61,7 +62,10 @@ def sampler_for(
 
 class _Deputy:
     def __init__(self, channel: str, members: Sequence[Member], keep_locals: bool) -> None:
-        """Raises OSError, also for a supervisor that starts none, or sees other pids."""
+        """Ask the supervisor at `channel` to start a proxy sampler for these members.
+
+        Raises OSError, also if the supervisor starts none, or sees other pids.
+        """
         supervisor, _, path = channel.partition(":")
         self._link = socket.socket(socket.AF_UNIX)
         self._answers = self._link.makefile("rb")
@@ -106,7 +110,7 @@ class _Deputy:
 
 
 class _Several:
-    """As under `srun -n8 hangscope run`."""
+    """Combines several samplers into one, as the supervisors of `srun -n8 hangscope run` need."""
 
     def __init__(self, samplers: Sequence[Sampler]) -> None:
         self._samplers = samplers

@@ -16,7 +16,7 @@ from hangscope.collectors.live.table import Table
 from hangscope.model import codec
 from hangscope.system.helpers import Helpers, end_with_parent
 
-READY = b"deputy 2\n"  # with the version of these messages, since its hangscope may be another
+READY = b"deputy 2\n"  # has the protocol's version, since the two hangscopes may differ
 
 
 class Begin(Struct):
@@ -25,9 +25,9 @@ class Begin(Struct):
 
 
 class Step(Struct):
-    """Answered by the capture so far."""
+    """An order to take a sample, or to read native stacks. The answer is the capture so far."""
 
-    native: dict[int, list[int]] | None = None  # where it is no sample that is wanted
+    native: dict[int, list[int]] | None = None  # the threads to unwind; None asks for a sample
 
 
 def main(supervisor: str) -> None:

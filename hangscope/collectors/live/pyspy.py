@@ -30,7 +30,10 @@ class SpyError(Exception):
 
 @cache
 def find_py_spy() -> str | None:
-    """The one installed with hangscope, which pipx and uv do not put on PATH."""
+    """Return the path of py-spy: HANGSCOPE_PY_SPY, or the one installed with hangscope.
+
+    PATH is searched last, since pipx and uv do not put that one on it.
+    """
     if chosen := os.environ.get("HANGSCOPE_PY_SPY"):
         return chosen
     if beside := shutil.which("py-spy", path=os.path.dirname(sys.executable)):

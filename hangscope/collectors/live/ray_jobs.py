@@ -16,12 +16,15 @@ _DAEMON = re.compile(
 
 
 def is_ray_daemon(member: Member) -> bool:
-    """They never rest, and say nothing of a job."""
+    """Whether this is one of Ray's own processes, which never rest and say nothing of a job."""
     return any(map(_DAEMON.search, member.command[:3]))
 
 
 def ray_job(found: set[int], given: Sequence[int], table: Table) -> set[int] | None:
-    """`found` as that of a Ray job, whose workers are no children of its driver. Else None."""
+    """Return the pids of the whole Ray job that `found` is part of, or None if there is none.
+
+    A search is needed because a job's workers are not children of its driver.
+    """
     members = table.members(found)
     named = sorted(
         (m for m in members if m.ray and m.ray.job),

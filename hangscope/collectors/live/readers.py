@@ -24,7 +24,10 @@ class PluginReaders:
         self._chosen: list[Entry] = []
 
     def choose(self, python: Interpreter | None) -> None:
-        """Begin a sample. Where the process's modules cannot be read, it may have any library."""
+        """Begin a sample by choosing the plug-ins whose libraries the process has imported.
+
+        If its modules cannot be read, it may have any library, so all are chosen.
+        """
         self.gaps = {}
         candidates = {entry: p for entry, p in installed().plugins.items() if p.readers}
         self._chosen = list(candidates)

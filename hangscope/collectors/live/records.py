@@ -118,7 +118,10 @@ def _thread_record(thread: Thread, redactor: Redactor) -> Thread:
 
 
 def saved_facts(facts: Mapping[str, Any], redactor: Redactor) -> dict[str, Any]:
-    """Mask the strings in each fact. One of the wrong type is kept, for the diagnosis to report."""
+    """Return the facts to save, with their strings masked.
+
+    A fact of the wrong type is kept, for the diagnosis to report.
+    """
     saved = {}
     for name, stored in facts.items():
         kind = installed().fact_kinds.get(name)

@@ -46,7 +46,10 @@ _NO_GPUS = Gap(
 
 
 class LiveCapture:
-    """The caller decides how often to sample, and whose native stacks are worth a pause."""
+    """Samples a job's processes on this host, and builds their Capture.
+
+    The caller decides how often to sample, and whose native stacks are worth a pause.
+    """
 
     def __init__(
         self,
@@ -57,7 +60,7 @@ class LiveCapture:
         keep_locals: bool = False,
         witness: AgentClient | None = None,
     ) -> None:
-        """`given_pid` is the one to name where a remedy is to attach again."""
+        """`given_pid` is the pid to show in advice to run `hangscope attach` again."""
         self._given_pid = given_pid
         self._host = describe_host()
         self._shared = Shared(helpers, keep_locals, witness)
@@ -69,7 +72,10 @@ class LiveCapture:
         self.follow(members)
 
     def follow_pace(self) -> None:
-        """From the next sample on. It costs too much for a watchdog, unless that is asked."""
+        """Profile the ranks from the next sample on.
+
+        That costs too much for a watchdog to do unless it is asked to.
+        """
         self._shared.profiler = self._shared.profiler or Profiler()
 
     @property
@@ -135,7 +141,7 @@ class LiveCapture:
             observer.trim(time.monotonic() - self._shared.began - seconds)
 
     def describe_crash(self, pid: int, crash: Crash) -> Crash:
-        """With its source lines looked up, and secrets masked."""
+        """Return the crash with its secrets masked, and look up the source lines of its frames."""
         redactor, observer = self._shared.redactor, self._observers.get(pid)
         for frame in user_frames(crash.frames) if observer else ():
             self._shared.sources.site(
@@ -150,7 +156,10 @@ class LiveCapture:
         return self._shared.sources.masked(self._shared.redactor)
 
     def read_native_stacks(self, threads: native.Threads) -> None:
-        """Do this last: a pause wakes threads, which a later sample would take for progress."""
+        """Read the native stacks of these threads, or note a gap where that cannot be done.
+
+        Do this last: a pause wakes threads, which a later sample would take for progress.
+        """
         pids = [pid for pid in threads if pid in self._observers]
         pausable = {}
         for pid in pids:
@@ -250,6 +259,9 @@ class LiveCapture:
 
 
 def _is_restless(thread: Thread) -> bool:
-    """Such a thread may be in any system call by the time that a pause reaches it."""
+    """Whether the thread has slept anew, read or written in its latest samples.
+
+    Such a thread may be in any system call by the time that a pause reaches it.
+    """
     recent = thread.samples[-_RECENT_SAMPLES:]
     return len({(sample.switches, sample.read_bytes, sample.writes) for sample in recent}) > 1

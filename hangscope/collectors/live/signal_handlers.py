@@ -14,7 +14,7 @@ from hangscope.memory.reader import Unreadable
 from hangscope.system import procfs
 
 # CPython keeps, for each signal from 0 to 64, whether it waits for its handler, and that handler.
-# The table has no symbol. It shows by its end: real-time signals, all with the same default.
+# The table has no symbol. It is found by its end: real-time signals, all with the same default.
 _ENTRY = struct.Struct("=i4xQ")
 _SIGNALS = 65
 _DEFAULTS = re.compile(rb"(\0{8}[^\0].{5}\0\0|\0{9}[^\0].{4}\0\0)\1{7,}", re.DOTALL)
@@ -23,9 +23,9 @@ _LARGEST_DATA = 8 << 20
 
 
 def has_handled(memory: ProcessMemory, number: int) -> bool:
-    """Of a signal that it was sent. Raises Unreadable.
+    """Whether the program has dealt with a signal that it was sent. Raises Unreadable.
 
-    Not if the main thread has been in native code since, or its handler can do nothing.
+    It has not if its main thread has been in native code since, or if its handler can do nothing.
     """
     is_waiting, handler = _entry(memory, number)
     with contextlib.suppress(Unreadable):

@@ -23,6 +23,7 @@ _UNIX_MESSAGE = 16
 
 
 def dump(request: bytes) -> Iterator[bytes]:
+    """Send a sock_diag request to the kernel, and yield each message of its answer."""
     header = struct.pack(
         "=IHHII", _HEADER + len(request), _SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST, 0, 0
     )
@@ -40,6 +41,7 @@ def dump(request: bytes) -> Iterator[bytes]:
 
 
 def attribute(message: bytes, wanted: int) -> bytes | None:
+    """Return the payload of the netlink attribute of type `wanted`, if the message has one."""
     offset = 0
     while offset + 4 <= len(message):
         length, kind = struct.unpack_from("=HH", message, offset)
@@ -56,7 +58,7 @@ class Traffic(NamedTuple):
 
 
 def read_traffic() -> dict[int, Traffic]:
-    """By socket inode, for this network namespace."""
+    """Return the traffic of each TCP socket in this network namespace, by inode."""
     traffic = {}
     for family in (socket.AF_INET, *[socket.AF_INET6] * has_tcp6("self")):
         try:
@@ -82,7 +84,7 @@ def _dump(family: int) -> Iterator[bytes]:
 
 
 def read_peers() -> dict[int, int]:
-    """By inode, for this network namespace."""
+    """Return the inode of each Unix socket's peer, by its own inode, in this network namespace."""
     peers = {}
     request = struct.pack("=BxxxIII8x", socket.AF_UNIX, ALL_STATES, 0, _SHOW_PEER)
     with contextlib.suppress(OSError):

@@ -44,7 +44,7 @@ class OtherEnd(NamedTuple):
 
 
 def other_end(pid: int, inode: int) -> OtherEnd | None:
-    """Of a TCP connection within one network namespace."""
+    """Return the socket at the other end of a TCP connection, if it is in the same namespace."""
     rows = [row for row in (*_table(pid, "tcp"), *_table(pid, "tcp6")) if len(row) >= 10]
     if (own := next((row for row in rows if row[9] == str(inode)), None)) is None:
         return None
@@ -62,7 +62,10 @@ def _port(address: str) -> str:
 
 
 def read_sockets(pid: int, tables: Tables | None = None) -> Sockets:
-    """`tables` are those read so far of its network. The kernel takes long over each."""
+    """Return the process's listeners and connections.
+
+    `tables` caches the tables of its network namespace, since the kernel is slow to list each.
+    """
     known = {} if tables is None else tables
 
     def rows(*names: str) -> Iterator[list[str]]:
@@ -98,13 +101,19 @@ def read_sockets(pid: int, tables: Tables | None = None) -> Sockets:
 
 
 def _is_udp_server(own: str, peer: str) -> bool:
-    """A client that has only sent is bound too: to any address, at a port that it was given."""
+    """Whether a UDP socket with these addresses is a server's.
+
+    A client that has only sent is bound too, but to the wildcard address and an ephemeral port.
+    """
     host, port = (int(part, 16) for part in own.split(":"))
     return int(_port(peer), 16) == 0 and (host != 0 or 0 < port < _FIRST_EPHEMERAL_PORT)
 
 
 def has_tcp6(pid: int | str) -> bool:
-    """Listing even an empty table walks through the whole host's."""
+    """Whether the process's network namespace may have IPv6 TCP sockets.
+
+    This is worth asking first, since listing even an empty table walks through the whole host's.
+    """
     return "TCP6: inuse 0\n" not in procfs.read(f"/proc/{pid}/net/sockstat6")
 
 

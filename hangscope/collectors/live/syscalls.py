@@ -61,7 +61,7 @@ class _MovedOn(Exception):
 
 
 def read_syscall(pid: int, tid: int, memory: Memory | None) -> Syscall | None:
-    """None for a thread that is running, or blocked outside any system call."""
+    """Return the system call in which a thread is blocked, or None if it runs or is in none."""
     with contextlib.suppress(_MovedOn):
         return _read_syscall(pid, tid, memory)
     return None
@@ -129,7 +129,10 @@ def _path(pid: int, address: int, memory: Memory) -> str | None:
 
 
 def _restarted(kernel_function: str, arguments: list[int]) -> str:
-    """A timed wait that was once paused resumes under another number, with its arguments kept."""
+    """Return the name of the call that a `restart_syscall` continues.
+
+    A timed wait that was once paused resumes under that number, with its arguments kept.
+    """
     if "futex" in kernel_function:
         return "futex"
     if "nanosleep" in kernel_function:

@@ -68,6 +68,7 @@ class Table:
             yield pid
 
     def tree(self, root: int) -> set[int]:
+        """Return `root` and all its descendants, without this process and those below it."""
         found, waiting = set(), [root]
         while waiting:
             if (pid := waiting.pop()) != os.getpid() and pid not in found:
@@ -79,6 +80,7 @@ class Table:
         return set().union(*(self.tree(pid) for pid in self._children[parent] if pid not in spared))
 
     def others(self, known: set[int]) -> list[int]:
+        """Return all pids except `known`, this process and the kernel's threads."""
         skipped = known | {os.getpid()}
         return [
             p for p, stat in self.stats.items() if p not in skipped and not stat.is_kernel_thread

@@ -31,9 +31,9 @@ from hangscope.system import procfs
 LONGEST_PAUSE = 0.7
 # For this long the main thread runs traced, so that whoever polls TracerPid can see the capture.
 _NOTICE_SECONDS = 0.05
-_STEADY_SECONDS = 0.05  # between two looks that must agree
+_STEADY_SECONDS = 0.05  # between two readings of a thread's state, which must agree
 _TRIES, _TRY_SECONDS = 20, 0.002  # to catch a thread asleep
-_TICK_SECONDS = 0.025  # in which /proc may count some use of a core
+_TICK_SECONDS = 0.025  # long enough for /proc to count a tick of CPU time
 _PAUSING_SECONDS = 5.0  # on a crowded host each pause waits for a core; later threads get none
 _TAKEN_SECONDS = 1.0  # to wait for another capture to let go of a thread
 _LARGEST_STACK = 1 << 20
@@ -68,7 +68,7 @@ class ThreadCopy(NamedTuple):
 
 
 class _Standing(NamedTuple):
-    """While this stays the same, a thread is in one wait, or runs without any."""
+    """A thread's state. While it stays the same, the thread is in one wait, or runs without any."""
 
     state: str
     call: list[str]  # as /proc shows it: its number and arguments, the stack pointer, the counter
@@ -78,9 +78,10 @@ class _Standing(NamedTuple):
 def copy_threads(
     pid: int, tids: Sequence[int], restless: Collection[int], mapping_ends: Sequence[int]
 ) -> dict[int, ThreadCopy]:
-    """Without `tids`, all. The `restless` are not paused. Raises OSError.
+    """Copy the registers and stacks of `tids`, or of all threads if it is empty. Raises OSError.
 
-    Threads that end meanwhile are left out, as are those that bear no pause and never sleep.
+    The `restless` are not paused. Threads that end meanwhile are left out, as are those that cannot
+    safely be paused and never sleep.
     """
     if (processor := _PROCESSORS.get(platform.machine())) is None:
         raise OSError(errno.ENOSYS, f"the registers of {platform.machine()} are not known")
@@ -100,7 +101,10 @@ def copy_threads(
             copies[tid] = copy(listed[processor.counter], registers)
 
     def copy_asleep(tid: int) -> None:
-        """Of a sleeping thread, /proc shows two registers. Most code needs no more."""
+        """Copy a sleeping thread without a pause.
+
+        /proc shows only its stack pointer and program counter, but most code needs no more.
+        """
         for _ in range(_TRIES if time.monotonic() < last_pause else 1):
             if len((standing := _standing(pid, tid)).call) > 2:
                 pointer, counter = (int(value, 16) for value in standing.call[-2:])
@@ -135,7 +139,7 @@ def _standing(pid: int, tid: int) -> _Standing:
 
 
 def _resumes_unchanged(pid: int, tid: int, state: str) -> bool:
-    """If it stays in that state."""
+    """Whether a pause would leave the thread undisturbed, provided that it stays in `state`."""
     if state != "S":
         return state == "T" or (state == "R" and _runs_own_code(pid, tid))
     if (call := read_syscall(pid, tid, None)) is None or call.name not in RESUMED:
@@ -145,7 +149,10 @@ def _resumes_unchanged(pid: int, tid: int, state: str) -> bool:
 
 
 def _runs_own_code(pid: int, tid: int) -> bool:
-    """As opposed to one long system call, such as a large read from a device."""
+    """Whether a running thread uses CPU time in user mode.
+
+    If not, it may be in one long system call, such as a large read from a device.
+    """
     first = procfs.stat(pid, tid)
     for _ in range(_TRIES):
         time.sleep(_TICK_SECONDS)
@@ -161,13 +168,13 @@ def _paused(tid: int, notice: float, is_steady: Callable[[], bool]) -> Iterator[
     pending = 0
     try:
         time.sleep(notice)
-        if not is_steady():  # only our end lets go of a thread that has not been stopped
+        if not is_steady():  # a thread that was not stopped is released only when we exit
             raise OSError(errno.EAGAIN, "a thread woke just as it was to be paused")
         _ptrace(_INTERRUPT, tid)
         # WNOWAIT leaves a signal that it was about to take with it, in case we are killed.
         stop = os.waitid(os.P_PID, tid, os.WSTOPPED | os.WEXITED | os.WNOWAIT | _ALL_THREADS)
         if stop is None or stop.si_code != os.CLD_TRAPPED:
-            os.waitid(os.P_PID, tid, os.WEXITED | _ALL_THREADS)  # until then its parent cannot
+            os.waitid(os.P_PID, tid, os.WEXITED | _ALL_THREADS)  # or its parent cannot reap it
             raise ProcessLookupError
         pending = 0 if stop.si_status >> 8 else stop.si_status
         yield

@@ -34,7 +34,10 @@ class TimeWatch:
         threads: Mapping[int, Thread],
         profiler: Profiler,
     ) -> None:
-        """`threads` are by ident."""
+        """Read the rank's history of operations, and start or update its profile.
+
+        `threads` are keyed by `threading.get_ident()`.
+        """
         self._history = self._reader.read(recorders, world.size)
         # A rank on NCCL runs on while its operations are under way.
         is_blocking = not any(group.is_queued for group in world.groups.values())
@@ -52,7 +55,7 @@ class TimeWatch:
 
     @property
     def frames(self) -> list[Frame]:
-        """All that its records name."""
+        """The frames of all source lines that the profile and the history name."""
         lines = [spot.line for spot in self._profile.spots] if self._profile else []
         lines += filter(None, (kind.line for kind in self._history.kinds)) if self._history else ()
         return [Frame(line.file, line.line, line.function) for line in set(lines)]

@@ -35,7 +35,10 @@ def _stacks(
 
 
 def _modules(pid: int, mappings: list[tuple[str, ...]]) -> list[libdw.Module]:
-    """Each runs from where its file's start is mapped to the end of its code."""
+    """Return the process's files of machine code.
+
+    Each spans from where its file's start is mapped to the end of its code.
+    """
     starts: dict[tuple[str, str], tuple[int, int]] = {}
     modules: dict[int, libdw.Module] = {}
     for first, last, mode, offset, identity, path in mappings:
@@ -50,7 +53,7 @@ def _modules(pid: int, mappings: list[tuple[str, ...]]) -> list[libdw.Module]:
 
 
 def _open(pid: int, path: str, start: int, end: int) -> int:
-    """As the process sees it, which may be inside a container or after it was replaced."""
+    """Open a mapped file as the process sees it, even in a container or after it was replaced."""
     if path == _VDSO:
         try:
             with ProcessMemory(pid) as memory:

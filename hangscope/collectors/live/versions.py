@@ -27,7 +27,7 @@ _VERSION = re.compile(r"\d[\w.+]{0,60}")
 
 
 def read_versions(python: Interpreter, known: Mapping[str, str]) -> dict[str, str]:
-    """`known` and whatever has been loaded since. An empty version is one that is not told."""
+    """Return `known` plus the versions of packages loaded since. An unknown version is empty."""
     libraries, versions = python.memory.libraries, dict(known)
     paths = "\n".join(library.path for library in libraries.values())
     for package, sign in _PACKAGES.items():
@@ -52,7 +52,10 @@ def _library_version(library: Library, distribution: str) -> str:
 
 @lru_cache(maxsize=256)
 def _installed_version(folder: str, distribution: str) -> str:
-    """Builds for two versions of CUDA overwrite each other, and then neither can be believed."""
+    """Return a distribution's version from its dist-info folder, or "" unless there is just one.
+
+    Builds for two versions of CUDA overwrite each other, and then neither can be believed.
+    """
     pattern = re.compile(rf"{distribution}\w*-({_VERSION.pattern})\.dist-info")
     try:
         found = {match[1] for name in os.listdir(folder) if (match := pattern.fullmatch(name))}

@@ -31,7 +31,10 @@ def read_waits(
     wants_holds: bool,
     is_awaited: bool,
 ) -> ProgramState:
-    """Fills in the records of `look`. `wants_holds`: another process waits for a lock."""
+    """Note on each thread of `look` what it waits for, and return the program's state.
+
+    `wants_holds` says that some process waits for a shared lock, which this one may hold.
+    """
     python, threads, stacks = look.python, look.threads, look.stacks
     program = read_program(python)
     sites_of = partial(sources.lock_sites, pid=member.pid, started_at=member.stat.started_at)
@@ -55,7 +58,7 @@ def read_waits(
 
 
 def _polled_names(threads: Iterable[Thread], sources: Sources) -> set[str]:
-    """What the loops test in which threads do nothing but wait."""
+    """Return the names that are tested by the loops in which these threads only wait."""
     frames = (frame for thread in threads for frame in thread.frames)
     sites = filter(None, (sources.sites.get(frame.file, {}).get(frame.line) for frame in frames))
     loops = (block for site in sites for block in site.blocks if block.is_light)
