@@ -26,7 +26,10 @@ class _Range(NamedTuple):
 
 
 class CoreMemory(Memory):
-    """A core leaves out what is mapped from files and unchanged; that is read from the files."""
+    """The memory in a core file.
+
+    A core leaves out what is mapped from files and unchanged, so that is read from the files.
+    """
 
     def __init__(self, file: BinaryIO) -> None:
         elf, self._file = ELFFile(file), file

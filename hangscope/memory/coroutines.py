@@ -29,7 +29,7 @@ class Place(NamedTuple):
 
 
 class Coroutines:
-    """Of one interpreter. Methods raise Unreadable."""
+    """Reads an interpreter's suspended coroutines and tracebacks. Methods raise Unreadable."""
 
     def __init__(self, python: Interpreter) -> None:
         self._python, self._layout = python, python.layout
@@ -46,7 +46,7 @@ class Coroutines:
         return bool(state >= self._layout.finished_generator)
 
     def chain(self, awaitable: int) -> list[Place]:
-        """It and all that it awaits in turn, outermost first."""
+        """Return where an awaitable and all that it awaits are suspended, outermost first."""
         python, places, offset = self._python, [], self._layout.generator_frame
         for _ in range(_DEEPEST):
             if (kind := python.kind_of(awaitable)) in _FRAMED:
@@ -76,7 +76,7 @@ class Coroutines:
         return places
 
     def frame(self, place: Place) -> Frame:
-        """Shared by all that stand there."""
+        """Return the Frame for a place. All coroutines at that instruction share the object."""
         if (key := (place.code, place.instruction)) not in self._frames:
             if self._python.type_name(place.code) != "code":
                 raise Unreadable
@@ -93,7 +93,7 @@ class Coroutines:
         return kind in _FRAMED or kind in _WRAPPERS or kind.endswith(_COMPILED)
 
     def _suspended(self, frame: int) -> tuple[Place, int]:
-        """Where it stands, and what lies on top of its evaluation stack."""
+        """Return where a frame is suspended, and the object on top of its evaluation stack."""
         memory, layout = self._python.memory, self._layout
         head = memory.words(frame, max(layout.instruction, layout.stack_top) // 8 + 1)
         code, position = head[layout.code // 8] & UNTAGGED, head[layout.instruction // 8]

@@ -13,7 +13,10 @@ _LONGEST_STRING, _MOST_BYTES = 512, 1 << 16
 
 
 class Struct(NamedTuple):
-    """A copy of one, and where it lay: its short strings and vectors point into itself."""
+    """A copy of a C++ struct.
+
+    Its address is kept, since its short strings and small vectors point into the struct itself.
+    """
 
     memory: Memory
     address: int

@@ -1,6 +1,6 @@
-"""An exported symbol of a 64-bit library, by its hash table.
+"""Looking up an exported symbol of a 64-bit library, through its hash table.
 
-pyelftools parses the whole table for each question, which takes a third of a collector's time.
+pyelftools parses the whole table for each lookup, which takes a third of a collector's time.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ class Segment(NamedTuple):
 
 
 class Elf:
-    """Methods raise OSError, also for a file that is no such library."""
+    """An open 64-bit ELF file. Methods raise OSError, also if the file is no such thing."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
@@ -51,7 +51,7 @@ class Elf:
         return self.segments[0].address - self.segments[0].offset
 
     def symbol(self, name: str) -> int | None:
-        """Its distance from `origin`."""
+        """Return an exported symbol's offset from `origin`, or None if it is not found."""
         sections = (self._unpack(_SECTION, start) for start in self._sections)
         _, table, link = next((s for s in sections if s[0] == _SHT_GNU_HASH), (0, 0, 0))
         if not 0 < link < len(self._sections):

@@ -69,7 +69,7 @@ class Code:
         return self._python.elements(self._field(self._layout.code_names - 8))
 
     def frame_at(self, offset: int) -> Frame:
-        """`offset` is that of an instruction, in bytes."""
+        """Return the file, line and function of the instruction at `offset`, in bytes."""
         layout = self._layout
         first_line = self._field(layout.code_first_line) & 0xFFFFFFFF
         table = self._python.data(self._field(layout.code_lines), _LONGEST_LINE_TABLE)
@@ -83,7 +83,7 @@ class Code:
 
 
 class LiveFrame:
-    """Properties raise Unreadable."""
+    """A frame in the interpreter's memory, with its variables. Properties raise Unreadable."""
 
     def __init__(self, python: Interpreter, layout: Layout, address: int, frame: Frame) -> None:
         self.frame = frame
@@ -114,7 +114,10 @@ class LiveFrame:
 
     @cached_property
     def stack(self) -> list[int]:
-        """The bottom of the evaluation stack. Where it ends is not recorded: the rest is stale."""
+        """The pointers in the first slots of the evaluation stack.
+
+        Where the stack ends is not recorded, so the later ones may be stale.
+        """
         start = self.address + self._layout.variables + 8 * len(self.code.variable_names)
         slots = self._python.memory.words_or_none(start, _STACK_SLOTS)
         return [slot & UNTAGGED for slot in slots if looks_like_pointer(slot & UNTAGGED)]
@@ -133,7 +136,10 @@ class LiveFrame:
                     yield from self._python.elements(container)[:_LONGEST_LIST]
 
     def evaluate(self, expression: ast.expr) -> int | None:
-        """Names, attributes and subscripts only, so that nothing has to run."""
+        """Return the address of an expression's value in this frame, or None.
+
+        Only names, attributes and subscripts are followed, so that no code has to run.
+        """
         python = self._python
         if isinstance(expression, ast.Name):
             return self.variables.get(expression.id) or self.globals.get(expression.id)
@@ -165,7 +171,7 @@ def generator_slots(python: Interpreter, generator: int) -> list[int]:
 
 
 def function_parts(python: Interpreter, function: int) -> tuple[Code, int, list[int]]:
-    """Its code, its globals, and the containers of its defaults and closure."""
+    """Return a function's code, its globals, and the containers of its defaults and closure."""
     if (layout := LAYOUTS.get(python.minor)) is None:
         raise Unreadable
     fields = python.memory.words(function + 16, 8)
@@ -186,7 +192,10 @@ def closure_of(python: Interpreter, function: int) -> dict[str, int]:
 
 
 def is_without_effect(python: Interpreter, function: int) -> bool:
-    """As `lambda *_: None` is: it uses no global or attribute, and has no defaults or closure."""
+    """Whether a function can do nothing, like `lambda *_: None`.
+
+    Such a function uses no global or attribute, and has no defaults or closure.
+    """
     if python.type_name(function) != "function":
         return False
     code, _, captured = function_parts(python, function)
@@ -206,7 +215,7 @@ def thread_states(python: Interpreter, idents: Sequence[int]) -> dict[int, int]:
 
 
 def live_frames(python: Interpreter, state: int, stack: Sequence[Frame]) -> list[LiveFrame]:
-    """One for each frame of py-spy's `stack`, or none if the thread has moved since."""
+    """Return a LiveFrame for each frame of py-spy's `stack`, or none if the thread has moved."""
     with contextlib.suppress(Unreadable):
         frames = _walk(python, python.layout, state, stack) if python.minor in LAYOUTS else []
         return frames if len(frames) == len(stack) else []
@@ -214,7 +223,7 @@ def live_frames(python: Interpreter, state: int, stack: Sequence[Frame]) -> list
 
 
 def outer_frames(python: Interpreter, state: int, stack: Sequence[Frame]) -> list[LiveFrame]:
-    """Of a thread that has moved since py-spy's `stack`: the callers that it still has."""
+    """Return the outer frames of py-spy's `stack` that a thread still has after it has moved."""
     layout, found = python.layout, []
     with contextlib.suppress(Unreadable):
         address = innermost(python, layout, state) if python.minor in LAYOUTS else 0
@@ -236,7 +245,7 @@ def outer_frames(python: Interpreter, state: int, stack: Sequence[Frame]) -> lis
 
 
 def has_stack_deeper_than(python: Interpreter, depth: int) -> bool:
-    """Raises Unreadable."""
+    """Whether any thread has more than `depth` frames. Raises Unreadable."""
     word, state = python.memory.word, python.first_thread_state()
     for _ in range(_MOST_THREADS):
         if not state or (layout := LAYOUTS.get(python.minor)) is None:
@@ -251,7 +260,7 @@ def has_stack_deeper_than(python: Interpreter, depth: int) -> bool:
 
 
 def innermost_frames(python: Interpreter) -> list[int] | None:
-    """The address of each thread's, where they can be read."""
+    """Return the address of each thread's innermost frame, or None unless all can be read."""
     with contextlib.suppress(Unreadable):
         found, state = list[int](), python.first_thread_state()
         while state and len(found) < _MOST_THREADS and python.minor in LAYOUTS:
@@ -286,7 +295,7 @@ def _walk(
 
 
 def line_at(offset: int, first_line: int, table: bytes, form: LineTable) -> int:
-    """`offset` is in bytes."""
+    """Return the source line of the instruction at `offset`, in bytes, from a code's line table."""
     line, reached = first_line, 0
     pairs = struct.iter_unpack("Bb", table[: len(table) & ~1])
     for length, distance in _locations(table) if form is LineTable.LOCATIONS else pairs:
@@ -300,7 +309,10 @@ def line_at(offset: int, first_line: int, table: bytes, form: LineTable) -> int:
 
 
 def _locations(table: bytes) -> Iterator[tuple[int, int]]:
-    """Only the first byte of an entry has its highest bit set."""
+    """Yield each entry of a location table as its length in bytes of code and its change of line.
+
+    Only the first byte of an entry has its highest bit set.
+    """
     for index, head in enumerate(table):
         if head & 0x80:
             kind, length = head >> 3 & 15, 2 * ((head & 7) + 1)

@@ -10,7 +10,7 @@ from enum import Enum, auto
 
 
 class Attributes(Enum):
-    """Where an instance keeps them while it has no dict of its own."""
+    """Where an instance keeps its attributes while it has no dict of its own."""
 
     NOWHERE = auto()
     BESIDE_DICT = auto()  # a pointer before the object

@@ -37,13 +37,16 @@ _TP_BASICSIZE, _TP_FLAGS, _TP_WEAKLIST, _TP_DICT, _TP_DICTOFFSET, _TP_BASES = (
 
 
 class Interpreter:
-    """Objects are passed around as their addresses. Methods raise Unreadable."""
+    """Reads the objects of one Python interpreter from its memory.
+
+    Objects are passed around as their addresses. Methods raise Unreadable.
+    """
 
     def __init__(self, memory: Memory) -> None:
         self.memory = memory
         self._type_names: dict[int, str] = {}
         self._names: dict[int, str | None] = {}  # keys of modules and attributes, which live long
-        self._module_table = b"", 0  # `sys.modules` as it was when the next was made
+        self._module_table = b"", 0  # `sys.modules` when `_found_modules` was read
         self._found_modules: dict[str, int] = {}
         self._runtime, self.minor = find_runtime(memory)
         self.layout = LAYOUTS.get(self.minor, UNKNOWN)
@@ -87,11 +90,11 @@ class Interpreter:
         return self.memory.read(start, length * width).decode(encoding, "replace")
 
     def data(self, address: int, most: int) -> bytes:
-        """Of a `bytes` object."""
+        """Return the content of a `bytes` object, up to `most` bytes."""
         return self.memory.read(address + 32, min(self.memory.word(address + 16), most))
 
     def path(self, address: int) -> str | None:
-        """Of a string or a `pathlib.Path`."""
+        """Return the text of a string or a `pathlib.Path`."""
         if self.type_name(address) != "PosixPath":
             return self.string(address)
         for slot in self.memory.words(address + 16, 12):  # its slots; one keeps `str(path)`
@@ -101,7 +104,7 @@ class Interpreter:
         return None
 
     def message(self, exception: int) -> str:
-        """Its first argument, where that is a string."""
+        """Return an exception's first argument if that is a string, and else an empty string."""
         arguments = self.elements(self.memory.word(exception + 24))
         return (self.string(arguments[0]) if arguments else None) or ""
 
@@ -109,7 +112,10 @@ class Interpreter:
         return self.type_name(address) == "bool" and self.memory.read(address + 24, 1) == b"\1"
 
     def first_thread_state(self) -> int:
-        """Known by having no predecessor, and by pointing back to its interpreter."""
+        """Return the address of the first thread state in the interpreter's list.
+
+        It is recognized by having no predecessor, and by pointing back to its interpreter.
+        """
         for interpreter, field in self._interpreter_fields():
             if self.memory.words_or_none(field, 3)[::2] == (0, interpreter):
                 return field
@@ -125,7 +131,7 @@ class Interpreter:
         return self.data(address, _LONGEST_STRING).decode(errors="replace")
 
     def elements(self, address: int) -> tuple[int, ...]:
-        """Of a list or tuple."""
+        """Return the elements of a list or tuple, and none for any other object."""
         kind, size = self.type_name(address), self.memory.word(address + 16)
         if kind not in ("list", "tuple") or size > _MOST_ITEMS:
             return ()
@@ -139,7 +145,7 @@ class Interpreter:
         return self.memory.word(address + offset) if offset else None
 
     def members(self, address: int) -> list[int]:
-        """Of a set, list or tuple."""
+        """Return the members of a set, list or tuple."""
         if self.type_name(address) not in ("set", "frozenset"):
             return list(self.elements(address))
         mask, table = self.memory.words(address + 32, 2)
@@ -148,29 +154,29 @@ class Interpreter:
         return [key for key, hashed in pairs if key and hashed != _DELETED]
 
     def follow(self, address: int | None, *attributes: str) -> int | None:
-        """Along a chain of attributes."""
+        """Follow a chain of attributes from an object. Return None if one is missing."""
         for name in attributes:
             address = self.attributes(address).get(name) if address else None
         return address
 
     def kind_of(self, value: int) -> str:
-        """The name of its type; empty for what is no object."""
+        """Return the name of a value's type, or an empty string if it is not a readable object."""
         with contextlib.suppress(Unreadable):
             return self.type_name(value) if looks_like_pointer(value) else ""
         return ""
 
     def size_of(self, address: int) -> int:
-        """In bytes, without its items."""
+        """Return an object's size in bytes, without its items."""
         return self.memory.word(self.memory.word(address + 8) + _TP_BASICSIZE)
 
     def items(self, address: int) -> list[tuple[int, int]]:
-        """Of a dict, in order."""
+        """Return a dict's keys and values in order, and none for any other object."""
         if self.type_name(address) != "dict":
             return []
         return self._entries(*self.memory.words(address + 32, 2))
 
     def names(self, address: int) -> dict[str, int]:
-        """Of a dict keyed by strings."""
+        """Return the entries of a dict whose keys are strings, by those strings."""
         return self._by_name(self.items(address))
 
     def module(self, name: str) -> dict[str, int]:
@@ -181,7 +187,7 @@ class Interpreter:
         return self.attributes(module) if (module := self._found_modules.get(name)) else {}
 
     def attributes(self, address: int) -> dict[str, int]:
-        """What `vars()` would give."""
+        """Return an object's attributes by name, as `vars()` would."""
         word = self.memory.word
         kind = word(address + 8)
         flags = word(kind + _TP_FLAGS)
@@ -206,7 +212,7 @@ class Interpreter:
         return self.memory.word(self.memory.word(address + 8) + _TP_FLAGS)
 
     def class_members(self, address: int) -> dict[str, int] | None:
-        """None for what is no class."""
+        """Return what a class itself defines, by name, or None if the object is not a class."""
         if not self._flags(address) & _IS_TYPE:
             return None
         members = self.memory.word(address + _TP_DICT)
@@ -262,7 +268,10 @@ class Interpreter:
         return {name: value for key, value in entries if (name := names[key])}
 
     def _learn_names(self, keys: list[int]) -> None:
-        """Neighbours in one read: a program has thousands of modules, and a host many programs."""
+        """Cache the strings at `keys`, fetching those that lie close together in one read.
+
+        That matters because a program has thousands of modules, and a host many programs.
+        """
         data_at, keys = self.layout.ascii_data, sorted(keys)
         for start, *rest in (group for _, group in groupby(keys, lambda key: key >> 14)):
             with contextlib.suppress(Unreadable):
@@ -277,7 +286,7 @@ class Interpreter:
             self.name(key)
 
     def name(self, key: int) -> str | None:
-        """A string that lives long, as the names in code and of attributes do."""
+        """Return a string, and cache it. It must live long, as names in code and attributes do."""
         if key not in self._names:
             self._names[key] = self.string(key)
         return self._names[key]
@@ -303,7 +312,10 @@ class Interpreter:
         return [pair for pair in zip(table[width - 2 :: width], values, strict=True) if all(pair)]
 
     def _find_modules(self) -> int:
-        """`sys.modules`, known by its first keys: its offset differs in every release."""
+        """Return the address of `sys.modules`.
+
+        It is recognized by its first keys, since its offset differs in every release.
+        """
         for _, address in self._interpreter_fields():
             try:
                 if self.type_name(address) != "dict":
@@ -324,7 +336,10 @@ class Interpreter:
 
 
 def is_free_threaded(memory: Memory) -> bool:
-    """Since 3.13 `_PyRuntime` begins with a mark, the version and this flag, for debuggers."""
+    """Whether the interpreter is a build without the GIL.
+
+    Since 3.13 `_PyRuntime` begins with a mark, the version and this flag, for debuggers.
+    """
     with contextlib.suppress(Unreadable):
         header = memory.read(find_runtime(memory)[0], 24)
         return struct.unpack("=8s8xQ", header) == (b"xdebugpy", 1)

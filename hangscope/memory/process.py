@@ -10,14 +10,17 @@ from hangscope.system import procfs
 
 
 class ProcessMemory(Memory):
-    """Open only inside a `with` block, and again for each: a job may have many processes."""
+    """A live process's memory, which can be read only inside a `with` block.
+
+    Each block opens it anew, since a job may have too many processes to keep all open.
+    """
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self._descriptor = -1
 
     def __enter__(self) -> ProcessMemory:
-        """Raises PermissionError where ptrace is denied, and OSError where the process is gone."""
+        """Open the memory. Raises PermissionError if ptrace is denied, OSError if it is gone."""
         self._descriptor = os.open(f"/proc/{self.pid}/mem", os.O_RDONLY)
         return self
 

@@ -24,11 +24,11 @@ UNEXPECTED = (Unreadable, KeyError)
 class Memory(ABC):
     @abstractmethod
     def read(self, address: int, size: int) -> bytes:
-        """Raises Unreadable."""
+        """Return exactly `size` bytes from `address`. Raises Unreadable."""
 
     @abstractmethod
     def file_at(self, address: int) -> str | None:
-        """What tells the file that is mapped from this address from all others on its host."""
+        """Return an id, unique on its host, of the file that is mapped from this address."""
 
     @abstractmethod
     def _find_libraries(self) -> dict[str, Library]: ...
@@ -40,7 +40,7 @@ class Memory(ABC):
         return self.words(address, 1)[0]
 
     def words_or_none(self, address: int, count: int) -> tuple[int, ...]:
-        """For following values that may or may not be pointers."""
+        """Return `count` words, or an empty tuple if `address` is not a readable pointer."""
         try:
             return self.words(address, count) if looks_like_pointer(address) else ()
         except Unreadable:
@@ -48,7 +48,7 @@ class Memory(ABC):
 
     @cached_property
     def libraries(self) -> dict[str, Library]:
-        """By file name."""
+        """The files that are mapped into the program, by file name."""
         return self._find_libraries()
 
     def forget_libraries(self) -> None:
@@ -81,7 +81,7 @@ _file_locks: dict[tuple[int, int], threading.Lock] = {}
 
 
 def _symbol_offset(path: str, name: str) -> int | None:
-    """Looked up once per file, however many ranks have it mapped."""
+    """Return a symbol's offset in a file. It is looked up once, however many ranks map the file."""
     try:
         status = os.stat(path)
     except OSError:

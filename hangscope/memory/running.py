@@ -1,4 +1,4 @@
-"""A glance at a running thread: cheap enough for fifty times a second, and now and then wrong."""
+"""Reading a running thread's stack: cheap enough for fifty times a second, but sometimes wrong."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _GENERATIONS, _TO_FLAG = 9, 22  # in words: the collector's three lists; from th
 
 
 class StackSampler:
-    """At one thread. Methods raise Unreadable."""
+    """Reads the stack of one thread again and again. Methods raise Unreadable."""
 
     def __init__(self, python: Interpreter, state: int) -> None:
         self._python, self._state = python, state
@@ -20,7 +20,7 @@ class StackSampler:
         self._collecting = _collecting_flag(python)
 
     def stack(self) -> list[Frame]:
-        """Outermost first. A place is always the same object."""
+        """Return the stack, outermost first. One instruction always gives the same Frame object."""
         memory, layout, found = self._python.memory, self._python.layout, list[Frame | None]()
         code, previous, instruction = (
             at // 8 for at in (layout.code, layout.previous, layout.instruction)
@@ -52,7 +52,10 @@ class StackSampler:
 
 
 def _collecting_flag(python: Interpreter) -> int:
-    """Up to Python 3.13, a pointer to the collector's first list follows the third."""
+    """Return the address of the garbage collector's `collecting` flag, or 0 if it is not found.
+
+    Up to Python 3.13 it can be found because a pointer to the first generation follows the third.
+    """
     if python.minor > 13:
         return 0
     try:
