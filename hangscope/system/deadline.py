@@ -23,7 +23,10 @@ _overdue: dict[object, threading.Thread] = {}  # by folder
 def map_within(
     seconds: float, function: Callable[[Item], Result], items: Sequence[Item], lanes: int = 32
 ) -> list[Result | None]:
-    """`function` of each item, in parallel; None for each that took over `seconds` by itself."""
+    """Call `function` on each item, on up to `lanes` threads, and return the results in order.
+
+    A call that takes over `seconds` by itself is abandoned, and its result is None.
+    """
     futures: list[Future[Result]] = [Future() for _ in items]
     waiting: SimpleQueue[int] = SimpleQueue()
     for index in range(len(items)):
@@ -51,7 +54,7 @@ def map_within(
         while not futures[index].done():
             left = began.get(index, time.monotonic()) + seconds - time.monotonic()
             if left <= 0:
-                open_lane()  # in place of the one that is lost
+                open_lane()  # to replace the thread that is stuck
                 return None
             wait([futures[index]], left)
         return futures[index].result()
@@ -66,11 +69,15 @@ def map_within(
 
 
 def call_within(seconds: float, function: Callable[[], Result]) -> Result | None:
+    """Return `function()`, or None if it takes over `seconds`."""
     return map_within(seconds, lambda call: call(), [function])[0]
 
 
 def in_folder(folder: object, seconds: float, function: Callable[[], Result]) -> Result:
-    """Raises TimeoutError, an OSError: at once, while an earlier call there has not returned."""
+    """Return the result of `function`, which uses `folder`, or raise TimeoutError after `seconds`.
+
+    That is an OSError. It is raised at once while an earlier call in that folder is still stuck.
+    """
     future: Future[Result] = Future()
 
     def work() -> None:

@@ -34,7 +34,10 @@ class Helpers:
         environment: Mapping[str, str] | None = None,
         link: int = subprocess.PIPE,
     ) -> subprocess.Popen[bytes]:
-        """`environment` is for a command of the user's. `link` is its input and output."""
+        """Start a helper in a session of its own. Raises OSError.
+
+        `environment` is for a command of the user's. `link` is the helper's stdin and stdout.
+        """
         with self._lock:
             if self._closed:
                 raise OSError("the capture is over")
@@ -63,6 +66,7 @@ class Helpers:
 
 
 def end(helper: subprocess.Popen[bytes]) -> None:
+    """Kill a helper, and wait briefly for it to exit."""
     helper.kill()
     with contextlib.suppress(subprocess.TimeoutExpired):
         helper.wait(_REAP_SECONDS)
@@ -74,7 +78,10 @@ def adopt_orphans() -> None:
 
 
 def end_with_parent(parent: int) -> None:
-    """For a helper to call. It leaves no core either, whose writing would prolong a pause."""
+    """Have the calling helper killed when `parent` ends, and exit now if it has ended already.
+
+    Core dumps are turned off too, since writing one would prolong a pause.
+    """
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if os.getppid() != parent:

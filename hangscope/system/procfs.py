@@ -37,6 +37,7 @@ def link(path: str) -> str:
 
 
 def numbered(folder: str) -> list[int]:
+    """Return the numeric names in a folder, sorted, or none if it cannot be listed."""
     try:
         return sorted(int(name) for name in os.listdir(folder) if name.isdigit())
     except OSError:
@@ -44,7 +45,7 @@ def numbered(folder: str) -> list[int]:
 
 
 def fields(path: str) -> dict[str, str]:
-    """A file of `Name: value` lines, such as `status`."""
+    """Parse a file of `Name: value` lines, such as `status`."""
     pairs = (line.partition(":") for line in read(path).split("\n"))
     return {name: value.strip() for name, _, value in pairs if name}
 
@@ -122,12 +123,12 @@ def environment(pid: int) -> dict[str, str]:
 
 
 def user(pid: int) -> str:
-    """Its real user's id."""
+    """Return the process's real user id."""
     return fields(f"/proc/{pid}/status").get("Uid", "").partition("\t")[0]
 
 
 def signals(pid: int, mask: str) -> set[int]:
-    """`mask` is one of a process's in `status`: ShdPnd, SigIgn or SigCgt."""
+    """Return the signals in one mask of the process's `status`: ShdPnd, SigIgn or SigCgt."""
     bits = int(fields(f"/proc/{pid}/status").get(mask, "0"), 16)
     return {bit + 1 for bit in range(bits.bit_length()) if bits >> bit & 1}
 
@@ -145,7 +146,7 @@ class ThreadLook(NamedTuple):
 
 
 def cpu_nanoseconds(pid: int, tid: int) -> int:
-    """Exact, but zero on kernels without schedstat."""
+    """Return a thread's exact CPU time, or zero on kernels without schedstat."""
     return int(read(f"/proc/{pid}/task/{tid}/schedstat").partition(" ")[0] or 0)
 
 
@@ -161,6 +162,7 @@ def socket_inodes(pid: int, descriptors: Iterable[int]) -> list[int]:
 
 
 def look_at_threads(pid: int, at: float) -> dict[int, ThreadLook]:
+    """Take one sample of each thread's kernel counters, and return them by thread id."""
     looks = {}
     for tid in numbered(f"/proc/{pid}/task"):
         folder = f"/proc/{pid}/task/{tid}"
@@ -182,7 +184,10 @@ def look_at_threads(pid: int, at: float) -> dict[int, ThreadLook]:
 
 
 def is_ending(pid: int) -> bool:
-    """From then on /proc refuses its memory, in the words that it uses for a stranger's."""
+    """Whether the process is exiting or gone.
+
+    /proc then refuses its memory with the same error as for another user's process.
+    """
     latest = stat(pid)
     return latest is None or bool(latest.flags & _EXITING)
 
