@@ -16,7 +16,10 @@ _HOSTS = "for a job on other hosts, see `hangscope attach --help`"
 
 
 def only_job(match: str | None) -> tuple[int, str]:
-    """A pid of the only one that has ranks, or matches, and its description."""
+    """Return a pid and a description of the only job here that has ranks, or fits `match`.
+
+    Raises HangscopeError, which lists the candidates, unless there is exactly one.
+    """
     check_pattern(match)
     scope = Scope(match=match)
     offers = [
@@ -50,13 +53,13 @@ def only_job(match: str | None) -> tuple[int, str]:
 
 
 def _is_own(offer: Offer) -> bool:
-    """Root's are all that it can read."""
+    """Whether the job is this user's. For root, every job counts."""
     owner = procfs.fields(f"/proc/{offer.pids[0]}/status").get("Uid", "").split()[:1]
     return os.geteuid() == 0 or owner == [str(os.getuid())]
 
 
 def _pid(offer: Offer, job: list[Member]) -> int:
-    """Of its launcher, where one process above them has all its ranks."""
+    """Return the pid to attach to: the Python launcher of all its ranks, or else its first pid."""
     parents = {member.stat.parent for member in job if member.pid in offer.pids}
     launchers = [m.pid for m in job if {m.pid} == parents and m.role == "launcher" and m.is_python]
     return (launchers or offer.pids)[0]

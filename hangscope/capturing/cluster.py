@@ -45,7 +45,10 @@ def capture_cluster(
     native: bool = True,
     progress: Callable[[str], None] = lambda _: None,
 ) -> Capture:
-    """However this ends, the transport is closed, and with it every collector."""
+    """Start a collector on each of the transport's hosts, and return their merged capture.
+
+    However this ends, the transport is closed, and with it every collector.
+    """
     with contextlib.closing(Fleet(transport, progress, native=native)) as fleet:
         choice.check_pattern(match)
         scope = replace(transport.scope, match=match)
@@ -87,7 +90,10 @@ def _choose(fleet: Fleet, request: Request) -> dict[str, Offer]:
 def _sample(
     fleet: Fleet, duration: float | None, progress: Callable[[str], None]
 ) -> tuple[Capture, Diagnosis | None]:
-    """With its diagnosis, where that was needed."""
+    """Sample for `duration`, or until the diagnosis needs no more, and return the capture.
+
+    Its diagnosis is returned too, if one was made of that very capture.
+    """
     began, least = time.monotonic(), duration or 0.0
     fleet.gather("sampling", lambda r: r.part and r.part.watched >= least, least)
     capture = fleet.capture()
@@ -110,7 +116,10 @@ def _sample(
 
 
 def _drop_strays(fleet: Fleet, chosen: Mapping[str, Offer]) -> None:
-    """A collector that no order reaches chooses by itself, and may have chosen otherwise."""
+    """Discard the processes of each host that sampled another program than the chosen job.
+
+    A collector that no order reaches chooses by itself, and may have chosen otherwise.
+    """
     for name, remote in fleet.remotes.items():
         if remote.part is None:
             continue
@@ -125,7 +134,10 @@ def _drop_strays(fleet: Fleet, chosen: Mapping[str, Offer]) -> None:
 
 
 def _note_latecomers(fleet: Fleet, capture: Capture) -> None:
-    """Such a collector also begins by itself, as soon as it has started."""
+    """Add a gap for the hosts that were not sampled at the same time as the others.
+
+    A collector that no order reaches begins to sample as soon as it has started.
+    """
     alone = {
         name: (remote.found_at, remote.part.watched)
         for name, remote in fleet.remotes.items()

@@ -82,7 +82,10 @@ class _Link:
         self.orders.put(None)
 
     def _pulse(self, patience: float) -> None:
-        """Only writing shows that the output is closed, and only silence that a link is cut."""
+        """Send pulses, and end the collector once its input has been silent for `patience` seconds.
+
+        Only writing shows that the output is closed, and only silence that a link is cut.
+        """
         while not self._has_input or time.monotonic() < self._heard_at + patience:
             time.sleep(_PULSE_SECONDS)
             self.send(Pulse())
@@ -90,14 +93,21 @@ class _Link:
 
 
 def _leave() -> None:
-    """The main thread unwinds, ending its helpers; the alarm is for when it cannot."""
+    """End the collector from any thread.
+
+    SIGTERM makes the main thread unwind and end its helpers. The alarm is for when it cannot.
+    """
     signal.alarm(5)
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
     time.sleep(5)
 
 
 def serve(word: str, *, needs_same_version: bool = False) -> None:
-    """If the same version and plug-ins are needed and not here, leave the input for another."""
+    """Run the collector for the request that is packed in `word`.
+
+    With `needs_same_version`, exit with 2 if the version differs or a plug-in is missing. The input
+    is then left unread, for another collector.
+    """
     link = _Link()
     signal.signal(signal.SIGTERM, _end_quietly)
     try:
@@ -127,7 +137,7 @@ def _has_plugins(request: Request) -> bool:
 
 
 def _end_quietly(*_: object) -> None:
-    """With 0, since a scheduler counts any other code as a step that failed."""
+    """Exit with 0 on SIGTERM, since a scheduler counts any other code as a step that failed."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     raise SystemExit(0)
 
@@ -148,7 +158,10 @@ def _collect(request: Request, link: _Link) -> None:
 
 
 def _idle_host(jobs: list[list[Member]]) -> Host:
-    """It is known to lack the job only if all its programs could be read."""
+    """Return the record of this host, where the job was not found.
+
+    It is marked as refused if a Python program could not be read, since that may be the job's.
+    """
     host = describe_host()
     living = (member for job in jobs for member in job if not member.stat.is_zombie)
     if unread := [member.pid for member in living if member.is_python and not member.command]:

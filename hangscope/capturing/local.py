@@ -30,7 +30,10 @@ def capture_job(
     native: bool = True,
     progress: Callable[[str], None] = lambda _: None,
 ) -> Capture:
-    """`duration` fixes how long to watch; by default that depends on what is seen."""
+    """Find the job of `pids` on this host, sample it, and return the capture.
+
+    `duration` fixes how long to watch; by default that depends on what is seen.
+    """
     require_linux()
     from hangscope.collectors.live.discovery import find_job
     from hangscope.collectors.live.proxy_client import sampler_for

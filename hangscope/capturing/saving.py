@@ -20,7 +20,10 @@ _SECONDS_PER_PROCESS = 0.02
 def save_somewhere(
     capture: Capture, parent: Path, save: Callable[[Capture, Path], Path] = bundle.save
 ) -> Path | None:
-    """A capture is not lost to a bad folder: it goes to a temporary one, with a gap to say so."""
+    """Save a capture under `parent`, or else in a temporary folder, and return the bundle's path.
+
+    Each failure adds a gap to the capture. Return None if both fail.
+    """
 
     def save_in(folder: Path | None) -> Path:
         return save(capture, folder or Path(tempfile.gettempdir(), f"hangscope-{os.getpid()}"))

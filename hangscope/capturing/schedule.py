@@ -5,5 +5,5 @@ _INTERVAL = 0.5
 
 
 def interval(watched: float) -> float:
-    """Until the next sample. A long watch need not make a large bundle."""
+    """Return the seconds until the next sample. They grow, to keep a long watch's bundle small."""
     return max(_INTERVAL, watched / 10)
