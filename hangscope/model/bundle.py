@@ -31,7 +31,7 @@ from hangscope.version import __version__
 
 FORMAT = 3
 MANIFEST = "manifest.json"
-MANY_HOSTS = 64  # from which their files are compressed, and have one file of kinds between them
+MANY_HOSTS = 64  # from this many on, their files are compressed and share one file of kinds
 _HOST_FILE = re.compile(r"(host-[^/]*)\.json(?:\.gz)?")
 _KINDS_FILE = re.compile(r"kinds-[0-9a-f]+(?:-copy)?\.json(?:\.gz)?")
 _OLD_FILE = re.compile(r"(host-[^/]*)/(?:host|([0-9]{1,10}))\.json")  # of formats 1 and 2
@@ -54,7 +54,7 @@ class Manifest(Struct, omit_defaults=True):
 
 
 class _WholeManifest(Manifest):
-    """It also has the parts of a capture that belong to no host."""
+    """The manifest, along with the parts of a capture that belong to no host."""
 
     hosts: list[str] = []
     order: list[int] = []  # the host of each process, unless they are listed host by host
@@ -121,7 +121,10 @@ def _by_host(hosts: Iterable[Host], processes: Iterable[Process]) -> list[_Part]
 
 
 def _write_hosts(folder: Path, parts: Sequence[_Part], stored: Mapping[str, list[str]]) -> None:
-    """`stored` has the files that these hosts have now. Each keeps its name, to be replaced."""
+    """Write a file for each host.
+
+    `stored` has the files that these hosts have now. Each keeps its name, and so is replaced.
+    """
 
     def path(host: Host, suffix: str) -> Path:
         stem = _stem(host.name)
@@ -164,7 +167,11 @@ def _copies(name: str) -> tuple[str, str]:
 
 
 def make_parent(folder: Path) -> None:
-    """Where others may write beside it, they may save bundles in it too, but not remove ours."""
+    """Create the folder that holds bundles, and its missing parents.
+
+    Those who may write beside it may save bundles in it too, but not remove ours. Directly in the
+    temporary folder it stays private.
+    """
     if folder.is_dir():
         return
     if folder.parent != folder:
@@ -213,7 +220,10 @@ def _write(path: Path, record: Struct) -> None:
 
 
 def read_manifest(content: Callable[[], bytes], name: str) -> Manifest | None:
-    """None if it is damaged, or some other program's."""
+    """Return a bundle's manifest, or None if it is damaged or some other program's.
+
+    Raises HangscopeError if its format is newer than this release reads.
+    """
     try:
         manifest = decode(_as_json(content()), Manifest)
     except (OSError, *DAMAGE):
@@ -227,7 +237,7 @@ def read_manifest(content: Callable[[], bytes], name: str) -> Manifest | None:
 
 
 def load(folder: Path) -> Capture:
-    """The bundle that is this very folder. `read_paths` finds bundles anywhere."""
+    """Read the bundle that is this very folder. `read_paths` finds bundles anywhere."""
     read_manifest((folder / MANIFEST).read_bytes, str(folder))
     return read(_files_in(folder))
 
@@ -266,7 +276,7 @@ def names_by_host(names: Iterable[str]) -> dict[str, list[str]]:
 
 
 def read(files: Files) -> Capture:
-    """From a bundle's files, by their names within it. A damaged one becomes a gap."""
+    """Build a Capture from a bundle's files, keyed by name. A damaged file becomes a gap."""
     reader, stored = _Reader(files), names_by_host(files)
     manifest = reader.read(MANIFEST, partial(decode, kind=_WholeManifest)) or _WholeManifest(1)
     listed = {_stem(name): name for name in manifest.hosts}
@@ -370,7 +380,7 @@ class _Reader:
         return parts
 
     def _old_part(self, folder: str, names: list[str], version: int) -> _Part:
-        """Formats 1 and 2 have a folder for each host, with host.json and a file for each pid."""
+        """Read a host of format 1 or 2: a folder with host.json and a file for each pid."""
 
         def as_process(data: bytes) -> Process:
             return self._decode_process(migrate_json(data, version))

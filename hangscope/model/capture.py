@@ -40,7 +40,7 @@ SHORT_WAIT = 30.0  # a wait that ends within this many seconds is no hang
 
 
 class Record(Struct, omit_defaults=True, gc=False):
-    """Records never form reference cycles, so the garbage collector need not track them."""
+    """The base of a capture's records. They form no cycles, so the garbage collector skips them."""
 
 
 class Frame(Record):
@@ -72,7 +72,7 @@ class NativeFrame(Record, array_like=True):
 
 
 class Sample(Record, array_like=True):
-    """One look at one thread. The counters are totals since the thread began."""
+    """One sample of one thread. The counters are totals since the thread began."""
 
     at: float  # seconds since this host's capture began
     state: ThreadState
@@ -85,7 +85,7 @@ class Sample(Record, array_like=True):
     holds_gil: bool = False
     writes: int = 0
     socket_bytes: int = 0  # through the TCP connections on which it waits
-    counts: int = 0  # goes up when one of those is an integer, or a library's variable has changed
+    counts: int = 0  # goes up when one of the user's integers, or a library's variable, has changed
 
 
 class Syscall(Record):
@@ -134,7 +134,7 @@ class Lock(Record):
 
     @property
     def is_signal(self) -> bool:
-        """As often as a lock: multiprocessing's events are made of these."""
+        """Whether it may be a signal rather than a lock, as in multiprocessing's events."""
         return self.kind == "multiprocessing semaphore"
 
 
@@ -197,7 +197,10 @@ class Task(Record):
 
 
 class Thread(Record, HasFacts):
-    """Or an asyncio task, whose `tid` is negative and whose `syscall` is the one it stands for."""
+    """A thread, or an asyncio task.
+
+    A task's `tid` is negative, and its `syscall` is the one that its wait stands for.
+    """
 
     tid: int
     name: str
@@ -216,7 +219,7 @@ class Thread(Record, HasFacts):
     may_release: list[str] = []  # awaited locks and handoffs that its code can reach and release
     mentions: list[str] = []  # the names in that code which some waiting loop tests
     pipes: dict[str, str] = {}  # the ends that this code can reach, where some thread awaits a pipe
-    is_reach_known: bool = False  # those three are complete
+    is_reach_known: bool = False  # `may_release`, `mentions` and `pipes` are complete
     peer: Peer | None = None
     file_lock: FileLock | None = None
     task: Task | None = None
@@ -225,12 +228,12 @@ class Thread(Record, HasFacts):
     holds_loop_since: float | None = None  # the first sample of those in one task or callback
     awaits_channel: bool = False  # a library's own, whose other end its descriptors do not show
     title: str = ""  # of what it runs: a test, a cell, an actor's method
-    is_request: bool = False  # it is to answer one
+    is_request: bool = False  # it has a request to answer
     clients: list[Descriptor] = []  # the connections that it has accepted, or been handed
     is_daemon: bool = False
     rank: Rank | None = None  # where ranks are threads of one process
     owner_rank: Rank | None = None  # the rank, itself a thread, for which this one works
-    native_of: str = ""  # whose `native` is, where that was read of another that stands alike
+    native_of: str = ""  # the process from whose like thread `native` was copied, if any
     facts: dict[str, Any] = {}
 
     @property
@@ -242,7 +245,10 @@ class Thread(Record, HasFacts):
         return []
 
     def remember(self, frames: list[Frame]) -> int:
-        """The index of a stack among its own, of each of which it keeps the latest variables."""
+        """Add a stack to `stacks`, and return its index.
+
+        It replaces a known stack with the same lines, so that the latest variables are kept.
+        """
         positions = [frame.position for frame in frames]
         for index, known in enumerate(self.stacks):
             if [frame.position for frame in known] == positions:
@@ -253,7 +259,7 @@ class Thread(Record, HasFacts):
 
     @property
     def was_just_paused(self) -> bool:
-        """By a tracer, and so lately that it may not have caught up."""
+        """Whether a tracer stopped it in the last two samples, so it may not have caught up."""
         return any(sample.state == "t" for sample in self.samples[-2:])
 
     def __post_init__(self) -> None:
@@ -300,7 +306,7 @@ class Group(Record):
 
     @property
     def key(self) -> tuple[str, RankSet]:
-        """The same for all its members."""
+        """What identifies the group. It is the same for all its members."""
         return self.name, self.ranks
 
     @property
@@ -343,7 +349,7 @@ class LogEvent(Record):
     text: str
     file: str
     line: int
-    fields: dict[str, str] = {}  # what the line says, by the names that its form gives
+    fields: dict[str, str] = {}  # what the line says, by the names in its log pattern
 
     @property
     def place(self) -> str:
@@ -351,7 +357,7 @@ class LogEvent(Record):
 
     @property
     def shape(self) -> str:
-        """The same for lines that differ only in their numbers."""
+        """The text with each number as 0, so that lines which differ only in numbers are equal."""
         return re.sub(r"0x[\da-f]+|\d+", "0", self.text)
 
 
@@ -372,7 +378,7 @@ class GpuError(Record):
 
 
 class Gpu(Record):
-    """One GPU as its driver shows it. The percentages are of time, one for each look."""
+    """One GPU as its driver shows it. The percentages are of time, one for each sample."""
 
     index: int
     name: str = ""
@@ -536,7 +542,7 @@ class Capture(Record):
 
 
 def ranks_among(processes: Iterable[Process]) -> RankSet:
-    """Those that are ranks themselves, and no workers of one."""
+    """Return the ranks of these processes, leaving out workers, which carry their owner's rank."""
     return RankSet(p.rank for p in processes if p.role == "rank" and p.rank is not None)
 
 

@@ -38,11 +38,11 @@ def to_builtins(value: object) -> Any:
 
 
 def convert(builtins: Any, kind: type[Stored]) -> Stored:
-    """Raises ValueError."""
+    """Convert plain JSON values to `kind`. Raises ValueError."""
     return msgspec.convert(builtins, kind, dec_hook=_from_json)
 
 
 def decode(data: bytes | msgspec.Raw, kind: type[Stored]) -> Stored:
-    """Raises one of `DAMAGE`."""
+    """Decode JSON as `kind`. Raises one of `DAMAGE`."""
     record: Stored = decoder(kind).decode(data)  # type: ignore[arg-type]
     return record

@@ -84,7 +84,7 @@ class StackGroup(Struct):
     ranks: RankSet
     activity: str
     frames: list[Location]  # the user's own, outermost first
-    shared: int = 0  # how many of those frames all leads have in common
+    shared: int = 0  # how many of those frames all main threads have in common
     is_main: bool = True  # they speak for their ranks, or the program; others have no `ranks`
     is_target: bool = False  # the process to which the user attached is among them
 
@@ -103,7 +103,7 @@ class Pace(Struct):
     """How a job that advances spends its time."""
 
     slowdown: float  # 1.3 is 30% slower than it would be
-    seconds: float  # that were looked at
+    seconds: float  # for how long the job was measured
     waiting: dict[int, float]  # each rank's share of that time
     shares: dict[int, bytes]  # the same in percent, for each of some equal parts of it
     culprits: RankSet = RankSet()
@@ -111,7 +111,7 @@ class Pace(Struct):
 
 
 class JobFacts(Struct):
-    """What a bug report or a page begins with."""
+    """The facts about a job with which a bug report or a page begins."""
 
     captured_at: str | None = None
     command: list[str] = []

@@ -32,7 +32,10 @@ class FactKind(Generic[Value]):
 
 
 class HasFacts:
-    """Facts are stored as plain JSON, so those of a plug-in that is not installed survive."""
+    """Gives a record typed access to its plug-ins' facts.
+
+    They are stored as plain JSON, so those of a plug-in that is not installed survive.
+    """
 
     __slots__ = ()
     facts: dict[str, Any]

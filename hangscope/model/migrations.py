@@ -35,7 +35,7 @@ def migrate(process: Stored, version: int) -> None:
 
 
 def _from_format_1(process: Stored) -> None:
-    """It listed the future that a thread runs among those that it serves, as `runs KEY`."""
+    """Move the futures that a thread runs into `runs`. Format 1 had `runs KEY` in `serves`."""
     for thread in process.get("threads", ()):
         if runs := [entry for entry in thread.get("serves", ()) if entry.startswith("runs ")]:
             thread["serves"] = [entry for entry in thread["serves"] if entry not in runs]
@@ -43,7 +43,10 @@ def _from_format_1(process: Stored) -> None:
 
 
 def _from_format_2(process: Stored) -> None:
-    """It had a field for each fact of a plug-in, and knew a queued group by its backend's name."""
+    """Move plug-ins' fields into `facts`, and set `is_queued` and `awaits_channel`.
+
+    Format 2 had a field for each fact of a plug-in, and knew a queued group by its backend's name.
+    """
     _gather_facts(process, _PROCESS_FIELDS)
     for group in process.get("groups", ()):
         group["is_queued"] = "nccl" in group.get("backend", "")

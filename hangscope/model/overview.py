@@ -143,14 +143,14 @@ class GroupTable(Struct):
     is_in_order: bool  # nobody differs, or waits in it
 
     def latest_numbers(self, count: int) -> list[int]:
-        """Up to the one after the disagreement."""
+        """Return the last `count` sequence numbers, up to the one after any disagreement."""
         last = self.numbers.index(self.disagreement) + 2 if self.disagreement else None
         return self.numbers[:last][-count:]
 
 
 class Overview(Struct):
     rank_map: RankMap
-    trees: list[Branch]  # the leads' stacks, merged, with library frames folded
+    trees: list[Branch]  # the main threads' stacks, merged, with library frames folded
     other_trees: list[Branch]  # of the other threads that are not idle
     tables: list[GroupTable]  # the troubled first
     has_stacks: bool

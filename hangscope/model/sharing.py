@@ -50,7 +50,7 @@ class ProcessDecoder:
         self._previous = Process("", 0)
 
     def __call__(self, data: bytes | msgspec.Raw) -> Process:
-        """Raises one of `DAMAGE`."""
+        """Decode a process, which shares equal parts with earlier ones. Raises one of `DAMAGE`."""
         unread = decode(data, _UnreadProcess)
         for thread in unread.threads:
             thread.stacks = self._stacks(bytes(thread.stacks))
@@ -88,6 +88,6 @@ class ProcessDecoder:
             own.sizes, own.dtypes = known.sizes, known.dtypes
 
     def capture(self, unread: Capture) -> Capture:
-        """Of an UnreadCapture. Raises one of `DAMAGE`."""
+        """Decode the processes of an UnreadCapture. Raises one of `DAMAGE`."""
         assert isinstance(unread, UnreadCapture)
         return Capture(unread.hosts, list(map(self, unread.processes)), unread.log, unread.gaps)

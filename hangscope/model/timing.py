@@ -7,8 +7,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-# Its kind; its number in its group; when it was issued and seen to be complete, in seconds from
-# `History.ended`; and for how long it ran on the GPU. What is not known is NaN.
+# One operation: its kind; its number in its group; when it was issued and seen to be complete, in
+# seconds from `History.ended`; and for how long it ran on the GPU. What is not known is NaN.
 ROW = struct.Struct("<HIfff")
 # An `overlap` is work while an asynchronous collective is under way.
 Occupation = Literal["work", "overlap", "loader", "garbage", "collective", "transfer"]
