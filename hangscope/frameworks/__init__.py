@@ -15,7 +15,7 @@ from hangscope.frameworks.torch_parallel import (
 from hangscope.frameworks.vllm import SGLANG, VLLM
 from hangscope.patterns import FramePattern
 
-# Those that drive others come first: the user knows the fix by the outer one's name for it.
+# Frameworks that wrap others come first, so that a fix is given in the outermost one's terms.
 FRAMEWORKS = [
     *(TRAINER, LIGHTNING, FABRIC, VLLM, SGLANG, MEGATRON, DEEPSPEED, ACCELERATE),
     *(PIPELINE, FSDP, CHECKPOINT, TENSOR_PARALLEL, DATASETS, TORCHMETRICS),

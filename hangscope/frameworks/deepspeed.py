@@ -1,4 +1,4 @@
-"""DeepSpeed 0.19, from its source."""
+"""What is known of DeepSpeed 0.19, taken from its source."""
 
 from hangscope.frameworks.framework import Collective, Framework, Mistake, WorkerWait
 from hangscope.patterns import FramePattern

@@ -1,4 +1,4 @@
-"""The shape of what is known of one framework."""
+"""The records that describe a framework."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ class Mistake(Enum):
     UNEVEN_STEPS = auto()
     LONE_FORWARD = auto()  # some ranks run a model that DDP wraps
     UNUSED_PARAMETER = auto()  # some ranks wait for gradients that the others never sent
-    DIVERGED = auto()  # ranks part inside the framework, under the same lines of the user's
-    OUT_OF_STEP = auto()  # all are in one of its routines, and some a call ahead
+    DIVERGED = auto()  # ranks take different paths in the framework, from the same user lines
+    OUT_OF_STEP = auto()  # all ranks are in the same routine, but some are a call ahead
     CROSSED_TRANSFERS = auto()
-    STRAY_COLLECTIVE = auto()  # among transfers
+    STRAY_COLLECTIVE = auto()  # a collective is in a cycle with sends or receives
     FORKED = auto()
 
 
@@ -47,9 +47,11 @@ class WorkerWait:
 
 @dataclass(frozen=True)
 class Framework:
+    """What is known of one framework: how to recognise it, where it waits, and its fixes."""
+
     name: str
     files: Sequence[FramePattern]  # a frame in any of these shows that it is in use
-    # Its frames are not the user's: where it is installed, and where it runs from its source.
+    # Its installed packages and source folders. Frames in these do not count as the user's.
     packages: Sequence[str] = ()
     checkouts: Sequence[str] = ()
     # The scripts and modules that start its ranks, and where they then wait.

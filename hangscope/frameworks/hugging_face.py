@@ -1,4 +1,4 @@
-"""Accelerate 1.16, transformers 5.27 and datasets 5.2."""
+"""What is known of Accelerate 1.16, transformers 5.27 and datasets 5.2."""
 
 from hangscope.frameworks.framework import Collective, Framework, Mistake, WorkerWait
 from hangscope.patterns import FramePattern

@@ -1,4 +1,4 @@
-"""Megatron Core 0.16, from its source."""
+"""What is known of Megatron Core 0.16, taken from its source."""
 
 from hangscope.frameworks.framework import Collective, Framework, Mistake, WorkerWait
 from hangscope.patterns import FramePattern

@@ -1,4 +1,4 @@
-"""vLLM 0.36 and SGLang 1.0, from their source."""
+"""What is known of vLLM 0.36 and SGLang 1.0, taken from their source."""
 
 from hangscope.frameworks.framework import Framework, WorkerWait
 from hangscope.patterns import FramePattern
