@@ -39,7 +39,7 @@ class LiveProcess(HasFacts):
 
 @dataclass
 class ProcessSample:
-    """One look at a process whose Python objects and frames can be read."""
+    """One sample of a process whose Python objects and frames can be read."""
 
     process: LiveProcess
     python: Interpreter
@@ -68,7 +68,7 @@ class ProcessSample:
         ]
 
     def read_callers(self) -> list[tuple[Thread, list[LiveFrame]]]:
-        """`stacks`, and what is left of those of the threads that have moved since."""
+        """Return `stacks`, plus the surviving outer frames of the threads that have moved since."""
         read = {thread.tid for thread, _ in self.stacks}
         moved = {ident: thread for ident, thread in self.threads.items() if thread.tid not in read}
         states = thread_states(self.python, list(moved)) if moved else {}
@@ -86,7 +86,10 @@ class ProcessSample:
 
 
 def _with_callers(thread: Thread) -> list[Frame]:
-    """A stack that is read just as a generator yields lacks all that called it."""
+    """Return a thread's frames, or an earlier stack if the latest one lacks its callers.
+
+    That happens to a stack that is read just as a generator yields.
+    """
     frames = thread.frames
     outermost = [(frame.file, frame.function) for frame in frames[:1]]
     for earlier in reversed(thread.stacks) if thread.samples[-1].state == "R" else ():

@@ -25,10 +25,11 @@ _ATTACH = "next time, run `hangscope attach PID` while it hangs"
 
 
 def signs_of_a_stall(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
+    """Yield the best hint of a stall in a dead job's logs and stacks, if there is one."""
     if not job.is_post_mortem:
         return
     waits = (rule.kind for rule in job.rules.log_rules if rule.state is State.STUCK)
-    # Where ranks say what they wait in, their last lines add nothing.
+    # If the ranks' collectives are known, their last log lines add nothing.
     odd = None if graph.meetings else _odd_rank(job, is_stalled=job.has_logged(*waits))
     if found := _at_an_alarm(job) or odd:
         yield replace(found, weight=Weight.HINTED)
@@ -75,7 +76,7 @@ def _in_native_wait(job: Job) -> Obstacle | None:
 
 
 def _in_framework_wait(job: Job) -> Obstacle | None:
-    """The few stacks that there are show a wait for processes of which there are none."""
+    """Return an obstacle if all main stacks show one framework wait, and none shows its cause."""
     awaited = {_awaited(main) for main in job.main_threads if main.frames}
     if len(awaited) != 1 or (what := awaited.pop()) is None:
         return None
@@ -117,7 +118,7 @@ def _odd_rank(job: Job, *, is_stalled: bool) -> Obstacle | None:
     return Obstacle(state, Basis.GUESSED, label, odd)
 
 
-_Odd = tuple[list[ThreadNode], str, bool] | None  # who, how, and whether that is telling
+_Odd = tuple[list[ThreadNode], str, bool] | None  # odd ranks, how, and whether it is a strong sign
 
 
 def _if_few(odd: Sequence[ThreadNode], among: int, how: str, *, is_telling: bool) -> _Odd:
@@ -187,7 +188,10 @@ def _cancelled_in_silence(job: Job) -> Obstacle | None:
 
 
 def _in_plain_words(job: Job) -> Obstacle | None:
-    """A wait that gave up is a fact. Whose fault it was, unknown words cannot say."""
+    """Return an obstacle for a timeout or stall that is logged in words that no pattern knows.
+
+    It shows that a wait gave up, but not whose fault that was, so it blames nobody.
+    """
     raised = [event for event in job.events("traceback") if TIMEOUT.search(event.text)]
     if not (said := raised or job.events("stall")):
         return None

@@ -1,4 +1,4 @@
-"""asyncio's tasks and event loops, uvloop's too. A task is recorded as a thread is."""
+"""asyncio's tasks and event loops, including uvloop's. A task is recorded like a thread."""
 
 from hangscope.plugins.plugin import Plugin
 

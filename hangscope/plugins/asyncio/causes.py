@@ -27,9 +27,9 @@ def _held_up(thread: ThreadNode) -> list[str]:
 
 
 def held_loop(thread: ThreadNode, graph: WaitGraph) -> Claim | None:
-    """The claim of an event loop's other tasks, and of its clients, on the thread that runs it.
+    """Return the claim of other tasks, or of clients, on a thread that blocks its event loop.
 
-    A lone task may block all it likes, and so may a notebook's cell.
+    There is none for a lone task or a notebook's cell, which may block as long as they like.
     """
     is_cell = bool(thread.record.title) and thread.process.fact(RAY_PROCESS) is None
     if not idling.holds_up_its_loop(thread) or is_cell or thread.record.lock:
@@ -54,7 +54,7 @@ def explain_blocked_loop(thread: ThreadNode, graph: WaitGraph) -> Label | None:
 
 
 def explain_loop_cycle(cycle: Cycle, graph: WaitGraph) -> Label | None:
-    """The blocking call waits for something that needs the loop."""
+    """Label a cycle in which a call blocks the event loop and waits for what needs that loop."""
     if cycle.meetings or not (cycle.waiting_for(Kind.LOOP) or cycle.waiting_for(Kind.ANSWER)):
         return None
     blockers = [thread for thread in cycle.threads if idling.holds_up_its_loop(thread)]
@@ -90,7 +90,7 @@ def explain_dead_task(task: ThreadNode, graph: WaitGraph) -> Label | None:
 
 
 def orphaned(task: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
-    """All that could end its wait has been read, and none of it refers to what it waits for."""
+    """Return a dead end for a task that waits on an object which nothing live can reach."""
     handoff, thread = task.record.handoff, task.loop_thread
     if not (handoff and thread) or task.motion is not Motion.BLOCKED or task.wakes_in is not None:
         return None

@@ -44,15 +44,17 @@ _DEEPEST = 4
 
 @dataclass
 class Awaited:
+    """What a suspended task waits for."""
+
     tasks: list[int] = field(default_factory=list)
     is_any: bool = False
     offloaded: int | None = None  # the future that one of anyio's threads is to set
-    needs_a_thread: bool = False  # all of those are taken
+    needs_a_thread: bool = False  # all of anyio's threads are busy
     executor_futures: list[int] = field(default_factory=list)
     futures: list[int] = field(default_factory=list)  # for anyone to set
     handoff: Handoff | None = None
     lock: int | None = None
-    call: str = "futex"  # the system call in which a thread would wait so
+    call: str = "futex"  # the system call that a thread would use for the same wait
     argument: int | None = None
     is_zeromq: bool = False
     timeouts: list[float] = field(default_factory=list)
@@ -75,7 +77,7 @@ def read_awaited(python: Interpreter, frames: Sequence[LiveFrame], future: int) 
 
 
 def _in_asyncio(library: Sequence[LiveFrame]) -> Sequence[LiveFrame]:
-    """The frames under the last one of any other package."""
+    """Return the innermost run of frames that belong to asyncio or anyio."""
     others = [
         i
         for i, f in enumerate(library)
@@ -117,14 +119,14 @@ def _read_collected(python: Interpreter, frames: Sequence[LiveFrame], found: Awa
 
 
 def worker_threads(look: ProcessSample) -> dict[int, int]:
-    """anyio's, by the future that each is to set."""
+    """Map each future that an anyio worker thread is to set to that thread's tid."""
     frames = ((t, f) for t, own in look.read_callers() if not t.task for f in own)
     working = ((thread, live) for thread, live in frames if _ANYIO.matches(live.frame))
     return {live.variables["future"]: t.tid for t, live in working if "future" in live.variables}
 
 
 def _read_outside(python: Interpreter, library: Sequence[LiveFrame], found: Awaited) -> bool:
-    """A child process, or a socket or pipe."""
+    """Note a wait for a child process, socket or pipe in `found`, and return whether it is one."""
     for live in library[-2:]:
         if _CHILD.matches(live.frame):
             found.call = "wait4"
@@ -148,7 +150,10 @@ def _read_primitive(python: Interpreter, frames: Sequence[LiveFrame], found: Awa
 
 
 def follow_future(python: Interpreter, future: int, found: Awaited, depth: int = _DEEPEST) -> None:
-    """To what will set it. One that mirrors another has a callback which refers to that."""
+    """Add to `found` the tasks or futures that will complete `future`.
+
+    A future that mirrors another is followed through its callback, which refers to the other.
+    """
     with contextlib.suppress(*UNEXPECTED):
         if "Task" in (kind := python.type_name(future)):
             found.tasks += [] if has_failed(python, future) else [future]
@@ -175,6 +180,7 @@ def follow_future(python: Interpreter, future: int, found: Awaited, depth: int =
 
 
 def functions_among(python: Interpreter, callbacks: Sequence[int]) -> Iterator[int]:
+    """Yield the Python function behind each callback, unwrapping methods and partials."""
     for callback in callbacks:
         is_wrapped = python.type_name(callback) in ("method", "functools.partial")
         function = python.memory.word(callback + 16) if is_wrapped else callback

@@ -1,4 +1,4 @@
-"""Which thread runs an event loop, and what that loop is about."""
+"""Which thread runs an event loop, and the loop's main tasks and timers."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _UVLOOP_WORDS = 48
 
 
 def thread_of(look: ProcessSample, loop: int) -> Thread | None:
-    """None for a loop that is not running."""
+    """Return the thread that runs `loop`, or None if the loop is not running."""
     python = look.python
     with contextlib.suppress(*UNEXPECTED):
         if ident := python.follow(loop, "_thread_id"):
@@ -31,7 +31,7 @@ def thread_of(look: ProcessSample, loop: int) -> Thread | None:
 def main_tasks(
     python: Interpreter, frames: Sequence[LiveFrame], tasks: Mapping[int, TaskObject]
 ) -> list[int]:
-    """Those until whose end the loop runs."""
+    """Return the addresses of the tasks that the loop was started to complete."""
     by_coroutine = {task.coroutine: address for address, task in tasks.items()}
     start = known.loop_start([live.frame for live in frames])
     for live in reversed(frames[: start or None][-4:]):
@@ -54,7 +54,7 @@ def main_tasks(
 
 
 def count_timers(python: Interpreter, loop: int) -> int | None:
-    """None for uvloop's, which are out of sight."""
+    """Count the loop's pending timers. Return None for uvloop, whose timers cannot be read."""
     with contextlib.suppress(*UNEXPECTED):
         fields = python.attributes(loop)
         cancelled = python.integer(fields["_timer_cancelled_count"]) or 0
@@ -63,6 +63,6 @@ def count_timers(python: Interpreter, loop: int) -> int | None:
 
 
 def mirrors(python: Interpreter, task: int) -> list[int]:
-    """The futures that its end will set, as `run_coroutine_threadsafe` returns one."""
+    """Return the futures that the task will set when it ends, as in `run_coroutine_threadsafe`."""
     functions = functions_among(python, callbacks_of(python, task))
     return [found for f in functions if (found := closure_of(python, f).get("destination"))]

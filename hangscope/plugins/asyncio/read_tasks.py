@@ -35,7 +35,7 @@ class TaskObject(NamedTuple):
 
 
 def callbacks_of(python: Interpreter, future: int) -> list[int]:
-    """A future that is done has none left."""
+    """Return the addresses of a future's callbacks. A future that is done has none left."""
     words = python.memory.words(future, _CALLBACKS + 1)
     more = python.elements(words[_CALLBACKS]) if words[_CALLBACKS] else ()
     first = [words[_CALLBACK]] if words[_CALLBACK] else []
@@ -60,7 +60,7 @@ class TaskFinder:
         return found
 
     def read(self, address: int) -> TaskObject:
-        """Raises Unreadable for what is no task."""
+        """Read the task at `address`. Raise Unreadable if the object there is not a task."""
         python, kind = self._python, self._python.memory.word(address + 8)
         if (at := self._coroutine_at.get(kind)) is None:
             kinds = map(python.kind_of, python.memory.words(address, _FIELDS))
@@ -82,7 +82,7 @@ class TaskFinder:
         )
 
     def name(self, task: TaskObject) -> str:
-        """Since 3.12 it is a number until someone asks for it."""
+        """Return the task's name. Since 3.12, a default name is just a number until it is used."""
         number = self._python.integer(task.name)
         return f"Task-{number}" if number is not None else self._python.string(task.name) or "task"
 
@@ -119,7 +119,10 @@ class TaskFinder:
                 link = more[0]
 
     def failed_near(self, stacks: Iterable[list[LiveFrame]]) -> Iterator[TaskObject]:
-        """Since 3.14 a task that ends leaves the ring, and only the user's references remain."""
+        """Yield the failed tasks that the user's variables in `stacks` lead to.
+
+        Since 3.14, a task that ends leaves its thread's ring, so only such references find it.
+        """
         python = self._python
         if python.minor < _LINKED_SINCE:
             return

@@ -13,7 +13,7 @@ from hangscope.analyzers.thread import ThreadNode
 
 
 def loop_wait(task: ThreadNode) -> Wait | None:
-    """Whatever else it waits for, it needs its loop to go on."""
+    """Return a task's wait for its loop's thread, if the task is ready or the loop is held up."""
     if (thread := task.loop_thread) is None:
         return None
     is_ready = task.syscall is None
@@ -46,7 +46,10 @@ def result_wait(task: ThreadNode) -> Wait | None:
 
 
 def relayed_wait(task: ThreadNode) -> Wait | None:
-    """A front end's request waits for the task that passes on what the engine sends."""
+    """Infer that a task waits for the tasks that relay another process's output to it.
+
+    A front end's request waits like this for what its engine sends.
+    """
     if not (task.record.task and task.record.handoff) or releasers.named_releasers(task):
         return None
     relays = [o for o in task.siblings if o.record.task and o.record.awaits_channel]
@@ -59,7 +62,7 @@ def relayed_wait(task: ThreadNode) -> Wait | None:
 
 
 def _is_parked(main: ThreadNode) -> bool:
-    """It has started the program's work, and only keeps the loop running."""
+    """Return whether a main task has started the program's work and only keeps the loop running."""
     text = idling.line_text(main)
     is_for_ever = idling.has_purpose(main, "park") or "Future()" in text or "_future()" in text
     is_for_ever |= main.syscall == "sleep" and (
@@ -81,7 +84,7 @@ def _serves(task: ThreadNode) -> bool:
 
 
 def _loops(job: Job) -> Iterator[tuple[ThreadNode, list[ThreadNode]]]:
-    """Each loop that runs for the sake of its main tasks, with those."""
+    """Yield each loop's thread with its main tasks, unless the loop runs only to serve."""
     for process in job.capture.processes:
         for thread in job.threads(process) if process.threads and process.threads[-1].task else ():
             mains = [] if thread.record.task else _awaited(thread)
@@ -94,7 +97,10 @@ def _loops(job: Job) -> Iterator[tuple[ThreadNode, list[ThreadNode]]]:
 
 
 def loop_waits(job: Job) -> dict[Node, Wait]:
-    """Also where the thread is busy: other tasks' work does not get the main one anywhere."""
+    """Return each loop thread's wait for its main tasks, or for the others if those are parked.
+
+    A busy thread waits too, since the work of other tasks does not advance the main one.
+    """
     waits: dict[Node, Wait] = {}
     for thread, mains in _loops(job):
         others = [t for t in thread.tasks if t not in mains and t.user_frames and t.is_alive]

@@ -1,7 +1,7 @@
 """Sampling a program's tasks as its threads are sampled, without a pause.
 
-A server may have tens of thousands. Each is placed once, and of those that stand at the same lines
-only the oldest few are followed.
+A server may have tens of thousands. The lines at which each stands (its place) are read once.
+Of the tasks at one place, only the oldest few are followed from sample to sample.
 """
 
 from __future__ import annotations
@@ -29,13 +29,13 @@ _MOST_PLACED = 20_000  # in one sample
 _NUMBERED = re.compile(r"Task-(\d+)")
 _TIMERS = ("h", "timeout_handle")  # asyncio's variables for the timer of a wait
 
-_Key = tuple[int, str]  # addresses are used again at once, and numbers never
+_Key = tuple[int, str]  # address and name: an address is reused at once, a task's number never
 
 
 @dataclass
 class _Seen:
     born_at: float | None
-    awaited: int = -1  # when it was placed
+    awaited: int = -1  # the future that it awaited when its place was read
     latest: int = -1
     place: Hashable = None
     first_frame: int = 0
@@ -53,7 +53,7 @@ class TaskWatch:
         self._running: dict[int, tuple[Hashable, float]] = {}  # what each thread is in, since when
 
     def sample(self, look: ProcessSample, locks: LockReader) -> None:
-        """Adds the tasks to `look.stacks`."""
+        """Sample the process's tasks, and add their stacks to `look.stacks`."""
         self._finder = finder = self._finder or TaskFinder(look.python)
         earlier, self._seen, self.records = self._seen, {}, []
         for each in look.threads.values():
@@ -111,7 +111,7 @@ class TaskWatch:
                 if not (task.awaited or task.exception) and coroutines.has_ended(task.coroutine):
                     continue
                 self._seen[key] = seen
-                # In a crowd, one that keeps moving is placed anew only once it stands still.
+                # Among many tasks, a moving one's place is read again only once it stands still.
                 is_due = (
                     seen.place is None
                     or seen.latest == task.awaited
@@ -133,7 +133,10 @@ class TaskWatch:
         tasks: Mapping[int, TaskObject],
         seen: Mapping[int, _Seen],
     ) -> int | None:
-        """The task in which a thread has been since the last sample; 0 for a plain callback."""
+        """Return the task that a thread has run since the last sample, or None if there is none.
+
+        Return 0 if it runs a plain callback. Also set `thread.holds_loop_since`.
+        """
         stack, addresses = thread.frames, {live.address for live in frames}
         active = (a for a, task in tasks.items() if not (task.awaited or task.exception))
         running = next((a for a in active if seen[a].first_frame in addresses), None)
@@ -242,7 +245,7 @@ class TaskWatch:
 
 
 def _places(coroutines: Coroutines, task: TaskObject) -> list[Place]:
-    """Where it stands, or where it raised."""
+    """Return where a task stands, or its traceback if it has raised."""
     if task.exception:
         return coroutines.traceback(task.exception)
     return coroutines.chain(task.coroutine)
@@ -251,7 +254,7 @@ def _places(coroutines: Coroutines, task: TaskObject) -> list[Place]:
 def _stacks(
     look: ProcessSample, coroutines: Coroutines, tasks: Mapping[int, TaskObject]
 ) -> Iterator[list[LiveFrame]]:
-    """Of the threads, and of the tasks unless they are a crowd. Read only if they are asked for."""
+    """Lazily yield the stacks of the threads, and of the tasks unless there are too many."""
     yield from (frames for _, frames in look.stacks)
     for task in tasks.values() if len(tasks) <= _MOST_FOLLOWED else ():
         with contextlib.suppress(Unreadable):
@@ -259,7 +262,7 @@ def _stacks(
 
 
 def _by_place(seen: Mapping[int, _Seen]) -> dict[Hashable, list[int]]:
-    """In each group, those that are followed already come first, and then the oldest."""
+    """Group tasks by where they stand, with those already followed first, and then the oldest."""
     groups: dict[Hashable, list[int]] = defaultdict(list)
     for address in sorted(seen, key=lambda a: (seen[a].record is None, seen[a].born_at or 0)):
         groups[seen[address].place].append(address)
@@ -267,7 +270,7 @@ def _by_place(seen: Mapping[int, _Seen]) -> dict[Hashable, list[int]]:
 
 
 def _name(given: str, stack: list[Frame]) -> str:
-    """As threading names its own: `Task-3 (fetch)`."""
+    """Add the task's function to a default name, as threading does: `Task-3 (fetch)`."""
     functions = [frame.function for frame in known.user_frames(stack) or stack]
     is_numbered = _NUMBERED.fullmatch(given) and functions
     return f"{given} ({functions[0].rpartition('<locals>.')[2]})" if is_numbered else given
@@ -276,7 +279,10 @@ def _name(given: str, stack: list[Frame]) -> str:
 def _marks(
     python: Interpreter, frames: list[LiveFrame], awaited: int
 ) -> tuple[Hashable, Hashable, Hashable]:
-    """They change with a waking, with the user's variables, and with the integers among those."""
+    """Return three fingerprints by which to compare samples of a task.
+
+    They change when it wakes, when the user's variables change, and when integers among those do.
+    """
     own = {id(frame) for frame in known.user_frames([live.frame for live in frames])}
     waking: list[Hashable] = [awaited]
     variables: list[Hashable] = []

@@ -32,7 +32,7 @@ def _is_fifo(syscall: Syscall) -> bool:
 
 
 def silent_file(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
-    """A mount or a FIFO that does not answer."""
+    """Return a dead end for a thread that is blocked on a mount or FIFO which does not answer."""
     if not (_awaited_path(thread) and (syscall := thread.record.syscall)):
         return None
     return DeadEnd(Basis.INFERRED if syscall.awaits_fifo_partner else Basis.GUESSED)
@@ -55,7 +55,7 @@ def explain_filesystem(thread: ThreadNode, graph: WaitGraph) -> Label | None:
 
 
 def unanswered_prompt(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
-    """A read of input that nobody attends to, or that other ranks wait behind."""
+    """Return a dead end for a read of input that is unattended, or that holds up other ranks."""
     if not idling.is_reading_input(thread):
         return None
     is_unattended = idling.is_at_prompt(thread) and not thread.process.has_attended_terminal

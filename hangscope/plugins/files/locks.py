@@ -32,7 +32,7 @@ def file_lock_wait(thread: ThreadNode) -> Wait | None:
 
 
 def foreign_lock(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
-    """A lock whose holder is no process of the job."""
+    """Return a dead end for a wait on a file lock that no process of the job is known to hold."""
     lock = thread.record.file_lock
     if lock is None or claims.own_wait(thread, graph) is not Kind.FILE_LOCK:
         return None

@@ -26,7 +26,7 @@ _LOCK_NAME = re.compile(r"(^|[._-])(lock|lck|lockfile)($|[._-])", re.IGNORECASE)
 
 
 def blocking_lock(pid: int, descriptor: int) -> FileLock:
-    """For a thread that is blocked in flock or fcntl."""
+    """Describe the lock on `descriptor`, for a thread that is blocked in flock or fcntl."""
     return _examine(pid, procfs.link(f"/proc/{pid}/fd/{descriptor}"), is_kernel_lock=True)
 
 
@@ -36,7 +36,7 @@ def polled_lock(
     frames: Sequence[LiveFrame],
     sites_of: Callable[[Frame], LockSites | None],
 ) -> FileLock | None:
-    """For a thread that sleeps between tries."""
+    """Return the file lock that a thread retries between sleeps, or None if none is found."""
     for live in frames:
         lock = live.variables.get("self") if _POLLERS.search(live.frame.file) else None
         if lock and (path := _path_of(python, lock)):
@@ -104,7 +104,7 @@ def _examine(pid: int, path: str, *, is_kernel_lock: bool = False) -> FileLock:
 
 
 def _named_in(pid: int, path: str) -> list[int]:
-    """Lock files often begin with their holder's pid."""
+    """Return the pid with which a lock file begins, if any, in a list. It is often the holder's."""
     with contextlib.suppress(OSError):
         if stat.S_ISREG(os.stat(inside := f"/proc/{pid}/root{path}").st_mode):
             with open(inside, "rb") as file:

@@ -1,4 +1,4 @@
-"""A cause's fix, in the terms of the framework that the job uses."""
+"""Rewords a label's advice in the terms of the framework that the job uses."""
 
 from __future__ import annotations
 
@@ -58,7 +58,10 @@ def advise(label: Label, root: Root, graph: WaitGraph) -> None:
 
 
 def _sides(culprits: Sequence[ThreadNode], graph: WaitGraph) -> dict[ThreadNode, Call]:
-    """One member of each operation that the culprits are in or hold up, the culprits' first."""
+    """Pick a thread and its call for each side of the meetings that the culprits are in or delay.
+
+    The culprits come first.
+    """
     sides: dict[object, tuple[ThreadNode, Call]] = {}
     for thread in culprits:
         for node in graph.targets(thread):
@@ -74,7 +77,10 @@ def _sides(culprits: Sequence[ThreadNode], graph: WaitGraph) -> dict[ThreadNode,
 
 
 def _frames_around(threads: Sequence[ThreadNode]) -> Iterator[Frame]:
-    """A launcher tells of its framework too, where no rank happens to be inside that."""
+    """Yield the frames of the threads, and of the first one's ancestor processes.
+
+    A launcher's frames reveal its framework even if no rank happens to be inside that.
+    """
     for thread in threads:
         yield from thread.frames
     for process in threads[0].job.ancestors(threads[0].process):
@@ -97,7 +103,7 @@ def _reword_mismatch(
     is_one_routine = len(suspects) == 2 and suspects[0].name == suspects[1].name and not guarded
     if is_one_routine and stacks.fix_for(Mistake.OUT_OF_STEP, frames):
         mistake = Mistake.OUT_OF_STEP
-    # A call that is under no condition is not the mistake where the other side's is.
+    # If one side's call is under an `if`, an unconditional call is not the mistake.
     likely = [suspect for suspect in suspects if suspect.condition or not guarded]
     suspect = max(likely, key=lambda s: s.collective.weight, default=None)
     fixes = [fix] if mistake and (fix := stacks.fix_for(mistake, frames)) else []
@@ -117,7 +123,7 @@ def _reword_mismatch(
 
 
 def _caller(thread: ThreadNode) -> ThreadNode:
-    """A framework's background thread stands where its rank does."""
+    """Return the thread, or its rank's main thread if it has no frames of the user's."""
     return thread if thread.user_frames else thread.job.main(thread.process)
 
 

@@ -16,6 +16,7 @@ from hangscope.patterns import bare_name
 
 
 def in_use(frames: Iterable[Frame]) -> list[Framework]:
+    """Return the frameworks that have a frame among `frames`."""
     # An environment or a project may be named after a framework, too.
     paths = {f.file for f in frames if is_framework(f) or "/torch/distributed/" in f.file}
     files = [Frame(path.rpartition("-packages")[2], 0, "") for path in paths]
@@ -27,7 +28,7 @@ def fix_for(mistake: Mistake, frames: Iterable[Frame]) -> str | None:
 
 
 def collective_in(frames: Sequence[Frame]) -> tuple[Collective, str] | None:
-    """The one that the user's innermost line has led to, and its name."""
+    """Return the framework's collective that the user's innermost line has led to, and its name."""
     library = blocking_frames(frames)
     candidates = [collective for known in in_use(library) for collective in known.collectives]
     for index, frame in enumerate(library):

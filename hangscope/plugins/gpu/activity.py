@@ -13,7 +13,7 @@ from hangscope.plugins.jax.calls import waits_for_result
 from hangscope.plugins.jax.facts import ACCELERATOR, Accelerator
 from hangscope.plugins.torch.calls import waits_for_device
 
-_LOOKS = 3  # the latest, by which a GPU is judged
+_LOOKS = 3  # a GPU is judged by this many of its latest readings
 _BUSY_PERCENT = 90
 _WORKING_MEMORY_PERCENT = 2  # a kernel that waits for a peer polls a flag, and shows 0
 
@@ -43,7 +43,10 @@ def _choose(thread: ThreadNode, present: list[Gpu]) -> list[Gpu]:
 
 
 def _place(thread: ThreadNode, local_id: int | None) -> int:
-    """Among its host's ranks. `mp.spawn` sets no variable, or leaves all with their task's."""
+    """Return a rank's index on its host: its local id, or else its position among those ranks.
+
+    The id is not enough, since `mp.spawn` sets none, or leaves all ranks with their task's.
+    """
     job, host = thread.job, thread.process.host
     here = job.remembered("ranks by host", lambda: _ranks_by_host(job)).get(host, [])
     ids = {gpu_binding(job.ranks[rank].environment).local_id for rank in here}
@@ -75,10 +78,12 @@ def _latest(percents: list[int]) -> list[int]:
 
 
 def is_computing(gpu: Gpu) -> bool:
+    """Return whether the GPU has used its memory lately, which a waiting kernel does not."""
     return max(_latest(gpu.memory_percent), default=0) >= _WORKING_MEMORY_PERCENT
 
 
 def is_spinning(gpu: Gpu) -> bool:
+    """Return whether the GPU keeps running kernels that move no data, as in a wait for a peer."""
     return min(_latest(gpu.kernel_percent), default=0) >= _BUSY_PERCENT and not is_computing(gpu)
 
 

@@ -43,6 +43,7 @@ def _binding(thread: ThreadNode) -> GpuBinding:
 
 
 def bad_bindings(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
+    """Yield an obstacle if ranks lack a GPU, share one, or cannot reach each other's."""
     if found := _told(job, graph, error_messages(job)) or _seen(job, graph):
         yield replace(found, holds_up=found.suspects)
 
@@ -88,7 +89,7 @@ def _lacks_nobody(graph: WaitGraph) -> bool:
 
 
 def _wanted(thread: ThreadNode) -> int | None:
-    """The first GPU that JAX was told to use, and cannot see."""
+    """Return the index of the first GPU that JAX was told to use but cannot see, if any."""
     wanted = thread.process.fact(ACCELERATOR, Accelerator()).wanted_gpus
     return next(filter(_binding(thread).lacks, wanted), None)
 
@@ -154,7 +155,10 @@ def _told_missing(told: list[ErrorMessage], messages: ErrorMessages) -> Obstacle
 
 
 def _left_for_lack(job: Job, graph: WaitGraph) -> Obstacle | None:
-    """At the job's start, just those tasks are gone whose numbers exceed the GPUs they see."""
+    """Return an obstacle if, at the job's start, exactly the tasks that lack their GPU are gone.
+
+    A task lacks its GPU if its number on the node is beyond the GPUs that it can see.
+    """
     gone = [end for end in graph.ends() if isinstance(end, Suspect) and _is_gone(end)]
     gone.sort(key=lambda suspect: suspect.rank or 0)
     alive = [main for main in job.main_threads if main.process.state not in GONE]
@@ -180,7 +184,7 @@ def _left_for_lack(job: Job, graph: WaitGraph) -> Obstacle | None:
 
 
 def _is_gone(suspect: Suspect) -> bool:
-    """With no error of its own on record."""
+    """Return whether a rank has exited with no error of its own on record."""
     if isinstance(suspect, MissingRank):
         return suspect.has_exited
     return suspect.process.state in GONE and not (
@@ -269,7 +273,11 @@ def _unreachable(
 
 
 def _told_shared(job: Job, told: Sequence[ErrorMessage]) -> Obstacle:
-    """NCCL numbers ranks within their group, so these are the job's only if their speaker's is."""
+    """Return the obstacle for NCCL's messages that several ranks share a GPU.
+
+    NCCL numbers ranks within their group, so its numbers are taken for the job's only if they agree
+    with the ranks that logged them.
+    """
     pair = told[0].number("first") or 0, told[0].number("second") or 0
     is_told = "first" in told[0].fields  # NCCL 2.30 names no ranks
     is_global = is_told and all(

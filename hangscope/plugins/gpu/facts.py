@@ -42,17 +42,20 @@ UNBIND = "add `--gpu-bind=none` to srun or sbatch, or ask with `--gpus-per-node`
 
 @dataclass(frozen=True)
 class GpuBinding:
-    visible: list[str] | None  # None where all are
+    """The GPUs that a task can see, and the Slurm binding that chose them."""
+
+    visible: list[str] | None  # None if all GPUs are visible
     local_id: int | None  # the task's number on its node, which JAX takes for its GPU's
-    tasks: RankSet  # of its step, on its node
+    tasks: RankSet  # the tasks of its Slurm step that run on its node
     policy: str  # by which Slurm gave it its own GPUs, such as per_task:1
 
     def lacks(self, index: int) -> bool:
+        """Return whether `index` is beyond the GPUs listed in CUDA_VISIBLE_DEVICES, if any are."""
         return bool(self.visible) and index >= len(self.visible or ())
 
     @property
     def is_private(self) -> bool:
-        """Whether Slurm gave it GPUs that the other tasks do not get; `single:2` gives two one."""
+        """Whether Slurm gave the task GPUs of its own. With `single:2`, two tasks share one."""
         return bool(self.policy and self.visible) and not re.fullmatch(
             r"single:(?!1$)\d+", self.policy
         )
@@ -69,7 +72,10 @@ class GpuBinding:
 
 
 def gpu_binding(variables: Mapping[str, str]) -> GpuBinding:
-    """`--gpus-per-task` implies a binding since Slurm 21.08; before, a task sees more GPUs."""
+    """Work out a process's GPU binding from its environment.
+
+    `--gpus-per-task` implies a binding since Slurm 21.08; before that, a task sees more GPUs.
+    """
     listed = variables.get("CUDA_VISIBLE_DEVICES")
     # CUDA ignores all from the first entry on that is no device, such as -1 or NoDevFiles.
     visible: list[str] | None = None if listed is None else []

@@ -35,7 +35,7 @@ def device_faults(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
 
 
 def mention_spinning(label: Label, root: Root, graph: WaitGraph) -> None:
-    """Add to a stalled operation what its members' GPUs do."""
+    """Add to a stalled operation's evidence that all its members' GPUs only spin, if they do."""
     members = root.place.calls if isinstance(root.place, Meeting) else ()
     if members and all(any(map(gpus.is_spinning, gpus.gpus_of(thread))) for thread in members):
         label.evidence.append(_ALL_SPIN)
@@ -60,7 +60,10 @@ def _name(gpu: Gpu) -> str:
 
 
 def _held_up(threads: Sequence[ThreadNode], graph: WaitGraph) -> list[Node]:
-    """A rank whose GPU has stopped has issued its collective, and seems as present as the rest."""
+    """Return those of the threads, and of their meetings, that wait for no other node.
+
+    Meetings count since a rank whose GPU has stopped has issued its collective, and seems present.
+    """
     meetings = dict.fromkeys(filter(None, map(graph.meeting_of, threads)))
     return [node for node in (*threads, *meetings) if not graph.targets(node)]
 
@@ -101,7 +104,7 @@ def _explain_failed_gpu(job: Job, graph: WaitGraph) -> Obstacle | None:
         fault="gpu",
         bad_hosts=[] if is_passing else [thread.process.host for thread in culprits],
     )
-    # A job can outlive an error, and hang much later for another reason. It cannot outlive a GPU.
+    # A job can outlive an error, and hang much later for another reason. A lost GPU is final.
     weight = Weight.SETUP if basis is Basis.READ else Weight.TOLD
     return Obstacle(
         State.STUCK, basis, label, culprits, holds_up=_held_up(culprits, graph), weight=weight
@@ -109,7 +112,7 @@ def _explain_failed_gpu(job: Job, graph: WaitGraph) -> Obstacle | None:
 
 
 def _by_activity(job: Job, graph: WaitGraph) -> Obstacle | None:
-    """Where the stacks show only waits for GPUs, what the GPUs do tells them apart."""
+    """Find the culprit from the GPUs' utilisation, if every rank's stack shows a wait for a GPU."""
     waiting = {main: own for main in job.main_threads if (own := gpus.gpus_of(main))}
     is_whole = len(waiting) == len(job.main_threads) and not job.unseen
     if not (is_whole and all(map(gpus.waits_for_gpu, waiting))):
@@ -152,7 +155,10 @@ def _all_spin(threads: list[ThreadNode]) -> Obstacle:
 
 
 def _may_wait_for_host(thread: ThreadNode) -> bool:
-    """JAX waits alike for a computation on the CPU, and for one that calls back into Python."""
+    """Return whether a JAX thread may be waiting for another thread's work, and not for its GPU.
+
+    JAX's wait looks the same for a computation on the CPU, or one that calls back into Python.
+    """
     is_working = any(other.motion.is_work for other in thread.siblings)
     return is_working and "jax" in thread.process.versions
 
@@ -213,7 +219,10 @@ def _endless(threads: list[ThreadNode], job: Job, graph: WaitGraph, doing: str) 
 def _explain_logged_xid(
     job: Job, graph: WaitGraph, xids: Sequence[ErrorMessage]
 ) -> Obstacle | None:
-    """The kernel's log is of a host and of all its jobs, so a line must name one of this job."""
+    """Return an obstacle for a fatal Xid in the kernel's log.
+
+    That log covers all jobs on a host, so a rank is blamed only if a line names its process.
+    """
     fatal = [xid for xid in xids if xid.number("code") in FATAL_XIDS and "Nonfatal" not in xid.text]
     if not fatal:
         return None
@@ -242,7 +251,7 @@ def _explain_logged_xid(
 
 
 def _owner(xid: ErrorMessage, job: Job) -> ThreadNode | None:
-    """A pid means nothing without its host."""
+    """Return the main thread of the one rank that matches an Xid's pid and host, or None."""
     host = xid.fields.get("host", "").partition(".")[0]
     same = [main for main in job.main_threads if main.process.pid == (xid.number("pid") or -1)]
     same = [t for t in same if not host or t.process.host.partition(".")[0] in (host, "")]

@@ -21,7 +21,10 @@ _MOST_XIDS = 16
 
 
 def _kernel_log() -> Iterator[str]:
-    """Nothing where it is for root alone. Reading takes nothing away from other readers."""
+    """Yield the kernel log's records, or none if only root may read it.
+
+    Reading does not take them away from other readers.
+    """
     with contextlib.suppress(OSError):
         log = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
         while record := os.read(log, 8192):
@@ -29,12 +32,12 @@ def _kernel_log() -> Iterator[str]:
 
 
 def _slot(bus: str) -> str:
-    """NVML writes 00000000:3B:00.0 where the kernel writes 0000:3b:00."""
+    """Shorten a PCI address from NVML's form, 00000000:3B:00.0, to the kernel's, 0000:3b:00."""
     return bus.lower().partition(".")[0][-10:]
 
 
 def xids(records: Iterator[str], now: float) -> dict[str, list[dict[str, Any]]]:
-    """The latest of each Xid, by slot. `now` is in seconds since the host started."""
+    """Return the latest occurrence of each Xid, by PCI slot. `now` is in seconds since boot."""
     latest: dict[str, dict[int, float]] = {}
     for match in filter(None, (_XID.match(r) for r in records if "Nonfatal" not in r)):
         latest.setdefault(_slot(match[2]), {})[int(match[3])] = now - int(match[1]) / 1e6

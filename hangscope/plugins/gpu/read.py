@@ -1,4 +1,4 @@
-"""Looking at the host's GPUs in the background, so that a failed one cannot hold up a capture."""
+"""Samples the host's GPUs in the background, so that a failed one cannot hold up a capture."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class GpuWatch:
         return self._gpus
 
     def look(self) -> None:
-        """Begin another look, unless the last is too recent or not over."""
+        """Start a sample in the background, unless the last is too recent or still running."""
         if time.monotonic() >= self._next_look and self._is_looking.acquire(blocking=False):
             self._next_look = time.monotonic() + _INTERVAL
             threading.Thread(target=self._look, daemon=True).start()

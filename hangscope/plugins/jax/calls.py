@@ -41,7 +41,10 @@ COMPUTATION = "a computation"
 
 @dataclass(frozen=True)
 class JaxCall(Call):
-    """Computations are queued, so like NCCL's calls they all have the operation DEVICE."""
+    """A call in which a JAX process waits for the others.
+
+    Computations are queued, so like NCCL's calls they all have the operation DEVICE.
+    """
 
     kind: str = ""  # what a wait at the coordination service is for
 
@@ -53,9 +56,11 @@ class JaxCall(Call):
     )
 
     def basis(self, thread: ThreadNode) -> Basis:
-        """On a GPU or TPU, a wait for a computation may be for a long one of this process alone.
+        """Return how well it is known that the thread waits for the other processes.
 
-        A background thread, as Orbax's, waits for its counterpart and not for the main thread.
+        It is a guess on a GPU or TPU, where a computation may be a long one of this process alone,
+        and for a background thread, such as Orbax's, which waits for its counterpart and not for
+        the main thread.
         """
         is_own = self.source is Source.DEVICE and not runs_on_cpu(thread.process)
         if is_own or not thread.is_main:
@@ -118,7 +123,10 @@ def jax_call(thread: ThreadNode) -> JaxCall | None:
 
 
 def has_raised_before_shutdown(thread: ThreadNode) -> bool:
-    """With an error of its own, and not one that follows from another process's."""
+    """Return whether the process waits at the shutdown barrier after an error of its own.
+
+    An error that follows from another process's failure does not count.
+    """
     process = thread.process
     if not process.exception or JAX_GAVE_UP.search(process.exception_message):
         return False
@@ -126,7 +134,10 @@ def has_raised_before_shutdown(thread: ThreadNode) -> bool:
 
 
 def _stands_still(thread: ThreadNode) -> bool:
-    """XLA sleeps while it waits, so a thread that woke has gone on. NCCL's set-up alone spins."""
+    """Return whether the thread may be in one unbroken wait.
+
+    XLA sleeps while it waits, so a thread that woke has gone on. Only NCCL's set-up spins.
+    """
     if thread.motion is Motion.BLOCKED or thread.is_recorded:
         return True
     is_first_run = _EXECUTION.matches(thread.frames[-1]) and not thread.has_moved
@@ -157,7 +168,10 @@ def _name(thread: ThreadNode) -> str | None:
 
 
 def is_plain_without_pause(thread: ThreadNode) -> bool:
-    """Native stacks pause a JAX process for seconds, so they are read only where they may help."""
+    """Return whether a JAX thread's wait is known without its native stack.
+
+    Reading native stacks pauses a JAX process for seconds, so it is done only where it may help.
+    """
     if "jax" not in thread.process.versions:
         return False
     is_known = thread.record.fact(XLA_WAIT) or thread.record.handoff or thread.syscall == "sleep"
@@ -173,13 +187,19 @@ def runs_on_cpu(process: Process) -> bool:
 
 
 def has_busy_threads(thread: ThreadNode) -> bool:
-    """XLA computes and compiles on threads of its own, while Python sleeps."""
+    """Return whether a native thread of the process is busy.
+
+    XLA computes and compiles on threads of its own, while Python sleeps.
+    """
     natives = (t.samples for t in thread.process.threads if not t.stacks and t.samples)
     return any(motion.span(samples) > 0 and motion.is_busy(samples) for samples in natives)
 
 
 def is_compiling(thread: ThreadNode) -> bool:
-    """Compiling can also wait, for other processes' autotuning; then no thread is at work."""
+    """Return whether JAX is compiling for this thread.
+
+    A live compilation in which no thread works does not count: it may wait for others' autotuning.
+    """
     if not _uses_jax(thread) or not thread.is_in(_COMPILE, _LOWERING):
         return False
     return thread.motion.is_work or has_busy_threads(thread) or thread.is_recorded

@@ -1,4 +1,4 @@
-"""JAX's words for what its processes wait in, and the ways of its own in which they are late."""
+"""Labels for JAX's waits, and the causes of delay that are peculiar to JAX."""
 
 from __future__ import annotations
 
@@ -49,7 +49,10 @@ def explain_divergence(found: Divergence, graph: WaitGraph) -> Label | None:
 
 
 def _condition(thread: ThreadNode, other: ThreadNode) -> Location | None:
-    """The `if` that parts two processes. An exit handler's stack does not show which it took."""
+    """Return the `if` at which `thread` parted from `other`.
+
+    If `other` is in an exit handler, its stack shows no branch, so any test of the rank is taken.
+    """
     if other.user_frames:
         return control_flow.own_condition(thread, other)
     blocks = ((frame, block) for frame in thread.user_frames for block in thread.blocks(frame))
@@ -112,7 +115,10 @@ def _is_saving(thread: ThreadNode) -> bool:
 
 
 def background_saves(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
-    """Ranks only seem to wait for each other while one still writes what a barrier is for."""
+    """Yield an obstacle for each cycle of JAX waits in which a rank still saves in the background.
+
+    The ranks only seem to wait for each other: the barrier completes once the writing is done.
+    """
     for cycle in graph.cycles:
         members = [thread for meeting in cycle.meetings for thread in meeting.calls]
         is_own = all(isinstance(meeting.call, JaxCall) for meeting in cycle.meetings)
@@ -129,7 +135,10 @@ def background_saves(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
 
 
 def raised(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
-    """An exception does not end a JAX process: its exit handler waits for all the others."""
+    """Return a dead end for a process that has raised and now waits at the shutdown barrier.
+
+    An exception does not end a JAX process, since its exit handler waits for all the others.
+    """
     return DeadEnd(Basis.READ) if jax_calls.has_raised_before_shutdown(thread) else None
 
 
@@ -150,7 +159,10 @@ def explain_raised(thread: ThreadNode, graph: WaitGraph) -> Label | None:
 
 
 def compilers(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
-    """The waiting may end at one of the compiler's threads, for which its caller stands."""
+    """Yield an obstacle for each thread that holds up the job by compiling.
+
+    If the waiting ends at one of the compiler's own threads, the main thread stands for that.
+    """
     ends: dict[ThreadNode, list[Node]] = defaultdict(list)
     for end in graph.ends():
         callers = (end, job.main(end.process)) if isinstance(end, ThreadNode) else ()

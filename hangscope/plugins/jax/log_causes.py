@@ -27,7 +27,10 @@ _ITS_LOG = "see the end of that process's own log for what it was doing"
 
 
 def _explain_coordination(job: Job, messages: ErrorMessages) -> Obstacle | None:
-    """The later messages of a failing job follow from the earlier, so the order matters."""
+    """Return an obstacle for the most telling error of JAX's coordination service.
+
+    A failing job's later messages follow from its earlier ones, so the order of the checks matters.
+    """
     if silent := messages["jax silent"]:
         return _silent(job, silent)
     barriers = messages["jax barrier"]
@@ -104,7 +107,10 @@ def _barrier(job: Job, timeouts: Sequence[ErrorMessage], messages: ErrorMessages
 
 
 def _alone(job: Job, rank: int, place: str, is_shutdown: bool, evidence: list[str]) -> Obstacle:
-    """Those that a message names as late are then the many, and went on as they should."""
+    """Blame `rank` for being first at a barrier that most processes did not reach.
+
+    The processes that the message calls late are then the majority, and went on as they should.
+    """
     culprits = _parties(job, RankSet.of(rank))
     if not is_shutdown:
         label = Label(
@@ -129,7 +135,10 @@ def _alone(job: Job, rank: int, place: str, is_shutdown: bool, evidence: list[st
 
 
 def _key(job: Job, timeouts: Sequence[ErrorMessage]) -> Obstacle:
-    """Each process publishes its devices under a key that ends in its number."""
+    """Return the obstacle for timed-out waits for a key of the coordination service.
+
+    Each process publishes its devices under a key that ends in its number, which shows who is late.
+    """
     found = (_TOPOLOGY_KEY.search(message.fields["name"]) for message in timeouts)
     late = RankSet(min(int(match[1]), MAX_RANK - 1) for match in found if match)
     name = timeouts[0].fields["name"]
@@ -149,7 +158,10 @@ def _key(job: Job, timeouts: Sequence[ErrorMessage]) -> Obstacle:
 
 
 def _explain_xla_rendezvous(messages: ErrorMessages) -> Obstacle | None:
-    """It is among one process's device threads. XLA takes back a warning that was early."""
+    """Return an obstacle if XLA logged a stuck rendezvous among one process's device threads.
+
+    A warning that XLA took back later does not count.
+    """
     stuck = messages["xla gave up"] or messages["xla stuck"][len(messages["xla unstuck"]) :]
     if not stuck:
         return None
@@ -174,7 +186,10 @@ def _explain_xla_rendezvous(messages: ErrorMessages) -> Obstacle | None:
 
 
 def logged_waits(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
-    """JAX aborts every process in the end, so only an error of a rank's own says more."""
+    """Yield an obstacle for the wait that JAX or XLA reported in a dead job's logs.
+
+    JAX aborts every process in the end, so its error explains all that have no error of their own.
+    """
     if not job.is_post_mortem:
         return
     messages = error_messages(job)

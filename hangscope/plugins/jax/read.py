@@ -62,7 +62,7 @@ def _read_state(python: Interpreter, *, has_backends: bool) -> JaxState:
 
 
 def _indices(python: Interpreter, flag: int) -> list[int]:
-    """A flag keeps its name and its value, such as "all" or "0,1", in slots."""
+    """Return the GPU indices in a JAX flag, which keeps a value like "all" or "0,1" in a slot."""
     for slot in python.memory.words(flag + 16, _FLAG_SLOTS):
         with contextlib.suppress(Unreadable):
             parts = (python.string(slot) or "").split(",") if looks_like_pointer(slot) else [""]

@@ -44,7 +44,10 @@ def _waits_natively(thread: Thread) -> bool:
 
 
 def _coordination_wait(python: Interpreter, frame: LiveFrame) -> XlaWait | None:
-    """The arguments of a call that is under way are still on its caller's evaluation stack."""
+    """Return the barrier or key for which `frame` waits at the coordination service, if any.
+
+    The arguments of a call that is under way are still on its caller's evaluation stack.
+    """
     is_barrier = "wait_at_barrier" in frame.code.names
     if not is_barrier and _KEY_WAITS.isdisjoint(frame.code.names):
         return None
@@ -60,7 +63,10 @@ def _coordination_wait(python: Interpreter, frame: LiveFrame) -> XlaWait | None:
 
 
 def _members(python: Interpreter, arguments: list[int]) -> RankSet:
-    """Where the call has no third argument, that slot holds anything at all."""
+    """Return the processes that a barrier's third argument lists, or an empty set.
+
+    If the call has no third argument, that slot may hold anything.
+    """
     with contextlib.suppress(Unreadable):
         if arguments and python.type_name(arguments[0]) == "list":
             numbers = map(python.integer, python.elements(arguments[0]))

@@ -1,4 +1,4 @@
-"""What starts a job, and reports on its end."""
+"""Launchers and schedulers, which start a job and report how it ended."""
 
 from hangscope.plugins.plugin import Plugin
 

@@ -16,13 +16,14 @@ RANK_VARIABLES = [
 
 
 def number(text: str | None) -> int | None:
+    """Parse a rank or a count. Return None unless it is a decimal number below MAX_RANK."""
     return (
         int(text) if text and text.isdecimal() and len(text) < 9 and int(text) < MAX_RANK else None
     )
 
 
 def given_rank(variables: Mapping[str, str]) -> tuple[int, int | None, str] | None:
-    """The rank, the world size, and the variable that holds the rank."""
+    """Return the rank and world size that a launcher has set, and the rank's variable, or None."""
     for rank_name, size_name in RANK_VARIABLES:
         rank, size = number(variables.get(rank_name)), number(variables.get(size_name))
         # A batch script and `srun --pty bash` are task 0 too, of no step or a step of one.
@@ -32,4 +33,5 @@ def given_rank(variables: Mapping[str, str]) -> tuple[int, int | None, str] | No
 
 
 def items(text: str | None) -> list[str]:
+    """Split a comma-separated list, and drop the empty items."""
     return [item.strip() for item in (text or "").split(",") if item.strip()]

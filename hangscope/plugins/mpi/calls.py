@@ -14,7 +14,7 @@ from hangscope.plugins.mpi.facts import IS_FINALIZING, MPI_CALL, OPERATIONS
 
 class SpinningCall(Call):
     def may_end_unseen(self, thread: ThreadNode) -> bool:
-        """MPI spins whether it waits or moves data, and does not count its calls."""
+        """Return True: MPI spins whether it waits or moves data, and does not count its calls."""
         return True
 
 
@@ -50,7 +50,10 @@ def explain_full_meeting(meeting: Meeting, graph: WaitGraph) -> Label | None:
 
 
 def finalizing(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
-    """A rank in MPI_Finalize waits there for those who wait for it."""
+    """Return a dead end for a rank that is in MPI_Finalize while others wait for it.
+
+    MPI_Finalize waits for those same ranks.
+    """
     is_awaited = thread.process.fact(IS_FINALIZING) and waiting_meeting(thread, graph)[0]
     return DeadEnd(Basis.INFERRED) if is_awaited else None
 

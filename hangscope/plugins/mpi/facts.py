@@ -28,9 +28,9 @@ OPERATIONS: dict[str, tuple[str, str, int]] = {
 
 
 class MpiCall(Record):
-    method: str  # mpi4py's
-    is_world: bool = True  # its communicator
-    peer: int | None = None  # or its root
+    method: str  # as mpi4py names it
+    is_world: bool = True  # whether its communicator is COMM_WORLD
+    peer: int | None = None  # the other rank of a transfer, or the root of a collective
     tag: int = 0
 
 

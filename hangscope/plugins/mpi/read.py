@@ -26,7 +26,10 @@ def note_mpi_calls(look: ProcessSample) -> None:
 
 
 def _call(look: ProcessSample, live: LiveFrame, world: int) -> MpiCall | None:
-    """What lies above the stack's top is stale, so the line must name the method too."""
+    """Return the mpi4py call that a frame is making, from its evaluation stack.
+
+    Slots above the stack's top are stale, so the source line must name the method too.
+    """
     python, slots = look.python, live.stack
     calls = {
         node.func.attr: node
@@ -61,7 +64,7 @@ def _call(look: ProcessSample, live: LiveFrame, world: int) -> MpiCall | None:
 
 
 def _method(python: Interpreter, slot: int) -> tuple[str, int] | None:
-    """Its name, and the object to which it is bound, if it is."""
+    """Return the name of the native method at `slot`, and the object it is bound to or 0."""
     memory, kind, owner = python.memory, python.kind_of(slot), 0
     if kind == "method":
         slot, owner = memory.words(slot + 16, 2)
@@ -79,7 +82,10 @@ def _method(python: Interpreter, slot: int) -> tuple[str, int] | None:
 def _argument(
     python: Interpreter, call: ast.Call, values: list[int], keyword: str, place: int
 ) -> int | None:
-    """They lie on the stack in the order of the source. A wildcard is negative."""
+    """Return an integer argument of `call`, or None if it is unknown or a wildcard (negative).
+
+    `values` are the arguments on the evaluation stack, which lie in the order of the source.
+    """
     keywords = [given.arg for given in call.keywords]
     if None in keywords or any(isinstance(given, ast.Starred) for given in call.args):
         return None
@@ -92,7 +98,10 @@ def _argument(
 
 
 def note_finalizing(process: LiveProcess) -> None:
-    """mpi4py calls MPI_Finalize after Python has shut down, and that waits for all ranks."""
+    """Note whether the process's Python has shut down while mpi4py is still loaded.
+
+    mpi4py then calls MPI_Finalize, which waits for all ranks.
+    """
     has_stacks = any(thread.samples[-1].stack is not None for thread in process.threads)
     process.has_finished_python = not has_stacks and _has_only_mpi_left(process.memory)
     process.note(IS_FINALIZING, process.has_finished_python or None)

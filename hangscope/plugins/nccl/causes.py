@@ -20,6 +20,7 @@ _SAME_CALLS = "every rank of a group must make the same collectives, in the same
 
 
 def odd_counts(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
+    """Yield an obstacle if NCCL's RAS report or log shows ranks that made different calls."""
     if found := _by_ras(job, graph) or _by_last_calls(job):
         yield found
 
@@ -48,7 +49,10 @@ def _by_ras(job: Job, graph: WaitGraph) -> Obstacle | None:
 
 
 def _by_last_calls(job: Job) -> Obstacle | None:
-    """From the lines of NCCL_DEBUG_SUBSYS=COLL, of communicators that all ranks are in."""
+    """Compare each rank's last call in the lines of NCCL_DEBUG_SUBSYS=COLL, and report a split.
+
+    This works only if those calls are collectives of communicators that all ranks are in.
+    """
     sides: dict[tuple[int, str], list[tuple[ThreadNode, LogEvent]]] = defaultdict(list)
     for main in job.main_threads if job.is_post_mortem and not job.has_logged("finished") else ():
         own = [e for e in main.process.log if e.kind == "issued"][-1:]

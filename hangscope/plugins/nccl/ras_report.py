@@ -63,7 +63,7 @@ def _sides(rows: Sequence[str], first: int) -> Iterator[_Side]:
 
 
 def _apart(operation: str, sides: Sequence[_Side], largest: int) -> Iterator[Statement]:
-    """The few whose count is not that of the most."""
+    """Yield a statement for each rank whose count of `operation` differs from the majority's."""
     size, usual = sum(side.size for side in sides), max(sides, key=lambda s: s.size, default=None)
     for side in sides:
         if usual and side is not usual and (side.size < usual.size or len(sides) == 2):
@@ -103,7 +103,7 @@ class _Report(msgspec.Struct):
 
 
 def read_json(text: str) -> Iterator[Statement]:
-    """Raises ValueError."""
+    """Yield the statements in a JSON report. Raise ValueError if the text is not one."""
     mended = re.sub(r'(?<=\d)(?=\s+"status")', ",", text)  # 2.28.9 leaves that comma out
     report = msgspec.json.decode(mended[mended.index("{") : mended.rindex("}") + 1], type=_Report)
     largest = max((group.size for group in report.communicators), default=0)

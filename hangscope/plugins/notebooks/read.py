@@ -1,4 +1,4 @@
-"""A cell's source and number. Its frames name a file that is never written. IPython 8 and 9."""
+"""Reads a cell's source and number from IPython 8 or 9. Its frames name no real file."""
 
 from __future__ import annotations
 
@@ -35,6 +35,7 @@ def note_sources(process: LiveProcess, python: Interpreter) -> None:
 
 
 def note_cells(look: ProcessSample) -> None:
+    """Give each thread that runs a cell a title, such as "cell 3"."""
     for thread in look.threads_in(RUNNING):
         numbers = _numbers(look.python)
         number = next(

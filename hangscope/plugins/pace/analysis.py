@@ -28,16 +28,22 @@ class StragglerAnalysis:
     throttles: dict[int, Throttle]  # by rank
     is_unproven: bool  # the lateness is that of a CPU, whose GPU may have had work meanwhile
     is_settled: bool
-    unsure: int | None  # a rank that was late, in too short a watch
+    unsure: int | None  # a rank that was late, but was sampled too briefly to be sure
     idle: float  # the most seconds for which a rank had issued nothing when its record was taken
 
     def is_current(self, slack: float) -> bool:
-        """Whether the records were taken as the job advanced."""
+        """Return whether the records were taken while the job advanced.
+
+        No rank may have been idle for two of the longest recent steps plus `slack` seconds.
+        """
         return self.idle < 2 * max(self.sheet.steps[-10:]) / self.sheet.merged + slack
 
 
 def study(job: Job) -> StragglerAnalysis | None:
-    """None unless every rank is on record: one that is not would seem to be its partners' work."""
+    """Return the job's straggler analysis, or None unless every rank is on record.
+
+    Waits for a rank that is not on record would look like its partners' work.
+    """
     return job.remembered(study, lambda: _study(job))
 
 
@@ -80,7 +86,7 @@ def _study(job: Job) -> StragglerAnalysis | None:
 
 
 def suspect(job: Job, found: StragglerAnalysis | None) -> int | None:
-    """A rank that was waited for, where too few steps are on record to tell if it always is."""
+    """Return a rank that was waited for, if the record is too short to tell if it always is."""
     ranks = list(job.ranks.values())
     if found is None:
         is_whole = len(ranks) >= max(len(job.world), 2) and all(p.history for p in ranks)

@@ -53,7 +53,7 @@ def stragglers(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
     if job.is_post_mortem:
         yield from _caught_running(found, late, job, graph)
     elif late:
-        # Whoever is at work as they wait for it is only doing what it does in every step.
+        # A late rank that works while the others wait is only doing what it does in every step.
         yield replace(late, holds_up=[t for t in late.suspects if _is_in_step(t, graph)])
 
 
@@ -65,7 +65,10 @@ def _is_in_step(suspect: Suspect, graph: WaitGraph) -> bool:
 def _caught_running(
     found: StragglerAnalysis, late: Obstacle | None, job: Job, graph: WaitGraph
 ) -> Iterator[Obstacle]:
-    """Dumps catch a job that runs in some collective, which then looks like a hang."""
+    """Yield an obstacle that explains the waits in dumps which were taken of a running job.
+
+    Such dumps catch the job in some collective, which would otherwise look like a hang.
+    """
     ends, summary, steps = graph.ends(), "", []
     if found.is_current(0) or _was_dumped_by_turns(job):
         summary = f"{job.world.phrase()} were completing collectives as they were dumped"
@@ -73,7 +76,7 @@ def _caught_running(
         doubt = f"{_dumped_soon(found)}, so the job may be running or hung"
         summary = f"some ranks wait for others; but {doubt}"
         steps = ["dump again in a minute, or attach to the job"]
-        # Only where the late ranks are the missing ones is this what any of its steps looks like.
+        # The dumps look like an ordinary step only if the missing ranks are the late ones.
         if late and any(end in late.suspects and end in graph.waiters for end in ends):
             late.label.evidence.append(doubt)
         else:
@@ -191,7 +194,7 @@ def _is_queued(job: Job) -> bool:
 
 
 def _meeting_line(job: Job, rank: int) -> Line | None:
-    """Where it waits most."""
+    """Return the line at which a rank waits most for other ranks, by its profile."""
     if not (profile := job.ranks[rank].profile):
         return None
     counts = Counter(profile.ticks)
@@ -200,7 +203,10 @@ def _meeting_line(job: Job, rank: int) -> Line | None:
 
 
 def _stage(job: Job, ranks: RankSet) -> str:
-    """Its ranks are the replicas of one part of the model: a group, or several alike."""
+    """Name the pipeline stage that `ranks` make up, or return "" if they are not one.
+
+    A stage's ranks are the replicas of one part of the model: a group, or several alike.
+    """
     groups = {g.ranks for rank in ranks for g in job.ranks[rank].groups if not g.is_default}
     within = RankSet(r for own in groups if len(own) > 1 and not own - ranks for r in own)
     has_replicas = any(len(own) > 1 for own in groups)
@@ -259,7 +265,10 @@ def _advice(found: StragglerAnalysis, job: Job, stage: str, *, is_on_gpu: bool) 
 
 
 def _of_throttles(found: StragglerAnalysis, job: Job) -> Obstacle | None:
-    """The times of issue cannot show a slow GPU: all CPUs wait for it alike."""
+    """Return an obstacle for ranks whose GPUs are throttled, if only times of issue are known.
+
+    Those times cannot show a slow GPU, since all CPUs wait for it alike.
+    """
     ratios = {rank: t.ratio for rank, t in found.throttles.items() if t.ratio}
     if not ratios or found.sheet.source != "issues":
         return None

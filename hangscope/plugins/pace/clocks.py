@@ -19,7 +19,7 @@ class Clocks(NamedTuple):
 
 
 def align(tracks: Sequence[Track], meetings: Sequence[Series]) -> Clocks:
-    """Each is set by one with which it shares a group."""
+    """Estimate each clock's offset, by comparing it with a clock with which it shares a group."""
     if len({track.clock for track in tracks}) == 1:
         return Clocks({}, True)
     links: dict[Hashable, list[dict[Hashable, Series]]] = defaultdict(list)
@@ -48,7 +48,7 @@ def align(tracks: Sequence[Track], meetings: Sequence[Series]) -> Clocks:
 
 
 class _Side:
-    """One clock's share of a series."""
+    """The operations of a series, as the ranks on one clock recorded them."""
 
     def __init__(self, series: Series) -> None:
         track, indices = series.tracks[0], series.indices[0]
@@ -64,9 +64,9 @@ class _Side:
 
 
 def _difference(side: _Side, reference: _Side) -> tuple[float, float, float]:
-    """The least and the most by which it can be ahead, and the likeliest."""
+    """Return the least, the most and the likeliest seconds by which `side`'s clock is ahead."""
     ours, theirs = side.first, reference.first
-    # Where least time went by since the one before, there was least room for being late.
+    # Operations that closely follow the one before leave least room for a rank to be late.
     gaps = [a + b - c - d for (c, d), (a, b) in pairwise(zip(ours, theirs, strict=True))]
     shortest = sorted(range(len(gaps)), key=gaps.__getitem__)[: len(gaps) // 3 + 1]
     short, usual = gaps[shortest[len(shortest) // 3]], median(gaps)
@@ -75,7 +75,7 @@ def _difference(side: _Side, reference: _Side) -> tuple[float, float, float]:
     likeliest = fmean(ours[index + 1] - theirs[index + 1] for index in shortest)
     ends = zip(side.completed, reference.completed, side.is_shared, strict=True)
     if differences := [a - b for a, b, is_shared in ends if is_shared and not isnan(a - b)]:
-        # They leave together. Noticing that takes a while, which evens out over many.
+        # Ranks leave a collective together. The lag in noticing that evens out over many.
         doubt = max(side.lag, reference.lag) * max(len(differences) ** -0.5 / 2, 0.1)
         if side.notices_late or reference.notices_late:
             doubt = max(doubt, min(usual / 2, 1.0))

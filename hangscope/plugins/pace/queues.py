@@ -21,6 +21,7 @@ _LITTLE = 0.3
 def costs_time(
     job: Job, sheet: StepWaits, lateness: Lateness, others: Sequence[Process], place: Place | None
 ) -> bool:
+    """Return whether the late rank's delay slows the job, and is not hidden by queued GPU work."""
     late = job.ranks[lateness.worst]
     if lateness.lengthens_steps or (place and place.occupation == "loader"):
         return True
@@ -37,7 +38,10 @@ def _waits_for_device(job: Job, process: Process, place: Place) -> bool:
 
 
 def _never_waits(job: Job, sheet: StepWaits, lateness: Lateness, others: Sequence[Process]) -> bool:
-    """At the line where the others lose that time, its own GPU has nothing left to do."""
+    """Return whether the late rank hardly waits at the line where the others lose their time.
+
+    Its own GPU then has nothing left to do there.
+    """
     late = job.ranks[lateness.worst]
     if not late.profile or late.profile.seconds < 2 * max(sheet.steps[-10:]):
         return False

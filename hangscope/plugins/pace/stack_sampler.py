@@ -22,6 +22,8 @@ _WAITS: tuple[Occupation, ...] = ("collective", "transfer")
 
 
 class Place(NamedTuple):
+    """A line at which one rank spends more of its time than the others do."""
+
     line: Line
     occupation: Occupation
     own: float  # shares of the time
@@ -29,7 +31,11 @@ class Place(NamedTuple):
 
 
 def _spots(job: Job, process: Process) -> list[Spot]:
-    """A handle is waited on in C++, which leaves no frame; and before that, its rank works on."""
+    """Return the spots of a rank's profile, corrected for asynchronous operations.
+
+    A wait on a handle leaves no frame, so it is told by its source line. Until then, the rank works
+    on while its collective is pending.
+    """
     kinds = process.history.kinds if process.history else []
     issuing = {kind.line for kind in kinds}
     is_blocking = bool(kinds) and None not in issuing and blocks(process)
@@ -46,6 +52,7 @@ def _spots(job: Job, process: Process) -> list[Spot]:
 
 
 def blocks(process: Process) -> bool:
+    """Return whether the rank's collectives block their caller, and are not queued on a GPU."""
     return not any(group.is_queued for group in process.groups)
 
 
@@ -84,7 +91,10 @@ def least_waiting(job: Job, ranks: Sequence[Process]) -> int | None:
 
 
 def sheet_of(job: Job, ranks: Sequence[Process]) -> StepWaits | None:
-    """For a job that waits where no recorder sees it, as in gloo's transfers."""
+    """Estimate each rank's waits from its profile, or return None if the profiles show too little.
+
+    This serves a job that waits where no recorder sees it, as in gloo's transfers.
+    """
     profiles = [process.profile for process in ranks if process.profile]
     if len(profiles) < len(ranks) or min(len(profile.ticks) for profile in profiles) < 4 * _PARTS:
         return None
@@ -103,7 +113,10 @@ def sheet_of(job: Job, ranks: Sequence[Process]) -> StepWaits | None:
 
 
 def place_of(job: Job, late: Process, others: Collection[Process], excess: float) -> Place | None:
-    """`excess` is the share of its time that is to be explained."""
+    """Return the line at which `late` works longest beyond what the others do, if one stands out.
+
+    `excess` is the share of its time that is to be explained.
+    """
     compared = [process for process in others if process.profile][:_MOST_COMPARED]
     if not (late.profile and compared):
         return None
@@ -125,7 +138,10 @@ def place_of(job: Job, late: Process, others: Collection[Process], excess: float
 
 
 def _likeness(spot: Spot) -> object:
-    """A collection can begin at any line."""
+    """Return the key by which spots are compared between ranks.
+
+    A garbage collection can begin at any line, so its line is left out.
+    """
     line = spot.line
     where = (line.file.rpartition("/")[2], line.line) if spot.occupation != "garbage" else None
     return where, "work" if spot.occupation == "overlap" else spot.occupation

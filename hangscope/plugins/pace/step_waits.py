@@ -20,7 +20,7 @@ class StepWaits:
     sure_share: float = 1.0
     trusts_clocks: bool = False
     has_transfers: bool = False
-    merged: int = 1  # how many of the job's steps each is
+    merged: int = 1  # how many of the job's steps each entry of `steps` stands for
 
     @cached_property
     def usual(self) -> list[float]:

@@ -24,12 +24,12 @@ class Lateness:
     worst: int
     # Those that are about as late as it. The rest may be waiting for them where nothing records it.
     latest: RankSet
-    steps: range  # those that show it
+    steps: range  # the steps that show the lateness
     delays: int  # how many of them it was late in
-    seconds: float  # that it cost in all
+    seconds: float  # what the lateness cost in all
     share: float  # of the time
     by_turns: float  # the share that is lost besides, to their being unequally late
-    lengthens_steps: bool  # those in which it is on time are shorter
+    lengthens_steps: bool  # the steps in which it is on time are shorter
 
     @property
     def slowdown(self) -> float:
@@ -37,7 +37,10 @@ class Lateness:
 
 
 def find_lateness(sheet: StepWaits, starved: Mapping[int, float]) -> Lateness | None:
-    """`starved` is the share of its time for which each rank lacked a core."""
+    """Return the ranks that are late in step after step, and what that costs, or None.
+
+    `starved` is the share of its time for which each rank lacked a core.
+    """
     if len(sheet.steps) < FEWEST_STEPS:
         return None
     extra = {
@@ -52,14 +55,17 @@ def find_lateness(sheet: StepWaits, starved: Mapping[int, float]) -> Lateness | 
 
 
 def imbalance(sheet: StepWaits, steps: range) -> float:
-    """The slowdown by all that ranks do beyond the usual, whoever's turn it is."""
+    """Return the factor by which late ranks slow `steps`, whichever rank is late in each."""
     least = list(map(min, *sheet.waits.values()))
     lost = sum(sheet.usual[step] - least[step] for step in steps)
     return 1 / (1 - min(lost / sum(sheet.steps[steps.start : steps.stop]), 0.999))
 
 
 def _onset(extra: Sequence[float], steps: Sequence[float]) -> tuple[float, int]:
-    """How much it stands out over the latest steps, and from which on. A single delay does not."""
+    """Return a score for how late a rank is in the latest steps, and the step at which that began.
+
+    Delays are capped at the third longest, so that a single one does not stand out.
+    """
     most = sorted(extra)[-_FEWEST_DELAYS]
     gains = [
         min(e, most) - min(step, most / LEAST_SHARE) * LEAST_SHARE / 2
@@ -129,7 +135,10 @@ def _lateness(
 
 
 def _size_of_delays(extra: Sequence[float]) -> float:
-    """That of the step which holds the middle second of them, the two longest aside."""
+    """Return a typical delay: the median, with each delay weighted by its length.
+
+    The two longest are first cut down to the third.
+    """
     ordered = sorted(extra, reverse=True)
     ordered = [
         e for e in (*[ordered[_FEWEST_DELAYS - 1]] * 2, *ordered[_FEWEST_DELAYS - 1 :]) if e > 0
@@ -141,18 +150,24 @@ def _size_of_delays(extra: Sequence[float]) -> float:
 
 
 def _typical(steps: Sequence[float], chosen: Sequence[int]) -> float:
-    """Of the latest few, since a job's first steps are unlike the rest."""
+    """Return the median length of the last few `chosen` steps. A job's first steps are unusual."""
     return median([steps[step] for step in chosen[-_NEARBY_STEPS:]] or [0.0])
 
 
 def _by_crowding(worst: int, others: Sequence[int], starved: Mapping[int, float]) -> float:
-    """Where all lack cores, which gets fewest is the scheduler's whim."""
+    """Return the share of time that `worst` lost beyond the others because all ranks lack cores.
+
+    On such a crowded host, which rank gets the least is up to the scheduler.
+    """
     usual = median([starved[rank] for rank in others if rank in starved] or [0.0])
     return max(starved.get(worst, 0.0) - usual, 0.0) if usual > LEAST_SHARE else 0.0
 
 
 def _is_beyond_chance(delays: int, rivals: Sequence[int], onset: int, chance: float) -> bool:
-    """`rivals` are the steps in which another rank was as late."""
+    """Return whether a rank was late too often for that to be chance.
+
+    `rivals` are the steps in which another rank was as late.
+    """
     since = sum(step >= onset for step in rivals)
     if len(rivals) <= 1 and delays >= _FEWEST_DELAYS + 2 * len(rivals):
         return True
@@ -160,5 +175,5 @@ def _is_beyond_chance(delays: int, rivals: Sequence[int], onset: int, chance: fl
     as_many = sum(
         comb(turns, k) * chance**k * (1 - chance) ** (turns - k) for k in range(delays, turns + 1)
     )
-    # The onset was chosen to suit it, among as many as there were turns before.
+    # The onset was picked to fit this rank, so allow for each earlier one that could have been.
     return as_many / chance * (1 + len(rivals) - since) < _CHANCE and delays > 2 * since

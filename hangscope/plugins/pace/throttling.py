@@ -40,7 +40,7 @@ class Throttle(NamedTuple):
 
 
 def throttles(job: Job, ranks: Sequence[Process]) -> dict[int, Throttle]:
-    """By rank: those that are, at every look, unlike most of the job's."""
+    """Return, by rank, the GPUs that were throttled in every sample, unless all of them were."""
     used = {p.rank or 0: own[0] for p in ranks if job.gpus and (own := gpus_of(job.main(p)))}
     suspects = {rank: gpu for rank, gpu in used.items() if gpu.throttles and all(gpu.throttles)}
     clocks = sorted(fmean(gpu.megahertz) for gpu in used.values() if gpu.megahertz)

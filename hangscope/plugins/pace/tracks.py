@@ -36,14 +36,17 @@ class Track:
 
     @cached_property
     def notices_late(self) -> bool:
-        """Since torch 2.15, NCCL's completions are noticed by the next call, or once a second."""
+        """Whether the times of completion seem to have been recorded late.
+
+        Since torch 2.15, NCCL's completions are noticed by the next call, or once a second.
+        """
         pairs = zip(self.completed[-40:], self.issued[-40:][1:], strict=False)
         hits = [abs(end - then) < _AT_ONCE for end, then in pairs if not isnan(end)]
         return any(self.is_queued) and sum(hits) > len(hits) / 4
 
     @property
     def clock(self) -> Hashable:
-        """A dump does not say on which host it was made."""
+        """The key of this track's clock: its host, or its rank, since a dump names no host."""
         return self.process.host or self.rank
 
 
@@ -61,7 +64,7 @@ class Series:
 
 
 def collectives(tracks: Sequence[Track]) -> Iterator[Series]:
-    """Of each group, those that all its members still have."""
+    """Yield a series for each group, of the collectives that all its members have on record."""
     groups: dict[Hashable, dict[Track, dict[int, int]]] = defaultdict(dict)
     for track in tracks:
         kinds = track.history.kinds
@@ -78,7 +81,10 @@ def collectives(tracks: Sequence[Track]) -> Iterator[Series]:
 
 
 def transfers(tracks: Sequence[Track], offsets: dict[Hashable, float]) -> Iterator[Series]:
-    """No number ties a send to its recv, but they end at about the same time."""
+    """Yield a series for each sender and receiver, with each send matched to its recv.
+
+    No number ties the two together, but they end at about the same time.
+    """
     ends: dict[Hashable, dict[Track, list[int]]] = defaultdict(dict)
     for track in tracks:
         by_kind: list[list[int]] = []

@@ -1,4 +1,4 @@
-"""From the ranks' records to their waits.
+"""Works out from the ranks' records how long each waited for the others.
 
 A rank waits from its arrival until the last of the others arrives. The rest of its time is its own
 work, so one that is late only because it waited elsewhere does no more than the others.
@@ -65,7 +65,10 @@ class Waits:
     def _time(
         self, series: Series, met: list[float], ended: list[float], durations: list[Sequence[float]]
     ) -> None:
-        """A kernel runs from its rank's arrival on, so the shortest is that of the last to come."""
+        """Note each rank's waits in a series from the durations of its kernels.
+
+        A kernel runs from its rank's arrival on, so the shortest is that of the last to arrive.
+        """
         shortest = list(map(min, *durations))
         met = [
             at if isnan(end) else max(at, end - s)
@@ -79,7 +82,7 @@ class Waits:
                 own_met[index] = at
 
     def _spans(self, track: Track) -> Iterator[Span]:
-        """By the times of issue."""
+        """Yield the spans of time in which a rank waited, judging by the times of issue."""
         shift, met, rest = self._offsets.get(track.clock, 0.0), self._met[track], self._rest[track]
         kinds, openers = track.history.kinds, _openers(track)
         is_transfer = [kind.name in TRANSFERS for kind in kinds]
@@ -112,7 +115,7 @@ class Waits:
                 yield now, until
 
     def _cuts(self) -> tuple[list[float], int]:
-        """The ends of the steps that all ranks' records cover, and how many each stands for."""
+        """Return the ends of the steps that all records cover, and how many are merged in one."""
         since = max(t.issued[0] - self._offsets.get(t.clock, 0.0) for t in self._tracks)
         track = self._tracks[0]
         kinds, met = track.history.kinds, self._met[track]
@@ -130,6 +133,7 @@ class Waits:
         return cuts[::-stride][::-1], stride
 
     def sheet(self) -> StepWaits | None:
+        """Return each rank's waits by step, or None if too few steps are on record."""
         cuts, stride = self._cuts()
         if len(cuts) <= _FEWEST_STEPS or cuts[-1] <= cuts[0]:
             return None
@@ -151,8 +155,11 @@ class Waits:
 
 
 def _rests(kinds: list[int], main_threads: list[float], noticed: list[float]) -> list[float]:
-    """How long each took once all had issued it. Ends are noticed late, so the soonest tells,
-    among those of its kind whose first rank was about as far ahead."""
+    """Estimate how long each operation took once all ranks had issued it.
+
+    Ends are noticed late, so take one of the soonest among the operations of the same kind whose
+    first rank was about as far ahead.
+    """
     likes = [
         (kind, frexp(max(main, 1e-3))[1]) for kind, main in zip(kinds, main_threads, strict=True)
     ]
@@ -164,7 +171,10 @@ def _rests(kinds: list[int], main_threads: list[float], noticed: list[float]) ->
 
 
 def _openers(track: Track, *, collectives_only: bool = False) -> dict[int, float]:
-    """The kinds with which a step begins, the surest first: frequent, and after a long gap."""
+    """Return the kinds of operation that begin a step, each with the usual gap before it.
+
+    Those are frequent and follow a long gap. The one with the longest gap comes first.
+    """
     gaps: dict[int, list[float]] = defaultdict(list)
     for kind, (before, now) in zip(track.kinds[1:], pairwise(track.issued), strict=True):
         gaps[kind].append(now - before)
@@ -185,7 +195,7 @@ def _openers(track: Track, *, collectives_only: bool = False) -> dict[int, float
 
 
 def _by_step(spans: Sequence[Span], cuts: list[float]) -> list[float]:
-    """Where spans overlap, the time counts once."""
+    """Sum the spans within each step between `cuts`. Where spans overlap, the time counts once."""
     waits, reached, step = [0.0] * (len(cuts) - 1), cuts[0], 0
     for start, end in sorted(spans):
         reached = start if start > reached else reached

@@ -34,7 +34,10 @@ def child_wait(thread: ThreadNode) -> Wait | None:
 
 
 def wrapper_wait(thread: ThreadNode) -> Wait | None:
-    """A program such as `timeout` or `make` shows no stack, and waits in any way that it likes."""
+    """Return the wait of a non-Python program for its children and its working threads.
+
+    A wrapper such as `timeout` or `make` shows no stack, and may wait in any system call.
+    """
     if thread.is_python or not thread.is_main:
         return None
     children = (child for child in thread.job.children(thread.process) if child.state not in GONE)

@@ -16,7 +16,7 @@ _OPENMP = ("libgomp", "libomp", "libiomp")
 
 
 def lost_in_fork(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
-    """A wait for a lock's holder, or a pool's threads, that stayed behind in the parent."""
+    """Return a dead end for a wait on a lock's holder, or OpenMP threads, lost in a fork."""
     if lock := _inherited_lock(thread):
         is_known = lock.has_owner_ended or bool(_holders(thread, lock))
         return DeadEnd(Basis.READ if is_known else Basis.INFERRED, is_closed=True)
@@ -66,7 +66,10 @@ def explain_inherited_lock(thread: ThreadNode, graph: WaitGraph) -> Label | None
 
 
 def _waits_for_openmp(thread: ThreadNode) -> bool:
-    """A team's threads are native ones; a child that has none waits for its parent's."""
+    """Return whether a forked child is blocked in OpenMP while none of its threads works.
+
+    It then waits for its parent's team of native threads, which the fork did not copy.
+    """
     syscall = thread.record.syscall
     libraries = (
         [frame.library for frame in thread.record.native[-3:]] + [syscall.library or ""]

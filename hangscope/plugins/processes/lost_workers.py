@@ -31,7 +31,7 @@ def explain_dead_worker(thread: ThreadNode, graph: WaitGraph) -> Label | None:
 
 
 def lost_result(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
-    """A wait for a worker that is gone without a trace in the process table."""
+    """Return a dead end for a wait on a worker that is gone, even from the process table."""
     if (loss := _loss(thread, graph)) is None:
         return None
     hope = Outside("a signal's handler", "unknown") if _may_be_parked(thread) else None
@@ -62,7 +62,10 @@ def explain_lost_result(thread: ThreadNode, graph: WaitGraph) -> Label | None:
 
 
 def _may_be_parked(thread: ThreadNode) -> bool:
-    """A flag, or while others work an event, may be for a signal's handler to set."""
+    """Return whether the thread may be waiting for a signal handler to set something.
+
+    That may be a flag that it polls, or an event on which it waits while others work.
+    """
     if thread.syscall == "sleep":
         return True
     is_event = thread.record.handoff is not None and thread.record.handoff.is_event

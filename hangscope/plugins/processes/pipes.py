@@ -25,8 +25,11 @@ def _is_writing_to_pipe(thread: ThreadNode) -> bool:
 
 
 def _other_ends(thread: ThreadNode, end: str) -> list[Process]:
-    """A fork copies every descriptor, so not all that have an end use it. Output most often goes
-    up to a parent, and a parent reads from its children."""
+    """Return the processes that most likely use the `end` ("r" or "w") of the thread's pipe.
+
+    A fork copies every descriptor, so not all that have an end use it. Output most often goes up to
+    a parent, and a parent reads from its children.
+    """
     job, process = thread.job, thread.process
     parents, children = list(job.ancestors(process)), list(job.descendants(process))
     siblings = [
@@ -47,7 +50,7 @@ def _other_ends(thread: ThreadNode, end: str) -> list[Process]:
 
 
 def _due_to_read(process: Process, writer: ThreadNode) -> ThreadNode:
-    """The thread that waits for the writer to end, as that is the one which should be reading."""
+    """Return the thread that should read: one that waits for the writer to end, or the main one."""
     job = writer.job
     line = [job.main(p) for p in (writer.process, *job.ancestors(writer.process))]
     joins = ((thread, child_wait(thread)) for thread in job.threads(process))
@@ -56,7 +59,10 @@ def _due_to_read(process: Process, writer: ThreadNode) -> ThreadNode:
 
 
 def _may_write(main: ThreadNode, pipes: list[str]) -> bool:
-    """A fork has every pipe of its parent's, and its code can reach only some."""
+    """Return whether the code of `main`'s process may write to one of `pipes`.
+
+    A fork has every pipe of its parent's, but its code can reach only some.
+    """
     threads = (thread.record for thread in main.job.threads(main.process) if thread.frames)
     return not main.frames or any(
         not record.is_reach_known or any("w" in record.pipes.get(pipe, "") for pipe in pipes)
@@ -135,13 +141,13 @@ def explain_pipe_cycle(cycle: Cycle, graph: WaitGraph) -> Label | None:
 
 
 def foreign_reader(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
-    """A full pipe whose reader is outside the job."""
+    """Return a dead end for a write to a full pipe whose reader is outside the job."""
     is_full = claims.own_wait(thread, graph) is Kind.FULL_PIPE and not thread.ends_soon
     return DeadEnd(Basis.GUESSED) if is_full else None
 
 
 def explain_unread_pipe(thread: ThreadNode, graph: WaitGraph) -> Label | None:
-    """The reader is outside the job, or is itself stuck for no better reason."""
+    """Label a full pipe whose reader is outside the job, or is stuck for no better reason."""
     if claims.own_wait(thread, graph) == Kind.FULL_PIPE:
         summary = "cannot write to a full pipe, whose reader is outside the job"
     elif claims.waiters_by(Kind.FULL_PIPE, thread, graph) and not thread.motion.is_work:

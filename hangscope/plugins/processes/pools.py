@@ -27,12 +27,15 @@ _HELPERS = [
 
 
 def is_helper(thread: ThreadNode) -> bool:
-    """One of multiprocessing's own processes, which always wait."""
+    """Return whether this is multiprocessing's resource tracker or forkserver, which only wait."""
     return any(pattern.matches(frame) for pattern in _HELPERS for frame in thread.frames[-3:])
 
 
 def lost_children(thread: ThreadNode, *, others_remain: bool) -> list[ThreadNode]:
-    """Children that have ended unnoticed. While others remain, only those that failed count."""
+    """Return the main threads of the children that have ended and not been reaped.
+
+    If any failed, or `others_remain`, only those that failed count.
+    """
     ended = [child for child in thread.job.children(thread.process) if child.state == "zombie"]
     failed = [child for child in ended if child.exit_status]
     return list(map(thread.job.main, failed if failed or others_remain else ended))
@@ -55,7 +58,7 @@ def is_idle_worker(worker: ThreadNode) -> bool:
 
 
 def _feeds_pool(thread: ThreadNode) -> bool:
-    """A pool's own thread runs the user's generator of tasks, and the user's callbacks."""
+    """Return whether a pool's own thread is running the user's task generator or callback."""
     return bool(thread.user_frames) and _POOL_THREADS.find(thread.frames) is not None
 
 

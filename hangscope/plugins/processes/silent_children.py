@@ -23,7 +23,10 @@ def _readers(child: ThreadNode, graph: WaitGraph) -> list[ThreadNode]:
 
 
 def unflushed_output(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
-    """One who reads all of a server's output is content to wait; one who reads a line is not."""
+    """Yield an obstacle where a parent waits for a line that a serving child has not flushed.
+
+    A parent that reads all of a server's output is content to wait, and does not count.
+    """
     for child in graph.ends():
         if not (isinstance(child, ThreadNode) and child.process.has_unflushed_output):
             continue
@@ -45,7 +48,10 @@ def _unflushed(who: Subject) -> Label:
 
 
 def idle_turning(child: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
-    """Only its parent could change what its loop sees, and that waits for it."""
+    """Return a dead end for a child in an endless polling loop, whose parent waits for it.
+
+    Only that parent could change what the loop sees.
+    """
     loop = child.loop
     if not (loop and loop.endless and loop.is_sealed) or child.motion is not Motion.POLLING:
         return None

@@ -44,7 +44,10 @@ def explain_uncalled_member(cycle: Cycle, graph: WaitGraph) -> Label | None:
 
 
 def uncalled_founders(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
-    """An actor that has not been told its rank is known by being of the members' class."""
+    """Yield an obstacle for each rendezvous that lacks actors which were never called to join.
+
+    Such an actor has no rank yet, so it is recognised by having the same class as the members.
+    """
     for meeting in graph.meetings:
         missing = [rank for rank in graph.targets(meeting) if isinstance(rank, MissingRank)]
         is_of_ray = meeting.first.process.fact(RAY_PROCESS) is not None
@@ -80,7 +83,10 @@ def _endless_loop(thread: ThreadNode) -> tuple[Frame, Block] | None:
 
 
 def endless_call(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
-    """However much it gets done, it will never let its actor's next call begin."""
+    """Return a dead end for a call in an endless loop, behind which another call is queued.
+
+    However much it gets done, it will never let its actor's next call begin.
+    """
     if thread.record.fact(RAY_CALL) is None or thread.record.tid != thread.process.pid:
         return None
     waits = (graph.waits[waiter] for waiter in graph.waiters.get(thread, ()))
@@ -103,7 +109,7 @@ def explain_endless_call(thread: ThreadNode, graph: WaitGraph) -> Label | None:
 
 
 def unplaced(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
-    """A wait for work that needs more than the cluster has free."""
+    """Return a dead end for a wait on work that needs more than the cluster has free."""
     if not thread.record.fact(RAY_WAIT) or claims.own_wait(thread, graph) is not Kind.PLACEMENT:
         return None
     demand = cluster_of(thread.job).demand

@@ -9,7 +9,7 @@ from hangscope.model.facts import FactKind
 class RayWait(Record):
     """A wait for the results of Ray's tasks, or for a placement group."""
 
-    calls: list[str]  # their task ids, in each of which lies its actor's
+    calls: list[str]  # their task ids, each of which contains its actor's id
     since: float  # the time of the first sample that found it in this wait
     needs_all: bool = True
 
@@ -35,4 +35,4 @@ class RayProcess(Record):
 RAY_PROCESS = FactKind("ray", RayProcess, has_ids=True)
 RAY_WAIT = FactKind("ray_wait", RayWait, is_lasting=True, has_ids=True)
 RAY_CALL = FactKind("ray_call", str, has_ids=True)  # the id of the task that a thread runs
-RAY_FOLDER = FactKind("ray_folder", str, is_saved=False)  # the path of the session's
+RAY_FOLDER = FactKind("ray_folder", str, is_saved=False)  # the path of the session's folder

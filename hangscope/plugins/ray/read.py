@@ -1,6 +1,6 @@
 """Ray's ids in a process's memory: whose worker it is, what it runs, and what it waits for.
 
-An object's id begins with its task's, in which lies its actor's. Ray 2.61.
+An object's id begins with its task's id, which contains its actor's id. Holds for Ray 2.61.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ from hangscope.system import procfs
 _CORE_LOG = re.compile(r"(.+)/logs/python-core-(driver|worker)-([\da-f]{8})")
 _ID, _JOB_BYTES, _ACTOR_BYTES, _TASK_BYTES = 32, 4, 16, 24
 _METHOD = FramePattern("ray/_private/function_manager.py", "actor_method_executor")
-_DRIVER = 0  # of its modes
+_DRIVER = 0  # the value of `worker.mode` in a driver
 _MOST_CALLS = 256
 _STACK_BYTES, _PAGE = 1 << 16, 4096
 _MOST_REFERENCES = 64
@@ -48,7 +48,10 @@ _STARTING = re.compile(r"^Pending:\n (?!\(no pending)", re.MULTILINE)
 
 
 def core_log(pid: int) -> re.Match[str] | None:
-    """Each driver and worker keeps one open, in the folder of its session."""
+    """Match the path of the core log that a Ray driver or worker keeps open, or return None.
+
+    The groups are the session's folder, "driver" or "worker", and the start of the id.
+    """
     if "_raylet.so" not in procfs.read(f"/proc/{pid}/maps"):
         return None
     links = (
@@ -152,7 +155,7 @@ def _task_among(python: Interpreter, words: Iterable[int]) -> str:
 
 
 def _on_stack(look: ProcessSample, thread: Thread, ident: int) -> Iterator[int]:
-    """The compiled code that runs a task keeps its id in a variable, on the native stack."""
+    """Yield the words on a thread's native stack, where Ray's compiled code keeps the task id."""
     registers = procfs.read(f"/proc/{look.pid}/task/{thread.tid}/syscall").split()
     if len(registers) > 2:
         start = int(registers[-2], 16) & ~7
@@ -168,7 +171,10 @@ def _on_stack(look: ProcessSample, thread: Thread, ident: int) -> Iterator[int]:
 
 
 def _in_context(look: ProcessSample, task: Thread) -> Iterator[int]:
-    """An async actor's call keeps it in a context variable; those lie in a tree of small nodes."""
+    """Yield the objects in a task's context, where an async actor's call keeps its task id.
+
+    Context variables are stored in a tree of small nodes.
+    """
     python = look.python
     found = [python.memory.word(python.memory.word(look.contexts[task.tid] + 24) + 16)]
     for node in found:
@@ -181,7 +187,10 @@ READERS = Readers(before_stacks=[note_process], threads=[note_calls], ignored_er
 
 
 def read_demand(session: str) -> RayDemand | None:
-    """Only the head node has that log."""
+    """Read the unplaced work from the autoscaler's log, or return None if it is absent or old.
+
+    Only the head node has that log.
+    """
     with contextlib.suppress(OSError), open(f"{session}/logs/monitor.log", "rb") as log:
         status = os.fstat(log.fileno())
         log.seek(max(0, status.st_size - _TAIL))

@@ -21,7 +21,7 @@ NOT_BEGUN = "a task that has not begun"
 
 
 class Cluster:
-    """The job's share of it."""
+    """The job's part of a Ray cluster: its drivers, actors and running calls."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
@@ -79,7 +79,10 @@ def is_between_calls(thread: ThreadNode) -> bool:
 
 
 def motion_in_wait(thread: ThreadNode) -> Motion | None:
-    """It wakes all the while. It has moved only if it now waits for other calls."""
+    """Return the motion of a thread in a Ray wait, judged by whether its calls have changed.
+
+    Ray wakes all the time while it waits, so waking is no sign of progress.
+    """
     if (
         (wait := thread.record.fact(RAY_WAIT)) is None
         or thread.record.task
@@ -129,7 +132,10 @@ def call_wait(thread: ThreadNode) -> Wait | None:
 
 
 def _unplaced_wait(thread: ThreadNode, cluster: Cluster, reason: str) -> Wait:
-    """It needs another task's result, or its resources. An actor never gives those back."""
+    """Return the wait for work that has not begun, which needs a task's result or resources.
+
+    Actors do not count where resources are short, since they never give theirs back.
+    """
     others = [
         other
         for other in cluster.busy
@@ -154,6 +160,7 @@ def _unplaced_wait(thread: ThreadNode, cluster: Cluster, reason: str) -> Wait:
 
 
 def is_feasible(demand: RayDemand) -> bool:
+    """Return whether any pending request would fit the whole cluster, leaving memory aside."""
     shapes = (*demand.requests, *demand.groups)
     return any(
         all(n <= demand.total.get(name, 0) for name, n in shape.items() if name != "memory")
@@ -167,7 +174,7 @@ def _named(threads: list[ThreadNode]) -> str:
 
 
 def order_wait(thread: ThreadNode) -> Wait | None:
-    """An idle actor that a collective lacks waits for whoever called the other members."""
+    """Return the wait of an idle actor, which a collective lacks, for the members' callers."""
     if thread.process.role != "rank" or not is_between_calls(thread):
         return None
     cluster = cluster_of(thread.job)
@@ -205,5 +212,5 @@ def title(thread: ThreadNode) -> str | None:
 
 
 def drivers(job: Job) -> list[ThreadNode]:
-    """Where actors are the ranks, the driver is none, and still the job."""
+    """Return the drivers' main threads. A driver is part of the job even if it is no rank."""
     return cluster_of(job).drivers

@@ -17,7 +17,10 @@ GROUP_WAIT = FramePattern("ray/util/placement_group.py", "_call_placement_group_
 
 
 def hosted_thread(process: Process, main: Thread) -> Thread | None:
-    """Ray Train, and a threaded or async actor, run the user's code beside an idle main thread."""
+    """Return the thread that runs the user's code while a Ray worker's main thread idles.
+
+    Ray Train works this way, and so does a threaded or async actor.
+    """
     if not RAY_WORKER.find(main.frames[:3]) or known.user_frames(main.frames):
         return None
     users = [

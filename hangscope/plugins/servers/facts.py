@@ -20,7 +20,7 @@ class Engine(Record):
 
     waiting: int  # requests
     steps: int
-    idle_since: float | None = None  # the time of the first sample since which it has run none
+    idle_since: float | None = None  # the time of the sample since which it has run no request
 
 
 RINGS = FactKind("rings", list[Ring], has_ids=True)

@@ -29,7 +29,7 @@ def note_engines(look: ProcessSample) -> None:
     python = look.python
 
     def count(owner: int, *path: str) -> int:
-        """A list, a deque and a dict all keep their length in one place."""
+        """Return the length of a list, deque or dict, which all keep it at the same offset."""
         found = python.follow(owner, *path)
         return python.memory.word(found + 16) if found else 0
 
@@ -79,7 +79,10 @@ def _queues(python: Interpreter, frames: list[LiveFrame]) -> Iterator[int]:
 
 
 def _ring(python: Interpreter, queue: int, is_awaited: bool) -> Ring:
-    """Each block has a flag for having been written, and one for each reader that has read it."""
+    """Read a vLLM MessageQueue, and for a waiting writer, find the readers that lag.
+
+    Each block has a flag for having been written, and one for each reader that has read it.
+    """
     own = python.attributes(queue)
     buffer = python.attributes(own["buffer"])
     shared = python.attributes(buffer["shared_memory"])

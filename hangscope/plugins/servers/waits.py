@@ -41,7 +41,10 @@ def ring_wait(thread: ThreadNode) -> Wait | None:
 
 
 def turns_idly(thread: ThreadNode) -> bool:
-    """Its scheduler goes round, and runs nothing. An idle SGLang even issues collectives so."""
+    """Return whether the thread's scheduler has looped throughout without running a request.
+
+    An idle SGLang even issues collectives as it does so.
+    """
     engine = thread.record.fact(ENGINE)
     if engine is None or engine.idle_since is None or span(thread.samples) <= 0:
         return False
@@ -56,11 +59,15 @@ def _is_starving(thread: ThreadNode) -> bool:
 
 
 def rests(thread: ThreadNode) -> bool:
+    """Return whether the thread's scheduler loops idly with no request waiting."""
     return turns_idly(thread) and not _is_starving(thread)
 
 
 def engines(job: Job) -> list[ThreadNode]:
-    """An engine is above its ranks, and may have no front end with an open request."""
+    """Return the main threads of the engines, so that the wait graph starts at them too.
+
+    An engine is no rank, and may have no front end with an open request.
+    """
     return [
         job.main(p) for p in job.capture.processes if any(t.fact(ENGINE) for t in p.threads[:1])
     ]
@@ -72,7 +79,7 @@ def starving_waits(job: Job) -> dict[Node, Wait]:
 
 
 def starving(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
-    """A scheduler that turns, and never places what is in its queue."""
+    """Return a dead end for a scheduler that loops, but never runs the requests in its queue."""
     return DeadEnd(Basis.GUESSED) if _is_starving(thread) else None
 
 

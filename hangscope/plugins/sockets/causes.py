@@ -20,7 +20,7 @@ def _connections(thread: ThreadNode) -> list[Descriptor]:
 
 
 def silent_peer(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
-    """A connection on which nothing comes."""
+    """Return a dead end for a thread that waits on a connection on which nothing arrives."""
     if not (peers := _connections(thread)) or thread.motion not in (Motion.BLOCKED, Motion.POLLING):
         return None
     if idling.is_serving(thread) or idling.has_tasks(thread):
@@ -54,14 +54,14 @@ def explain_network(thread: ThreadNode, graph: WaitGraph) -> Label | None:
 
 
 def open_request(thread: ThreadNode, graph: WaitGraph) -> Claim | None:
-    """A client's claim on the handler of its request, and on whomever that waits for."""
+    """Return a client's claim on the handler of its request, or on a thread that this awaits."""
     # A later request may be meant to end a handoff, as in long polling.
     is_owed = any(other.record.is_request for other in (thread, *graph.nearby_waiters(thread)))
     return Claim(Need.ANSWER) if is_owed and not thread.record.handoff else None
 
 
 def explain_silence(thread: ThreadNode, graph: WaitGraph) -> Label | None:
-    """Others wait for its answer, and it stands in a wait of its own."""
+    """Label a thread that owes others an answer, but stands in a wait of its own."""
     waiters = list(graph.nearby_waiters(thread))
     is_asked = any(graph.waits[other].kind is Kind.ANSWER for other in waiters)
     if not (is_asked or any(other.record.is_request for other in (thread, *waiters))):

@@ -9,5 +9,5 @@ ZEROMQ_PEERS = FactKind("zeromq_peers", list[int])  # the pids to which it is co
 
 
 def is_zeromq_thread(thread: Thread) -> bool:
-    """libzmq keeps all connections on threads of its own."""
+    """Return whether this is one of the I/O threads on which libzmq keeps all connections."""
     return thread.name.startswith("ZMQbg/IO")

@@ -35,7 +35,7 @@ _EVENTFD = "anon_inode:[eventfd]"
 
 
 def descriptor_near(python: Interpreter, live: LiveFrame, names: Iterable[str]) -> int | None:
-    """That of the first socket or transport which these variables are, or wrap."""
+    """Return the descriptor of the first socket or transport that these variables are or wrap."""
     found = (_descriptor(python, live.variables[name]) for name in names if name in live.variables)
     return next((number for number in found if number is not None), None)
 

@@ -24,7 +24,7 @@ def _key(process: Process, ends: tuple[str, str]) -> tuple[str, str, str]:
 
 
 def _handlers(job: Job) -> dict[tuple[str, str, str], list[ThreadNode]]:
-    """By the ends of each connection, as its client sees them."""
+    """Map the ends of each connection, as its client sees them, to the threads that hold it."""
     found = defaultdict(list)
     for process in job.capture.processes:
         for thread in job.threads(process) if process.listening else ():
@@ -34,6 +34,7 @@ def _handlers(job: Job) -> dict[tuple[str, str, str], list[ThreadNode]]:
 
 
 def requests(job: Job) -> Iterator[ThreadNode]:
+    """Yield the threads and tasks that have handled a request throughout the capture."""
     for thread in job.threads_with("is_request"):
         process = thread.process
         is_served = process.listening and not process.is_guest and process.state not in GONE
@@ -72,7 +73,7 @@ def answer_wait(thread: ThreadNode) -> Wait | None:
     ]
     basis = Basis.READ if len(handlers) == 1 and handlers[0].record.is_request else Basis.INFERRED
     if not handlers and (server := _server(thread, descriptors[0])) and server.role != "launcher":
-        # It lies unread, because the one thread that takes requests is about something else.
+        # The request is unread, because the one thread that takes requests is busy elsewhere.
         threads = job.threads(server) if server.listening else []
         handlers = [
             t
@@ -95,7 +96,10 @@ def answer_wait(thread: ThreadNode) -> Wait | None:
 
 
 def _zeromq_partners(thread: ThreadNode) -> Iterator[Process]:
-    """Which connection is which socket's is not read. One that only waits passes the wait on."""
+    """Yield the process's ZeroMQ peers, and in turn the peers of those that only wait.
+
+    All peers count, since which connection belongs to which socket is not read.
+    """
     job, found = thread.job, [thread.process]
     for process in found:
         for other in (job.process(process.host, pid) for pid in process.fact(ZEROMQ_PEERS, [])):
@@ -137,7 +141,10 @@ def message_wait(thread: ThreadNode) -> Wait | None:
 
 
 def serves_zeromq(thread: ThreadNode) -> bool:
-    """It has bound a socket and goes round for good, and none of its peers is its own worker."""
+    """Return whether the thread waits for ZeroMQ requests, as a server does.
+
+    Its process must listen and have no child workers, and its loop must be endless.
+    """
     if not (thread.record.awaits_channel and thread.process.listening) or thread.record.task:
         return False
     is_endless = thread.innermost_loop is not None and thread.innermost_loop[1].endless

@@ -11,7 +11,10 @@ from hangscope.model.capture import Frame
 
 
 def idle_loop(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
-    """A loop that visibly does no work. Samples cannot tell any other from a long one."""
+    """Return a dead end for a thread that spins in a loop which visibly does no work.
+
+    Samples cannot tell any other endless loop from a long one.
+    """
     if not (thread.is_in_idle_loop and thread.enclosing_loop):
         return None
     if keeps_others_alive(thread) and not graph.waiters.get(thread):

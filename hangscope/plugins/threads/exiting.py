@@ -17,12 +17,15 @@ from hangscope.analyzers.thread import ThreadNode
 
 
 def _exiting_behind(thread: ThreadNode, graph: WaitGraph) -> ThreadNode | None:
-    """The nearest process that waits for `thread` to be able to exit, within one rank."""
+    """Return `thread` if it is exiting, or else the nearest exiting waiter within its rank."""
     return next(filter(is_exiting, chain([thread], graph.nearby_waiters(thread))), None)
 
 
 def kept_exit(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
-    """A thread that keeps a finished program alive. A program may leave its work to threads."""
+    """Return a dead end for a thread that keeps a finished program alive.
+
+    A program may leave its work to threads, so one that works or serves does not usually count.
+    """
     main = _exiting_behind(thread, graph)
     if main is None or not thread.is_alive or thread.ends_soon:
         return None
@@ -40,7 +43,10 @@ def kept_exit(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
 
 
 def _is_too_late(main: ThreadNode, keeper: ThreadNode, graph: WaitGraph) -> bool:
-    """Where the program raised, or ranks wait for it, what its threads do no longer matters."""
+    """Return whether the work of `keeper` no longer matters to the exiting program.
+
+    That is so if the program raised or ranks wait for it. If `keeper` is at work, it takes both.
+    """
     signs = claims.waiting_meeting(main, graph)[0] is not None, main.process.exception is not None
     return all(signs) if keeper.motion.is_work else any(signs)
 
@@ -62,7 +68,10 @@ def explain_blocked_exit(thread: ThreadNode, graph: WaitGraph) -> Label | None:
 
 
 def _works_periodically(thread: ThreadNode) -> bool:
-    """A loop that tests a flag was meant to be stopped, and one that only sleeps has no work."""
+    """Return whether the thread sleeps between rounds of work that is meant to go on.
+
+    A loop that tests a flag was meant to be stopped, and one that only sleeps has no work.
+    """
     if thread.innermost_loop is None or not idling.is_sleeping(thread):
         return False
     loop = thread.innermost_loop[1]

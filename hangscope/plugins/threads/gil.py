@@ -45,7 +45,10 @@ def gil_wait(thread: ThreadNode) -> Wait | None:
 
 
 def blocked_with_gil(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
-    """No other thread can end a wait in native code that keeps the GIL."""
+    """Return a dead end for a thread that is blocked in native code while it holds the GIL.
+
+    No other Python thread can run to end that wait.
+    """
     if thread.motion is not Motion.BLOCKED or not keeps_gil(thread) or thread.ends_soon:
         return None
     return DeadEnd(Basis.INFERRED if claims.is_lasting(thread) else Basis.GUESSED)

@@ -22,6 +22,7 @@ _MOST_NOTES = 3
 
 
 def holding(holder: ThreadNode, lock: Lock) -> str:
+    """Return a line of evidence that says who holds the lock, and where it was taken."""
     hold = hold_of(holder, lock)
     where = f", taken at {taken_at(holder, hold)}" if hold else ""
     doubt = "" if is_owner_known(holder, lock) else " (inferred from the source)"
@@ -29,7 +30,7 @@ def holding(holder: ThreadNode, lock: Lock) -> str:
 
 
 def explain_deadlock(cycle: Cycle, graph: WaitGraph) -> Label | None:
-    """Threads that wait for each other through locks, joins, futures or queues."""
+    """Label a cycle of threads that wait for each other through locks, joins, futures or queues."""
     if not cycle.is_local:
         return None
     members = cycle.members
@@ -68,7 +69,7 @@ def explain_deadlock(cycle: Cycle, graph: WaitGraph) -> Label | None:
 
 
 def ownerless_lock(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
-    """A lock for which no holder was found."""
+    """Return a dead end for a wait on a lock for which no holder was found."""
     lock, tasks = wanted_lock(thread), (other.task for other in thread.process.threads)
     if lock is None or thread.ends_soon or any(task and task.omitted for task in tasks):
         return None
@@ -79,7 +80,7 @@ def ownerless_lock(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
     if lock.is_shared:
         return None if lock.is_signal else DeadEnd(Basis.GUESSED)
     if lock.kind == "Semaphore" and thread.process.ended_workers:
-        return None  # as often a signal, from the one that has ended
+        return None  # it may as well be a signal that the ended worker was to give
     # Another thread may have taken it in a function that has returned, and release it later.
     is_doubtful = any(other.user_frames and not other.record.lock for other in thread.siblings)
     return DeadEnd(Basis.GUESSED if is_doubtful else Basis.INFERRED)
@@ -122,7 +123,7 @@ def explain_ownerless_lock(thread: ThreadNode, graph: WaitGraph) -> Label | None
 
 
 def explain_stuck_holder(thread: ThreadNode, graph: WaitGraph) -> Label | None:
-    """The end of the chain holds a lock, or keeps its holder waiting, and has no better reason."""
+    """Label a thread that holds a wanted lock, or keeps its holder waiting, as a last resort."""
     waiters = (w for w in claims.waiters_by(Kind.LOCK, thread, graph) if graph.waits[w].is_withheld)
     if (waiter := next(waiters, None)) is None or not (lock := waiter.record.lock):
         return None

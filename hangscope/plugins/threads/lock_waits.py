@@ -29,7 +29,10 @@ def lock_name(lock: Lock) -> str:
 
 
 def hold_of(thread: ThreadNode, lock: Lock) -> Hold | None:
-    """Frames from before a fork hold the parent's locks, not this process's."""
+    """Return the thread's surest hold on `lock`, or None.
+
+    Frames from before a fork do not count: they hold the parent's locks, not this process's.
+    """
     holds = (
         h for h in thread.record.holds if h.key == lock.key and h.frame >= own_start(thread.frames)
     )
@@ -38,7 +41,7 @@ def hold_of(thread: ThreadNode, lock: Lock) -> Hold | None:
 
 
 def taken_at(thread: ThreadNode, hold: Hold) -> Location:
-    """In the user's own code: the line that takes it, or that calls the library which does."""
+    """Return the user's line that took the lock, or that called the library which took it."""
     if hold.file:
         return Location(hold.file, hold.line, "")
     frame, own = thread.frames[hold.frame], {id(frame) for frame in thread.user_frames}

@@ -26,7 +26,7 @@ class Started(NamedTuple):
 
 
 def started_threads(python: Interpreter) -> dict[int, Started]:
-    """Those that `threading` knows, by the ids that the kernel gave them."""
+    """Return the threads that `threading` knows, by the ids that the kernel gave them."""
     found = {}
     with contextlib.suppress(*UNEXPECTED):
         for key, address in python.items(python.module("threading")["_active"]):
@@ -38,12 +38,15 @@ def started_threads(python: Interpreter) -> dict[int, Started]:
 
 
 def read_stacks(python: Interpreter, threads: Mapping[int, Thread]) -> Stacks:
-    """The frames of those that still stand where their records say. They are by ident."""
+    """Read the live frames of the threads that still stand where their records say.
+
+    `threads` is keyed by `threading.get_ident()`.
+    """
     stacks: Stacks = []
     daemons = {started.ident for started in started_threads(python).values() if started.is_daemon}
     with contextlib.suppress(*UNEXPECTED):
         states = thread_states(python, list(threads))
-        # Whoever holds up a crowd stands apart from it.
+        # Keep the rarest stacks: a thread that holds up many others stands apart from them.
         places = {ident: tuple(f.position for f in threads[ident].frames) for ident in states}
         alike = Counter(places.values())
         chosen = set(sorted(states, key=lambda ident: -alike[places[ident]])[-MOST_THREADS:])
@@ -55,7 +58,11 @@ def read_stacks(python: Interpreter, threads: Mapping[int, Thread]) -> Stacks:
 
 
 def note_waits(stacks: Stacks, locks: LockReader, *, wants_holds: bool = False) -> None:
-    """Fills in each thread's record. `wants_holds`: another process waits for a lock."""
+    """Note in each thread's record what it waits for, holds and serves.
+
+    Holds are read only if a thread here waits for a lock, or with `wants_holds`, which says that
+    one in another process does.
+    """
     for thread, frames in stacks:
         with contextlib.suppress(*UNEXPECTED):
             if thread.syscall and thread.syscall.name == "futex" and not thread.task:

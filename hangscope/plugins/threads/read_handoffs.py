@@ -25,7 +25,7 @@ _WAITS: Waits = [
 
 
 def library_call(frames: Sequence[LiveFrame]) -> Sequence[LiveFrame]:
-    """Those under the user's innermost line."""
+    """Return the library frames that the user's innermost line has called."""
     return frames[len(frames) - len(known.blocking_frames([live.frame for live in frames])) :]
 
 
@@ -55,7 +55,7 @@ def _own(frames: Sequence[LiveFrame]) -> list[LiveFrame]:
 
 
 def served(frames: Sequence[LiveFrame], keys: Collection[str]) -> list[str]:
-    """Those of `keys` that this thread's own code refers to."""
+    """Return those of `keys` that this thread's own code refers to."""
     nearby = (hex(address) for live in _own(frames) for address in live.nearby())
     return sorted({key for key in nearby if key in keys}) if keys else []
 
@@ -63,10 +63,13 @@ def served(frames: Sequence[LiveFrame], keys: Collection[str]) -> list[str]:
 def note_tasks(
     python: Interpreter, thread: Thread, frames: Sequence[LiveFrame], keys: Collection[str]
 ) -> None:
-    """Of an executor's thread: the task that it runs, and those of `keys` that lie behind it."""
+    """Note which of the awaited `keys` an executor's thread is running, and which are queued."""
 
     def served_by(task: int) -> list[str]:
-        """Its future, and the events through which `wait` and `as_completed` watch that."""
+        """Return the awaited keys of a task's future, and of the events that watch that.
+
+        `wait` and `as_completed` watch a future through such events.
+        """
         if (future := python.attributes(task).get("future")) is None:
             return []
         waiters = python.elements(python.attributes(future)["_waiters"])

@@ -121,7 +121,7 @@ class LockReader:
                 yield Hold(found.key, index, expression.lineno, is_inferred=True)
 
     def _held_by_stacks(self, live: LiveFrame, index: int) -> Iterator[Hold]:
-        """In the generators that an ExitStack has entered, as FastAPI's dependencies are."""
+        """Yield the holds in generators that an ExitStack entered, like FastAPI's dependencies."""
         python, coroutines = self.python, Coroutines(self.python)
         is_opener = not _EXIT_STACKS.isdisjoint(live.code.names)
         stacks = [
@@ -146,7 +146,7 @@ class LockReader:
                     yield Hold(hold.key, index, hold.line, inner.frame.file, hold.is_inferred)
 
     def _managers(self, live: LiveFrame) -> Iterator[int]:
-        """Of the frame's `with` statements, outermost first; stale ones may follow."""
+        """Yield the frame's context managers, outermost first. Stale ones may follow them."""
         for slot, following in zip(live.stack, [*live.stack[1:], 0], strict=True):
             kind = self.python.type_name(slot)
             if kind in _BOUND:
@@ -155,7 +155,10 @@ class LockReader:
                 yield following
 
     def _locks_inside(self, manager: int) -> set[str]:
-        """A manager of the user's probably holds the one lock that it, or its generator, has."""
+        """Return the key of the lock that a context manager or its generator has, if just one.
+
+        A manager of the user's probably holds that lock.
+        """
         with contextlib.suppress(Unreadable):
             attributes = self.python.attributes(manager)
             inside = list(attributes.values())
@@ -190,12 +193,12 @@ class LockReader:
         return None
 
     def _shared_key(self, address: int) -> str | None:
-        """A semaphore lies at a different address in each process, but in one file."""
+        """Return a key that names a semaphore by its file, as its address differs by process."""
         file = self.python.memory.file_at(address)
         return f"shared {file}" if file else None
 
     def _name(self, frames: Sequence[LiveFrame], found: _Found) -> str:
-        """What the innermost of the user's lines calls it, or else the library that it is of."""
+        """Return the lock's name in the user's innermost line, or else "logging" or ""."""
         own = {id(frame) for frame in known.user_frames([live.frame for live in frames])}
         for live in [live for live in frames if id(live.frame) in own][-1:]:
             sites = self.sites_of(live.frame) or LockSites()
@@ -225,7 +228,10 @@ class LockReader:
         return lock
 
     def _mutex(self, syscall: Syscall) -> Lock | None:
-        """glibc's mutex is (state, count, owner's id, users)."""
+        """Return the contended glibc mutex on which a thread sleeps, with its owner, or None.
+
+        The mutex begins with (state, count, owner's id, users).
+        """
         if not syscall.is_mutex_wait or syscall.argument is None:
             return None
         state, _, owner, users = struct.unpack(
@@ -252,7 +258,7 @@ def _is_framework(frame: Frame) -> bool:
 
 
 def _is_interrupted_entry(frames: Sequence[LiveFrame], index: int) -> bool:
-    """A lock's own `__enter__` or `__exit__`, in which a signal handler or finalizer has begun."""
+    """Return whether a signal handler or finalizer interrupted this `__enter__` or `__exit__`."""
     if bare_name(frames[index].frame) not in ("__enter__", "__exit__"):
         return False
     library = known.blocking_frames([live.frame for live in frames])

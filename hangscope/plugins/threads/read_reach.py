@@ -50,9 +50,10 @@ def note_reach(
     *,
     is_awaited: bool,
 ) -> None:
-    """Fills in each thread's record. `polled` are names that some waiting loop tests.
+    """Note in each thread's record which awaited objects, names and pipes its code can reach.
 
-    `is_awaited`: some process waits for a message or signal that this one might send.
+    `polled` are names that some waiting loop tests. `is_awaited` says that some process waits for a
+    message or signal that this one might send.
     """
     awaited: dict[int, set[str]] = {}
     for thread, _ in threads:
@@ -85,7 +86,10 @@ def note_reach(
 
 
 def _may_await_pipe(thread: Thread, pipe_ends: Mapping[int, tuple[str, str]]) -> bool:
-    """It reads one that its own process can write, or awaits a child whose output it has."""
+    """Return whether the thread reads a pipe that its own process can write, or joins a child.
+
+    A join counts only if the process has a pipe open for reading, as for that child's output.
+    """
     ends = set(pipe_ends.values())
     if any((descriptor.target, "w") in ends for descriptor in thread.descriptors):
         return bool(known.user_frames(thread.frames))
@@ -106,7 +110,7 @@ class _Search:
         self._found: list[int] = []
 
     def run(self, frames: Sequence[LiveFrame], most: int, *, is_task: bool) -> bool:
-        """False if there is more than `most` objects' worth."""
+        """Visit the objects that `frames` can reach. Return False if there are more than `most`."""
         stack = [live.frame for live in frames]
         has_own_code = known.has_own_code(stack)
         for live in frames[known.own_start(stack) :] if most > 0 else ():
@@ -140,7 +144,10 @@ class _Search:
         self.descriptors.update(number for number in numbers if number is not None)
 
     def _read_code(self, code: Code, namespace: int) -> None:
-        """A library's globals lead everywhere, and to nothing of the user's."""
+        """Note the names that `code` uses and, if it is the user's, queue the globals among them.
+
+        A library's globals are skipped: they lead everywhere, and to nothing of the user's.
+        """
         is_own = not known.is_library(code.file)
         self._use(code.names)
         if is_own:

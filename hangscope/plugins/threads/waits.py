@@ -75,7 +75,10 @@ def future_wait(thread: ThreadNode) -> Wait | None:
 
 
 def handoff_wait(thread: ThreadNode) -> Wait | None:
-    """A queue or event does not say who will serve it; a thread whose code can reach it may."""
+    """Return the wait on a queue or event, for the threads whose code can reach it.
+
+    The object itself does not say who will serve it.
+    """
     if (handoff := thread.record.handoff) is None or idling.is_serving(thread):
         return None
     if _sets_it_itself(thread):
@@ -88,7 +91,7 @@ def handoff_wait(thread: ThreadNode) -> Wait | None:
 
 
 def _sets_it_itself(thread: ThreadNode) -> bool:
-    """A periodic worker that can set its own stop event needs nobody."""
+    """Return whether this is a periodic worker that can set its own stop event, so needs nobody."""
     handoff = thread.record.handoff
     is_own = handoff is not None and handoff.is_event and handoff.key in thread.record.may_release
     return is_own and is_between_rounds(thread)
@@ -99,7 +102,7 @@ def _is_of_user(other: ThreadNode) -> bool:
 
 
 def _owes(other: ThreadNode, handoff: Handoff) -> bool:
-    """Its code names the handoff, and may have been meant to serve it, as with `task_done`."""
+    """Return whether `other`'s code names the handoff and may owe it a call such as `task_done`."""
     if handoff.kind not in _REASONS or other.record.handoff == handoff:
         return False
     # A loop that only checks whether it should stop names the event, and never sets it.
@@ -110,7 +113,7 @@ def _owes(other: ThreadNode, handoff: Handoff) -> bool:
 
 
 def unnamed_wait(thread: ThreadNode) -> Wait | None:
-    """Where nothing says who will end a wait, whoever is at work may, or is visibly held up."""
+    """Guess who will end a wait that names nobody: threads that work, or are visibly held up."""
     if thread.record.descriptors or not (thread.syscall in ("futex", "pause") or thread.loop):
         return None
     if _sets_it_itself(thread):
@@ -135,7 +138,10 @@ def unnamed_wait(thread: ThreadNode) -> Wait | None:
 
 
 def _may_be_late(setter: ThreadNode, poller: ThreadNode) -> bool:
-    """As opposed to one that is idle, or only tests the same flag."""
+    """Return whether `setter` may yet set the flag that `poller` tests.
+
+    It will not if it is idle, or only tests the same flag itself.
+    """
     tested = set(poller.loop.tested if poller.loop else ())
     loops = (block for frame in setter.user_frames for block in setter.blocks(frame))
     is_idle = setter.is_python and idling.is_idle(setter) and setter.innermost_loop is not None

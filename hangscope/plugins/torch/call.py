@@ -19,12 +19,18 @@ class TorchCall(Call):
 
     @property
     def sleeps_until_done(self) -> bool:
-        """CUDA and MPI spin while they wait, and a rendezvous retries."""
+        """Whether the caller sleeps unbroken until the operation ends, as with gloo.
+
+        CUDA and MPI spin while they wait, and a rendezvous retries.
+        """
         return self.group.backend == "gloo" and self.operation != DEVICE and not self.is_rendezvous
 
     @property
     def founds_its_group(self) -> bool:
-        """A batch uses the whole group's communicator, which the group's first call makes."""
+        """Whether this is a batch of transfers that must first make its group's communicator.
+
+        A batch uses the whole group's communicator, which the group's first call makes.
+        """
         is_first = self.group.is_recorded and not any(op.is_done for op in self.group.operations)
         return self.label == "batch_isend_irecv" and self.group.is_queued and is_first
 
@@ -36,8 +42,8 @@ class TorchCall(Call):
 
 def _is_moving_data(member: ThreadNode) -> bool:
     native = [other for other in member.siblings if not other.frames and other.samples]
-    # Older versions do not name their threads. Gloo's sleep between messages, and NCCL's proxy, an
-    # OpenMP team or any other thread that only spins does not.
+    # Older versions do not name their threads, so take those that sleep between messages, as
+    # gloo's do. NCCL's proxy, an OpenMP team or any other thread that only spins does not.
     own = [other for other in native if other.record.name in _GLOO_THREADS] or [
         other for other in native if other.samples[-1].switches > other.samples[0].switches
     ]

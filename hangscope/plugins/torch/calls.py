@@ -37,7 +37,10 @@ def torch_call(thread: ThreadNode) -> Call | None:
 
 
 def _may_await_operation(thread: ThreadNode) -> bool:
-    """Any line can wait for the GPU, as `if loss > 0` does, and CUDA spins or sleeps there."""
+    """Return whether a thread whose stack shows no operation may still be waiting for one.
+
+    Any line can wait for the GPU, as `if loss > 0` does, and CUDA spins or sleeps there.
+    """
     queued = [g for g in thread.process.groups if g.is_queued and g.is_recorded]
     if not (queued and thread.is_main):
         return may_wait_on_handle(thread) and (thread.is_main or bool(thread.running_frames))
@@ -51,7 +54,7 @@ def _may_await_operation(thread: ThreadNode) -> bool:
 
 
 def has_nothing_queued(thread: ThreadNode) -> bool:
-    """Whether its recorder shows that no operation of its is on the GPU."""
+    """Return whether the rank's Flight Recorder shows all its GPU operations as done."""
     queued = [g for g in thread.process.groups if g.is_queued and g.is_recorded]
     return bool(queued) and all(op.is_done for group in queued for op in group.operations)
 
@@ -74,7 +77,10 @@ def _recorded_call(thread: ThreadNode) -> Call | None:
 
 
 def _is_explicit(call: Call, thread: ThreadNode) -> bool:
-    """Whether the stack says all: NCCL blocks in a later call than the one that is stuck."""
+    """Return whether the stack alone identifies the operation that holds the thread up.
+
+    With NCCL it does not, since NCCL blocks in a later call than the one that is stuck.
+    """
     if call.is_rendezvous or (call.is_point_to_point and "nccl" not in call.group.backend):
         return True
     is_named = call.label in torch.OPERATIONS and torch.C10D.find(thread.frames) is not None
@@ -111,7 +117,7 @@ def _peer(frames: list[Frame], operation: str, group: Group | None) -> int | Non
 
 
 def _implicit_call(thread: ThreadNode) -> Call | None:
-    """A wait with no frame of torch.distributed: DDP, the handle of an async call, the GPU."""
+    """Return a call that has no torch.distributed frame: DDP's, an async handle's, a GPU wait."""
     if (found := _remembered_operation(thread)) is None:
         return None
     label, operation, source = found
@@ -124,7 +130,7 @@ def _implicit_call(thread: ThreadNode) -> Call | None:
 
 
 def _remembered_operation(thread: ThreadNode) -> _Implicit | None:
-    """With native stacks, the answer is the same for all ranks that share theirs."""
+    """Return `_implicit_operation(thread)`, cached across ranks that share their native stacks."""
     if not thread.record.native:
         return _implicit_operation(thread)
     others = [(id(t.native), bool(t.stacks), t.name) for t in thread.process.threads]
@@ -192,7 +198,7 @@ def waits_for_device(thread: ThreadNode) -> bool:
 
 
 def _operation_in_flight(thread: ThreadNode) -> str | None:
-    """gloo runs a collective on a thread of its own, whose stack names it."""
+    """Return the collective that gloo runs on one of its own threads, from that one's stack."""
     operations = (
         sibling.native.shows(_native_operation) for sibling in thread.siblings if not sibling.frames
     )
@@ -207,7 +213,7 @@ def _may_be_pending(thread: ThreadNode, group: Group) -> bool:
 
 
 def _fewest_completed(job: Job) -> dict[Hashable, int]:
-    """For each group, by any of its members."""
+    """Return, for each group, the fewest collectives that any of its members has completed."""
     fewest: dict[Hashable, int] = {}
     for process in job.ranks.values():
         call = _explicit_call(job.main(process))

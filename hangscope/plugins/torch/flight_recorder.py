@@ -60,7 +60,10 @@ class Dump(msgspec.Struct):
     entries: list[Entry] = []
 
     def trimmed(self, history: int = KEPT_PER_GROUP) -> Dump:
-        """For each group: the latest that are done, the earliest that are not, and the last."""
+        """Return a dump with each group's latest done entries, earliest pending ones, and last.
+
+        It keeps up to `history` of the done ones, and as many of the pending.
+        """
         kept: list[Entry] = []
         for entries in map(settle_batches, by_group(self.entries).values()):
             done = [i for i, entry in enumerate(entries) if entry.is_done][-history:]
@@ -70,9 +73,10 @@ class Dump(msgspec.Struct):
 
 
 def settle_batches(entries: list[Entry]) -> list[Entry]:
-    """The parts of a batch are never marked as done: the `coalesced` entry after them is.
+    """Give the parts of each batch the state of the `coalesced` entry that follows them.
 
-    Transfers stay, since they name the peers. A batch of collectives is one collective.
+    torch never marks the parts as done. A batch of transfers keeps its parts, since they name the
+    peers. A batch of collectives becomes one collective.
     """
     settled: list[Entry] = []
     for _, same in groupby(entries, key=lambda entry: (entry.collective_seq_id, entry.p2p_seq_id)):
@@ -97,7 +101,7 @@ def by_group(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
 
 
 def operations(dumps: Iterable[Dump]) -> dict[str, list[Operation]]:
-    """By group name. With two backends on one group, the later dump's count is the one kept."""
+    """Return the operations by group name. If two backends share a group, the later dump wins."""
     return {
         name: [operation(entry) for entry in entries]
         for dump in dumps
@@ -106,13 +110,13 @@ def operations(dumps: Iterable[Dump]) -> dict[str, list[Operation]]:
 
 
 def operation_named(name: str) -> str:
-    """`all_gather` for `_allgather_base`, or for a log's `ALLGATHER`."""
+    """Normalise an operation's name: `_allgather_base` and `ALLGATHER` become `all_gather`."""
     name = name.lower().lstrip("_")
     return next((op for start, op in _OPERATIONS.items() if name.startswith(start)), name)
 
 
 def _few(sizes: list[list[int]]) -> list[list[int]]:
-    """Beyond the first few, tensors are kept as one, so that all their elements still count."""
+    """Shorten a list of tensor sizes by merging the last ones, so that all elements still count."""
     if len(sizes) <= _MOST_TENSORS:
         return sizes
     return [*sizes[: _MOST_TENSORS - 1], [sum(map(math.prod, sizes[_MOST_TENSORS - 1 :]))]]
@@ -144,7 +148,10 @@ def operation(entry: Entry) -> Operation:
 
 
 def close_passed(entries: list[Entry]) -> None:
-    """A group's collectives end in order. One in a CUDA graph is recorded, and never retired."""
+    """Mark as retired each collective that a later, finished one of its group has passed.
+
+    A group's collectives end in order, but one in a CUDA graph is recorded and never retired.
+    """
     if entries[-1].profiling_name.startswith("gloo"):  # which runs several at once
         return
     last = max((e.collective_seq_id for e in entries if e.is_done and not e.is_p2p), default=0)

@@ -13,12 +13,15 @@ from hangscope.plugins.torch.facts import C10D
 from hangscope.plugins.torch.flight_recorder import Entry, by_group, name_and_peer, settle_batches
 
 FEWEST = 4
-_WATCHDOG_SECONDS = 0.1  # between two looks of torch's at what has completed
+_WATCHDOG_SECONDS = 0.1  # between two of torch's checks of what has completed
 _MOST_KINDS = 1 << 16
 
 
 def history_length(world_size: int) -> int:
-    """Comparing the ranks takes time in proportion to both."""
+    """Return how many operations to keep for each rank, which is fewer in a larger job.
+
+    Comparing the ranks takes time in proportion to both.
+    """
     return min(max(100_000 // max(world_size, 1), 200), 2000)
 
 
@@ -28,7 +31,10 @@ def history_of(
     now: float | None,
     lag: float = _WATCHDOG_SECONDS,
 ) -> History | None:
-    """`now` is when they were read, by their own clock."""
+    """Pack a recorder's entries into a History, or return None if they are too few or untimed.
+
+    `now` is when they were read, by their own clock.
+    """
     settled = [entry for own in by_group(entries).values() for entry in settle_batches(own)]
     settled.sort(key=lambda entry: entry.time_created_ns)
     if len(settled) < FEWEST or not (last := settled[-1].time_created_ns):

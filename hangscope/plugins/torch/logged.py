@@ -16,7 +16,7 @@ from hangscope.plugins.torch.facts import C10D, OPERATIONS
 
 
 def logged_call(thread: ThreadNode, seen: Call | None = None) -> Call | None:
-    """The earliest unfinished operation that can be what holds the rank up."""
+    """Return the earliest unfinished operation on record that can be what holds the rank up."""
     if not (pending := _pending(thread.process)):
         return None
     job, rank = thread.job, thread.rank
@@ -42,7 +42,7 @@ def logged_call(thread: ThreadNode, seen: Call | None = None) -> Call | None:
 
 
 def label_of(operation: Operation, seen: Call | None) -> str:
-    """As the user knows it: by the function that was called, which may make several."""
+    """Name an operation as the user knows it: by the function called, which may make several."""
     if seen and seen.operation == operation.name:
         return seen.label
     if _is_of_backward(operation):
@@ -55,12 +55,15 @@ def label_of(operation: Operation, seen: Call | None) -> str:
 
 
 def _is_of_backward(operation: Operation) -> bool:
-    """DDP issues its buckets from autograd's thread, which has no Python frame."""
+    """Return whether this is DDP's all_reduce of a bucket, issued with no Python frame.
+
+    DDP issues those from autograd's thread.
+    """
     return bool(operation.path) and not operation.frames and operation.name == "all_reduce"
 
 
 def _pending(process: Process) -> list[tuple[Group, Operation]]:
-    """Of each group, the first unfinished collective, and the first transfer with each peer."""
+    """Return each group's first unfinished collective, and first such transfers with each peer."""
     pending = []
     for group in process.groups:
         if group.operations:

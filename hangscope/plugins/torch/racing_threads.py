@@ -19,14 +19,17 @@ from hangscope.plugins.torch.calls import distributed_calls
 
 
 def racing_threads(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
-    """Yield one for each group at most."""
+    """Yield an obstacle for each group whose collectives a rank makes from two threads at once."""
     for meetings in by_group(job, graph).values():
         found = (_racing(meeting, graph) for meeting in meetings)
         yield from islice(filter(None, found), 1)
 
 
 def _racing(meeting: Meeting, graph: WaitGraph) -> Obstacle | None:
-    """Only where all members are in the group's collectives; otherwise both wait for the absent."""
+    """Return an obstacle if a member of `meeting` has a second thread in the group's collectives.
+
+    All members must be in the group's collectives; otherwise both threads just wait for the absent.
+    """
     group = meeting.call.group
     rivals = {
         thread: other

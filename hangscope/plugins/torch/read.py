@@ -56,7 +56,10 @@ class TorchWorld:
 
 
 def read_world(interpreter: Interpreter) -> TorchWorld | None:
-    """None where the process has no default group. Raises Unreadable."""
+    """Read the process's rank and groups, or return None if it has no default group.
+
+    Raise Unreadable if they cannot be read.
+    """
     module = interpreter.module("torch.distributed.distributed_c10d")
 
     def table(name: str) -> dict[int, int]:
@@ -99,7 +102,7 @@ def _rank_set(ranks: list[int]) -> RankSet:
 
 
 def _own_rank(memory: Memory, group: int, size: int) -> int | None:
-    """`rank_` and `size_` share the word after the pointer to the store."""
+    """Find the rank in a C++ ProcessGroup: it shares a word with the size, after the store."""
     words = memory.words_or_none(group, 8)
     for store, pair in zip(words[1:], words[2:], strict=False):
         rank = pair & 0xFFFFFFFF

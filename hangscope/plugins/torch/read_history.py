@@ -20,7 +20,7 @@ _SLACK_SECONDS = 2.0
 
 
 class HistoryReader:
-    """For one process, again and again."""
+    """Reads one process's history of operations repeatedly, and keeps what it has read."""
 
     def __init__(self) -> None:
         self._entries: dict[Recorder, dict[int, Entry]] = defaultdict(dict)
@@ -31,9 +31,10 @@ class HistoryReader:
         self._polls: dict[Recorder, tuple[float, int]] = {}  # when, and the first that was not over
 
     def poll(self, recorders: Sequence[Recorder], memory: Memory) -> bool:
-        """Whether an operation is under way. gloo does not record when one ends, so that is noted.
+        """Note when the newest operations end, and return whether one is still under way.
 
-        All ranks leave a collective together, which shows how their hosts' clocks differ.
+        gloo does not record those times. All ranks leave a collective together, so they show how
+        the hosts' clocks differ.
         """
         is_pending = False
         for recorder in recorders:
@@ -46,7 +47,10 @@ class HistoryReader:
         return is_pending
 
     def read(self, recorders: Sequence[Recorder], world_size: int) -> History | None:
-        """None for a rank that has been still for much longer than it ever was before."""
+        """Return the rank's history, or None if it is too short or cannot be read.
+
+        Also return None if the rank has been still for much longer than it ever was before.
+        """
         length, now = history_length(world_size), time.time()
         with contextlib.suppress(Unreadable):
             times = sorted(t for recorder in recorders for t in recorder.issue_times(length))

@@ -25,7 +25,7 @@ _OFF = Gap(
 
 
 class OperationReader:
-    """For one process, again and again."""
+    """Reads one process's operations at each sample, and remembers the recorders it found."""
 
     def __init__(self, python: Interpreter) -> None:
         self._python = python
@@ -49,7 +49,7 @@ class OperationReader:
         return [*own, *self._hooked.values()]
 
     def read(self, groups: Collection[Group]) -> dict[str, list[Operation]]:
-        """By group name."""
+        """Return the latest operations by group name."""
         found: dict[str, list[Operation]] = {}
         self.found = self.recorders(groups)
         for recorder in self.found:

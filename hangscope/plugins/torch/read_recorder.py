@@ -39,7 +39,10 @@ class _Head(NamedTuple):
 
 
 def _head(memory: Memory, address: int) -> _Head | None:
-    """Two flags, a mutex whose size goes by the processor, the ring, and three counts."""
+    """Read a recorder's header at `address`, or return None if what is there is not one.
+
+    It holds two flags, a mutex whose size depends on the processor, the ring, and three counts.
+    """
     words = memory.words_or_none(address, _HEAD_WORDS)
     if not words or words[0] & 0xFEFF != 1:
         return None
@@ -57,13 +60,16 @@ class Recorder:
         self._tracebacks: dict[int, int] = {}  # by entry, of the latest reading
 
     def entries(self, history: int | None) -> list[Entry]:
-        """Of each group, `history` on either side of its first unfinished one, and its last."""
+        """Read each group's last entry, and `history` on each side of its first unfinished one.
+
+        If `history` is None, read all entries.
+        """
         raws = self._raw_entries()
         chosen = raws if history is None else list(self._needed(raws, history))
         return self._read(chosen)
 
     def latest_entries(self, count: int, known: Mapping[int, Entry]) -> list[Entry]:
-        """`known` are by id, and not read again where they were over."""
+        """Return the latest `count` entries, reusing the retired ones in `known` (by id)."""
         raws = self._raw_entries()[-count:]
         old = {n: e for raw in raws if (e := known.get(n := raw.number(0))) and e.retired}
         return [*old.values(), *self._read([raw for raw in raws if raw.number(0) not in old])]
@@ -73,7 +79,10 @@ class Recorder:
         return [raw.number(at) / 1e9 for raw in self._raw_entries()[-count:]]
 
     def newest(self, memory: Memory) -> tuple[int, bool]:
-        """Its id, and whether it is over. Another thread may ask, with a `memory` of its own."""
+        """Return the newest entry's id, and whether it is retired.
+
+        Another thread may call this, with a `memory` of its own.
+        """
         if (head := _head(memory, self._address)) is None:
             raise Unreadable
         starts = head.entries[:: self._layout.size]
@@ -89,7 +98,7 @@ class Recorder:
         return sorted(entries, key=lambda entry: entry.record_id)
 
     def _raw_entries(self) -> list[Struct]:
-        """The oldest first."""
+        """Return the ring's latest run of consecutive entries, undecoded and oldest first."""
         memory, size = self._python.memory, self._layout.size
         if (head := _head(memory, self._address)) is None:
             raise Unreadable
@@ -148,7 +157,7 @@ def _recorder_at(python: Interpreter, address: int) -> Recorder | None:
 
 
 def hooked_recorders(python: Interpreter) -> dict[int, Recorder]:
-    """Since torch 2.15 a hook on each group records for its backends. They are by address."""
+    """Return, by address, the recorders of the hook that each group has since torch 2.15."""
     found: dict[int, Recorder] = {}
     with contextlib.suppress(*UNEXPECTED):
         memory, world = python.memory, python.module("torch.distributed.distributed_c10d")["_world"]
@@ -163,7 +172,7 @@ def hooked_recorders(python: Interpreter) -> dict[int, Recorder]:
 
 
 def own_recorder(python: Interpreter, backend: str, *, may_search: bool) -> Recorder | None:
-    """The one that a backend keeps itself. None too while it is empty."""
+    """Return the recorder that a backend keeps itself, or None if it is not found or is empty."""
     memory = python.memory
     library = next((name for name in _LIBRARIES[backend] if name in memory.libraries), "")
     statics = memory.statics(library)

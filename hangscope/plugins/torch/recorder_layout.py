@@ -26,7 +26,7 @@ Float8_e4m3fn Float8_e5m2fnuz Float8_e4m3fnuz UInt16 UInt32 UInt64""".split()  #
 
 @dataclass(frozen=True)
 class EntryLayout:
-    string: int  # the size of one
+    string: int  # the size of a std::string
     has_epoch: bool
     dimension: str  # the format of a tensor's number of dimensions
     has_thread: bool
@@ -55,7 +55,7 @@ class EntryLayout:
         return self.at["end"]
 
     def read(self, raw: Struct) -> Entry:
-        """Raises Unreadable where anything in it is not as it must be."""
+        """Decode an entry. Raise Unreadable if any part of it does not fit this layout."""
         at = self.at
         name, created = raw.string(at["name"], self.string), raw.number(at["created"])
         inputs, outputs = (
@@ -101,7 +101,10 @@ _LAYOUTS = [EntryLayout(*way) for way in product(STRING_SIZES, (True, False), "q
 
 
 def layout_of(memory: Memory, entries: range) -> EntryLayout | None:
-    """One of the entries may be half written, so two of three will do."""
+    """Return the layout that decodes the entries at these addresses, or None.
+
+    One entry may be half written, so it is enough if two of the three that are tried decode.
+    """
     for layout in (layout for layout in _LAYOUTS if len(entries) % layout.size == 0):
         starts, sound = entries[:: layout.size], 0
         tried = {starts[0], starts[len(starts) // 2], starts[-1]}

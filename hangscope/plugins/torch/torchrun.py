@@ -11,7 +11,10 @@ _AGENT = "/torch/distributed/elastic/rendezvous/"
 
 
 def late_nodes(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
-    """torchrun starts no rank until all its nodes have met, and has a timeout of its own."""
+    """Return a dead end for a torchrun that waits in its rendezvous for other nodes.
+
+    It starts no rank until all its nodes have met, and has a timeout of its own.
+    """
     job = thread.job
     if job.ranks or job.has_logged("not met") or thread.motion.is_work:
         return None

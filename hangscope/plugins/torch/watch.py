@@ -26,7 +26,7 @@ class GroupWatch:
         self._read_at = 0.0
 
     def sample(self, python: Interpreter, world: TorchWorld, at: float) -> None:
-        """Raises Unreadable."""
+        """Read each group's count and operations. Raise Unreadable if the counts cannot be read."""
         counts = world.count_collectives(python.memory)
         groups = [
             replace(group, issued=[(at, counts[group.name])] if group.name in counts else [])
@@ -50,7 +50,10 @@ class GroupWatch:
         return (op.frames for operations in self._operations.values() for op in operations)
 
     def groups(self, world: TorchWorld, told: Mapping[str, list[Operation]]) -> list[Group]:
-        """`told` is by group name, and serves where nothing could be read."""
+        """Return the groups, with the counts and operations that were sampled.
+
+        `told` gives operations by group name, and is used if none could be read from memory.
+        """
         read = self._operations
         backends = {group.backend for group in world.groups.values() if group.name in read}
         return [

@@ -37,7 +37,10 @@ def xla_batch_wait(thread: ThreadNode) -> Wait | None:
 
 
 def _replicas(job: Job, process: Process) -> int:
-    """A replica whose thread has ended, perhaps over this very fault, counts too."""
+    """Count the replica threads of a process that share one default group.
+
+    In a live process, one that has ended, perhaps over this very fault, counts too.
+    """
     if devices := process.fact(ACCELERATOR):
         return 0 if devices.has_group_per_thread else devices.replicas
     if not process.origins or len(process.threads) < 2:
@@ -89,7 +92,10 @@ def _explain_shared_group(job: Job, graph: WaitGraph) -> Obstacle | None:
 
 
 def _fix(version: str) -> str:
-    """The module that patches torch.distributed on TPU v2 and v3 is there from 2.0 to 2.9."""
+    """Return the advice for this version of torch_xla.
+
+    The module that patches torch.distributed on TPU v2 and v3 is there from 2.0 to 2.9.
+    """
     numbers = tuple(map(int, re.findall(r"\d+", version)[:2]))
     if numbers and numbers < (2, 0):
         return "upgrade to torch_xla 2.1 or later, and " + _PATCH

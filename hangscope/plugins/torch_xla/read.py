@@ -29,7 +29,10 @@ def note_replicas(process: LiveProcess) -> None:
 
 
 def _number_replicas(threads: Collection[Thread]) -> int:
-    """How many replicas the process started. One alone is no rank apart from its process."""
+    """Set the rank of each replica's thread, and return how many the process started.
+
+    A lone replica gets no rank apart from its process's.
+    """
     starters = (XLA_REPLICAS.find(thread.frames) for thread in threads)
     starter = next(filter(None, starters), None)
     count = (starter.integer("num_threads") if starter else None) or 0
@@ -47,7 +50,7 @@ def _number_replicas(threads: Collection[Thread]) -> int:
 
 
 def _ordinal(thread: Thread, first: int) -> int:
-    """What its function was called with, or failing that its place in its process's pool."""
+    """Return the ordinal passed to a replica's function, or `first` plus its place in the pool."""
     told = (frame.integer("ordinal") for frame in _callees(thread.frames))
     place = thread.name.rpartition("_")[2]
     return next((n for n in told if n is not None), first + int(place if place.isdecimal() else 0))

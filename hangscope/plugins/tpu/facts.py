@@ -40,7 +40,10 @@ def hosts_of_tpu(kind: str) -> int | None:
 
 
 def tpu_slice(variables: Mapping[str, str], host: str = "") -> TpuSlice:
-    """GKE sets these variables. On a plain TPU VM only the metadata server may know."""
+    """Describe a process's TPU slice from its environment and its host's name.
+
+    GKE sets these variables. On a plain TPU VM, only the metadata server may know the slice.
+    """
     kind = variables.get("TPU_ACCELERATOR_TYPE", "")
     addresses = {a.rpartition(":")[0] for a in items(variables.get("TPU_PROCESS_ADDRESSES"))}
     bounds = [number(side) or 0 for side in items(variables.get("TPU_HOST_BOUNDS"))]

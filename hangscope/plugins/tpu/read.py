@@ -42,7 +42,10 @@ def _says_tpu_is_held(error: str) -> bool:
 
 
 def find_tpu_holder(pid: int, variables: Mapping[str, str]) -> FileLock | None:
-    """Can block on a dead mount, so give it a deadline."""
+    """Return another process's hold on the TPU, or a stale lock file, or None.
+
+    This can block on a dead mount, so call it with a deadline.
+    """
     chips, lock = tpu_chips(variables), _identity(f"/proc/{pid}/root{TPU_LOCK_FILE}")
     lockers = _lockers(lock) if lock else []
     own = _open_chips(pid)
@@ -58,7 +61,10 @@ def find_tpu_holder(pid: int, variables: Mapping[str, str]) -> FileLock | None:
 
 
 def _is_same_chip(path: str, pid: int, other: int) -> bool:
-    """Containers that share a host each have their own /dev, with only their own chips."""
+    """Return whether `path` is the same device for both processes.
+
+    Containers that share a host each have their own /dev, with only their own chips.
+    """
     ours, theirs = (_identity(f"/proc/{process}/root{path}") for process in (pid, other))
     if ours is None or theirs is None:
         return False
@@ -85,7 +91,10 @@ def _open_chips(pid: int) -> dict[str, str]:
 
 
 def _lockers(file: os.stat_result) -> list[int]:
-    """/proc/locks names other users' processes too, whose descriptors are closed to us."""
+    """Return the pids that have `file` locked, from /proc/locks.
+
+    That table names other users' processes too, whose descriptors are closed to us.
+    """
     device = f"{os.major(file.st_dev):02x}:{os.minor(file.st_dev):02x}"
     pattern = rf"^\d+: \w+ +\w+ +\w+ +(-?\d+) (\w+:\w+):{file.st_ino} "
     held = re.findall(pattern, procfs.read("/proc/locks"), re.MULTILINE)

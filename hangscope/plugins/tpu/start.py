@@ -60,7 +60,10 @@ def _is_starting(thread: ThreadNode) -> bool:
 def explain_tpu_wait(
     job: Job, graph: WaitGraph, starting: Sequence[ThreadNode], messages: ErrorMessages
 ) -> Obstacle:
-    """The TPU's start is a barrier across its slice. Without `starting`, only a log tells of it."""
+    """Return the obstacle for a TPU whose start, a barrier across its slice, has not finished.
+
+    If `starting` is empty, only a log tells of the wait.
+    """
     waiting = list(starting) or speakers([*messages["tpu peer"], *messages["tpu slow"]])
     tpu = _told_slice(waiting, messages)
     running = {thread.process.host for thread in waiting}
@@ -107,7 +110,7 @@ def _told_slice(waiting: Sequence[ThreadNode], messages: ErrorMessages) -> TpuSl
 def _state_of_slice(
     tpu: TpuSlice, running: set[str], idle: Sequence[Host], gcloud: str
 ) -> tuple[str, str, bool]:
-    """What is so, what to do, and whether some host is not known to have come."""
+    """Return the slice's state in words, the advice, and whether some host may not have come."""
     start_all = f"start the same command on every host: `{gcloud}`"
     if idle:
         names = Subject(hostnames.fold((host.name for host in idle), 24), len(idle) > 1)
@@ -149,7 +152,10 @@ def _idle_hosts(job: Job, tpu: TpuSlice, running: set[str]) -> list[Host]:
 
 
 def _timer(thread: ThreadNode) -> float | None:
-    """Seconds until JAX warns; None once it has, and where another call is waiting."""
+    """Return the seconds until JAX warns of a slow start, or None if its timer is not waiting.
+
+    That is so once it has warned, and if the thread waits in another call.
+    """
     timers = (o for o in thread.siblings if o.frames and all(map(_TIMER_WAIT.matches, o.frames)))
     # One that is due, and cannot have the GIL, keeps waking.
     asleep = (timer for timer in timers if timer.motion is Motion.BLOCKED)
@@ -201,7 +207,7 @@ def tpu_faults(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
 
 
 def _awaits_a_known_rank(starting: Sequence[ThreadNode], graph: WaitGraph) -> bool:
-    """A host that is there, and has not got as far, is why the others wait."""
+    """Return whether the wait is explained by a known rank that has not reached the TPU's start."""
     own = {thread.rank for thread in starting} | {None}
     ends = (end for end in graph.ends() if isinstance(end, Suspect) and end.rank not in own)
     return any(
