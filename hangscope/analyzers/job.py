@@ -257,7 +257,7 @@ class Job:
         """Whether it made progress while it was watched, before the period under judgement."""
         return bool(self.advanced_before)
 
-    @property
+    @cached_property
     def has_lost_host(self) -> bool:
         return any(host.is_lost for host in self.capture.hosts)
 

@@ -25,12 +25,15 @@ _BY_BASIS: dict[Basis, Confidence] = {
     Basis.INFERRED: "likely",
     Basis.GUESSED: "possible",
 }
+_BY_STATE: dict[State, Status] = {State.FAILED: "failed", State.ADVANCING: "slow"}
 _GRAVEST_FIRST: list[Status] = ["failed", "hang", "slow", "inconclusive"]
 _SAMPLES_TO_NOTICE = 3  # that a rank has left
 
 
 @dataclass
 class Judgement:
+    """All that is decided about a job, before any of it is put into words."""
+
     status: Status
     causes: dict[Root, Confidence]
     is_deadlock: bool  # more time cannot change it
@@ -59,33 +62,14 @@ def status_of(solution: Solution, roots: dict[Root, Confidence]) -> tuple[Status
         }
     is_any_working = any(root.state is State.ADVANCING for root in roots)
 
-    def status(root: Root) -> Status:
+    def status(root: Root, confidence: Confidence) -> Status:
         if root.state is not State.STUCK:
-            known: dict[State, Status] = {State.FAILED: "failed", State.ADVANCING: "slow"}
-            return known.get(root.state, "inconclusive")
-        # Only the user's timeout makes a hang of a wait of which nothing is known.
-        is_vague = root.weight is Weight.VAGUE and isinstance(root.place, ThreadNode)
-        if is_vague and not (job.is_overdue and is_all_stuck()):
-            return "inconclusive"
-        is_possible = roots[root] == "possible"
-        if is_possible and is_any_working:
+            return _BY_STATE.get(root.state, "inconclusive")
+        if confidence == "possible" and is_any_working:
             return "inconclusive"  # it may wait for what the other is making, such as a file
-        if job.incident and job.watched < STILL_SECONDS and not job.is_post_mortem:
-            return "inconclusive" if is_possible else "hang"  # a capture made in haste
-        if job.has_just_advanced and not job.has_lost_host:
-            can_wait = job.incident is not None and job.incident.trigger == "stall"
-            is_proven = _is_final(root, roots[root], solution)
-            return "hang" if is_proven or not (is_possible or can_wait) else "inconclusive"
-        return "hang"
+        return "hang" if _has_stood_long_enough(root, confidence, solution) else "inconclusive"
 
-    def is_all_stuck() -> bool:
-        # Where workers only wait to be called, the pending work says whether the job stands still.
-        needed = (*solution.main_threads, *job.pending_work)
-        needed = tuple(t for t in needed if not (job.pending_work and idling.is_serving(t)))
-        states = (solution.permissive.state(thread) for thread in needed)
-        return job.remembered(is_all_stuck, lambda: all(s is State.STUCK for s in states))
-
-    statuses = {root: status(root) for root in roots}
+    statuses = {root: status(root, confidence) for root, confidence in roots.items()}
     if statuses:
         gravest = min(statuses.values(), key=_GRAVEST_FIRST.index)
         causes = [root for root in roots if statuses[root] == gravest]
@@ -94,6 +78,21 @@ def status_of(solution: Solution, roots: dict[Root, Confidence]) -> tuple[Status
         gravest, causes = "healthy" if is_healthy else "inconclusive", []
     has_crashed = not job.is_post_mortem and any(t.process.crash for t in job.main_threads)
     return "failed" if has_crashed else gravest, causes
+
+
+def _has_stood_long_enough(root: Root, confidence: Confidence, solution: Solution) -> bool:
+    """Return whether a stuck root was watched for as long as its evidence needs."""
+    job = solution.job
+    # Only the user's timeout makes a hang of a wait of which nothing is known.
+    is_vague = root.weight is Weight.VAGUE and isinstance(root.place, ThreadNode)
+    if is_vague and not (job.is_overdue and solution.is_all_stuck):
+        return False
+    if job.incident and job.watched < STILL_SECONDS and not job.is_post_mortem:
+        return confidence != "possible"  # the capture was made in haste, before the job was ended
+    if job.has_just_advanced and not job.has_lost_host:
+        can_wait = job.incident is not None and job.incident.trigger == "stall"
+        return _is_final(root, confidence, solution) or not (confidence == "possible" or can_wait)
+    return True
 
 
 def doubtful(solution: Solution) -> list[ThreadNode]:
@@ -181,8 +180,8 @@ def _is_final(root: Root, confidence: Confidence, solution: Solution) -> bool:
     place = root.place
     if isinstance(place, ThreadNode) and (dead_end := solution.dead_ends.get(place)):
         return confidence == "confirmed" or (confidence == "likely" and dead_end.is_closed)
-    is_knot = isinstance(place, Cycle) and place.is_local
-    return confidence == "confirmed" or (confidence == "likely" and is_knot)
+    is_deadlock = isinstance(place, Cycle) and place.is_local
+    return confidence == "confirmed" or (confidence == "likely" and is_deadlock)
 
 
 def _has_just_left(rank: ThreadNode, solution: Solution) -> bool:

@@ -6,18 +6,22 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from hangscope.analyzers import claims
-from hangscope.analyzers.claims import Need
+from hangscope.analyzers.claims import Claim, Need
 from hangscope.analyzers.graph import Cycle, Meeting, MissingRank, WaitGraph
 from hangscope.analyzers.liveness import Basis, State
 from hangscope.analyzers.node import Node, Wait
 from hangscope.analyzers.obstacle import Obstacle, Weight
 from hangscope.analyzers.solver import Solution
-from hangscope.analyzers.thread import GONE, HALTED, ThreadNode
+from hangscope.analyzers.thread import HALTED, ThreadNode
 from hangscope.analyzers.wording import Suspect
+
+_FINAL = (State.STUCK, State.FAILED)
 
 
 @dataclass(eq=False)
 class Root:
+    """A place where the waiting ends, and the state in which the solver found it."""
+
     place: Node | Cycle
     state: State
     culprits: Sequence[Suspect]
@@ -26,7 +30,7 @@ class Root:
 
     @property
     def nodes(self) -> list[Node]:
-        """Those at which its chain of waits ends."""
+        """The nodes at which its chain of waits ends."""
         place = self.place
         return [*self.culprits, *([] if isinstance(place, Cycle) else [place])]
 
@@ -40,8 +44,10 @@ def find_roots(solution: Solution) -> list[Root]:
         *(_of_end(end, solution) for end in solution.ends),
     ]
     roots = list(filter(None, found)) or list(_still_threads(solution))
-    heaviest = min((root.weight for root in roots), default=None)
-    return [root for root in roots if root.weight is heaviest]
+    # A thread that may yet go on explains nothing else.
+    firm = (r for r in roots if r.state in _FINAL or isinstance(r.place, Obstacle))
+    heaviest = min((root.weight for root in firm), default=Weight.VAGUE)
+    return [root for root in roots if root.weight <= heaviest]
 
 
 def _of_cycle(cycle: Cycle, solution: Solution) -> Root | None:
@@ -60,8 +66,8 @@ def _of_cycle(cycle: Cycle, solution: Solution) -> Root | None:
 def _of_end(end: Node, solution: Solution) -> Root | None:
     if isinstance(end, Obstacle):
         states = {solution.strict.state(suspect) for suspect in end.suspects}
-        is_refuted = end.state is State.STUCK and end.basis is Basis.GUESSED
-        if is_refuted and states == {State.ADVANCING}:
+        is_guess = end.state is State.STUCK and end.basis is Basis.GUESSED
+        if is_guess and states == {State.ADVANCING}:
             return None
         return Root(end, end.state, end.suspects, end.weight)
     if isinstance(end, Meeting):
@@ -70,13 +76,14 @@ def _of_end(end: Node, solution: Solution) -> Root | None:
         return _of_departed(end, solution) if end.has_exited else None
     if isinstance(end, ThreadNode):
         return _of_thread(end, solution)
+    # A plug-in's own kind of node has no line to show, so those who wait for it stand for it.
     waiters = _threads(solution.graph.waiters.get(end, ()))
     is_stuck = any(solution.strict.state(waiter) is State.STUCK for waiter in waiters)
     return Root(end, State.STUCK, waiters) if is_stuck else None
 
 
 def _of_meeting(meeting: Meeting, solution: Solution) -> Root | None:
-    """It lacks nobody, and still does not end."""
+    """Return the root at an operation that lacks nobody, and still does not end."""
     strict, graph = solution.strict, solution.graph
     if all(strict.state(member) in (State.ADVANCING, State.IDLE) for member in meeting.calls):
         return None
@@ -87,7 +94,7 @@ def _of_meeting(meeting: Meeting, solution: Solution) -> Root | None:
 
 
 def _of_departed(gone: Suspect, solution: Solution) -> Root | None:
-    """What has ended matters only while somebody waits for it."""
+    """Return the root at a rank, worker or task that has ended, if somebody still waits for it."""
     waiters = solution.graph.waiters.get(gone, ())
     lasting = [w for w in waiters if not (isinstance(w, ThreadNode) and w.ends_soon)]
     if all(solution.strict.state(waiter) is State.ADVANCING for waiter in lasting):
@@ -96,34 +103,37 @@ def _of_departed(gone: Suspect, solution: Solution) -> Root | None:
 
 
 def _of_thread(thread: ThreadNode, solution: Solution) -> Root | None:
-    state, source = solution.strict.state(thread), solution.strict.source(thread)
-    if state is State.FAILED or thread.process.state in HALTED:
-        return Root(thread, state, [thread])
+    strict = solution.strict
+    if strict.state(thread) is State.FAILED or thread.process.state in HALTED:
+        return Root(thread, strict.state(thread), [thread])
     if not thread.is_alive:
-        is_lost = thread.process.state in GONE or thread.record.task
-        return _of_departed(thread, solution) if is_lost else None
+        return _of_departed(thread, solution)
     claim = solution.claims.get(thread)
-    is_pressed = claim is not None and claim.need >= Need.TURN and claims.is_legible(thread)
+    if claim and not claims.is_legible(thread):
+        claim = None
+    is_pressed = claim is not None and claim.need >= Need.TURN
     weight = Weight.COUNTED if thread.is_recorded and not thread.frames else Weight.SEEN
-    if solution.strict.own[thread] is not State.STUCK:
-        is_served = solution.strict.own[thread] is State.ADVANCING
-        is_coming = claim and (claims.is_on_its_way(thread, claim) or is_served)
-        if not (is_pressed and is_coming):
+    if strict.own[thread] is not State.STUCK:  # then it matters only if it delays the others
+        is_advancing = strict.own[thread] is State.ADVANCING
+        if not (claim and is_pressed and (is_advancing or claims.is_on_its_way(thread, claim))):
             return None
         state = State.UNKNOWN if thread.may_be_livelocked else State.ADVANCING
         return Root(thread, state, [thread], weight)
-    is_owing = claim is not None and claims.is_legible(thread)
-    if claim and claim.need is Need.ANSWER:
-        is_owing &= bool(thread.user_frames) and claims.is_lasting(thread)
-    if not (is_owing or thread in solution.dead_ends):
+    if thread not in solution.dead_ends and not (claim and _fails(thread, claim)):
         return None
-    if state is State.ADVANCING and isinstance(source, ThreadNode) and not is_pressed:
-        return None
-    return Root(thread, State.UNKNOWN if state is State.IDLE else state, [thread], weight, source)
+    state, hope = strict.state(thread), strict.source(thread)
+    if state is State.ADVANCING and isinstance(hope, ThreadNode) and not is_pressed:
+        return None  # another thread of the job is about to end its wait
+    return Root(thread, State.UNKNOWN if state is State.IDLE else state, [thread], weight, hope)
+
+
+def _fails(thread: ThreadNode, claim: Claim) -> bool:
+    """Return whether a stuck thread fails the claim on it. An answer may rightly take a while."""
+    return claim.need is not Need.ANSWER or (bool(thread.user_frames) and claims.is_lasting(thread))
 
 
 def _still_threads(solution: Solution) -> Iterator[Root]:
-    """Where nothing more telling is found, the threads at which the stuck ones' waits end."""
+    """Yield the stuck threads at which the job's waits end, though nothing is known of why."""
     job, graph, strict = solution.job, solution.graph, solution.strict
 
     def stuck_wait(node: Node) -> Wait | None:

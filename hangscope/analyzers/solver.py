@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Iterator
 from functools import cached_property
 
-from hangscope.analyzers import claims, initial_state, releasers
+from hangscope.analyzers import claims, idling, initial_state, releasers
 from hangscope.analyzers.claims import Claim, Need
 from hangscope.analyzers.graph import DeadEnd, Meeting, WaitGraph
 from hangscope.analyzers.job import Job
@@ -44,7 +44,7 @@ def period_of(capture: Capture, rules: Rules) -> Job:
 
 
 def _moves(job: Job) -> bool:
-    """A thread that woke from a wait without a timeout was either served or disturbed."""
+    """Return whether a main thread moved, or was woken from a wait that has no timeout."""
     return any(
         thread.motion is Motion.ADVANCING
         or (thread.motion is Motion.POLLING and thread.wakes_in is None and bool(thread.syscall))
@@ -76,6 +76,14 @@ class Solution:
     def permissive(self) -> Liveness[Node]:
         return self.liveness(self.graph.nodes, is_permissive=True)
 
+    @cached_property
+    def is_all_stuck(self) -> bool:
+        """Whether every thread that owes progress is stuck, with every chance counted."""
+        pending = self.job.pending_work
+        # Where workers only wait to be called, the pending work says whether the job stands still.
+        mains = (t for t in self.main_threads if not (pending and idling.is_serving(t)))
+        return all(self.permissive.state(t) is State.STUCK for t in (*mains, *pending))
+
     def liveness(self, starts: Iterable[Node], *, is_permissive: bool) -> Liveness[Node]:
         """Solve all that can be reached from `starts`, which need not be in the graph."""
 
@@ -104,44 +112,38 @@ class Solution:
             return State.ADVANCING if node.motion is Motion.ADVANCING else State.UNKNOWN
         meeting = graph.meeting_of(node)
         state = self._state_in(meeting, node) if meeting else node.own_state(graph.wait_of(node))
-        if state is State.IDLE and node in self._knotted:
-            return State.STUCK
-        if (
-            state is not State.STUCK
-            and meeting
-            and graph.targets(meeting)
-            and node.awaits_working_device
-        ):
-            # Its device may work through what came before, and cannot get past this.
-            is_sure = graph.waits[meeting].is_certain and meeting.basis is not Basis.GUESSED
-            return State.STUCK if is_sure else state
-        return state
+        return State.STUCK if state is State.IDLE and node in self._deadlocked else state
 
     def _state_in(self, meeting: Meeting, thread: ThreadNode) -> State:
-        """Ranks that stand alike in a meeting are examined once."""
+        """Return a member's own state, which is worked out once for all that stand alike."""
         is_computing = bool(self.job.gpus) and thread.awaits_working_device
+        wait = self.graph.wait_of(meeting)
+        is_lacking = wait and wait.on and wait.is_certain and meeting.basis is not Basis.GUESSED
+        if is_computing and is_lacking:
+            return State.STUCK  # its device works through what came before, and cannot pass this
         kind = meeting, thread.stack, thread.motion, thread.syscall, is_computing
         if kind not in self._states:
             self._states[kind] = thread.own_state(self.graph.wait_of(thread))
         return self._states[kind]
 
     @cached_property
-    def _knotted(self) -> set[Node]:
-        """Those in a closed cycle of their own making. They only look as if they awaited work."""
+    def _deadlocked(self) -> set[Node]:
+        """The nodes in a closed cycle of locks or queues, who may look as if they awaited work."""
         cycles = (cycle for cycle in self.graph.cycles if cycle.is_local and cycle.is_closed)
         return {node for cycle in cycles for node in cycle.nodes}
 
     def _withholds(self, thread: ThreadNode, claim: Claim | None) -> bool:
-        """A thread that keeps others waiting is not excused by resting or polling meanwhile."""
+        """Return whether it keeps others waiting, which its resting or polling does not excuse."""
         if claim is None or claim.need is Need.ANSWER or not claims.is_legible(thread):
             return False
         return not (claims.is_on_its_way(thread, claim) or initial_state.is_served(thread))
 
     def _may_wake(self, node: Node, state: State) -> bool:
-        """A collective's timeout only turns the hang into a crash, and a task's needs its loop."""
+        """Return whether a timeout may yet let a stuck thread go on."""
         if state is not State.STUCK or not isinstance(node, ThreadNode):
             return False
         wait = self.graph.wait_of(node)
+        # A collective's timeout only turns the hang into a crash, and a task's needs its loop.
         is_futile = self.graph.meeting_of(node) or (wait and wait.kind is Kind.LOOP)
         return not is_futile and initial_state.is_yet_to_wake(node)
 
