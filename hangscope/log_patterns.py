@@ -25,8 +25,8 @@ class LogPattern:
         return re.compile((self._pattern or "").replace(" ", r"\s*"), re.ASCII | re.DOTALL)
 
 
-def recognise(text: str, forms: Iterable[LogPattern]) -> Iterator[tuple[str, dict[str, str]]]:
+def recognise(text: str, patterns: Iterable[LogPattern]) -> Iterator[tuple[str, dict[str, str]]]:
     """Yield the kind and fields of each known message that an error's text holds."""
-    for form in forms:
+    for form in patterns:
         if form.needle in text and (match := form.pattern.search(text)):
             yield form.kind, {name: value for name, value in match.groupdict().items() if value}

@@ -21,7 +21,7 @@ _ANSWER_SECONDS = 1.0
 _QUIET_SECONDS = 0.05  # faulthandler marks no end
 
 
-class AgentWitness:
+class ChannelClient:
     """Gives a live capture the process groups, operations and stacks that the agents report."""
 
     def __init__(self, channel: Channel) -> None:

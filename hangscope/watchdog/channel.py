@@ -227,18 +227,18 @@ class Channel:
             case "unwatch":
                 peer.has_left = True
             case "deputy":
-                self._start_deputy(connection, peer)
+                self._start_proxy(connection, peer)
             case "goodbye":
                 peer.farewell, peer.error = connection, message.error
                 self._depart(peer)
 
-    def _start_deputy(self, connection: socket.socket, asker: Peer) -> None:
+    def _start_proxy(self, connection: socket.socket, asker: Peer) -> None:
         """Start a proxy sampler on the connection, for an `attach` that may not read the job."""
         connection.setblocking(True)
         with contextlib.suppress(OSError):
             command = python_command("hangscope.collectors.live.proxy_sampler", os.getpid())
-            deputy = self._helpers.start(command, link=connection.fileno())
-            threading.Thread(target=deputy.communicate, daemon=True).start()
+            proxy = self._helpers.start(command, link=connection.fileno())
+            threading.Thread(target=proxy.communicate, daemon=True).start()
         self._close(connection, asker)
 
     def _depart(self, peer: Peer) -> None:

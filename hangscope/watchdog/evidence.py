@@ -17,7 +17,7 @@ from hangscope.plugins.launchers.variables import RANK_VARIABLES
 from hangscope.system.helpers import Helpers
 from hangscope.verdict import has_advanced, share_native_stacks, without_bystanders, worth_pausing
 from hangscope.verdict.second_look import has_lost_processes
-from hangscope.watchdog.agent_reports import AgentWitness, departed_process
+from hangscope.watchdog.agent_reports import ChannelClient, departed_process
 from hangscope.watchdog.channel import Channel, Peer
 from hangscope.watchdog.progress import Progress
 
@@ -70,8 +70,8 @@ class Evidence:
         """Add a sample, and forget those that are not needed to cover one timeout."""
         is_first = self._live is None
         if self._live is None:
-            witness = AgentWitness(self._channel)
-            self._live = LiveCapture(self._find({}), self._helpers, os.getpid(), witness=witness)
+            agents = ChannelClient(self._channel)
+            self._live = LiveCapture(self._find({}), self._helpers, os.getpid(), agents=agents)
             for peer in self._channel.ranks:
                 peer.dumps = []  # what was pending then is not now
         else:

@@ -3,7 +3,7 @@
     OUT/.calls/7/call        who calls, and why; making the folder decides who may
                  ID.coming   a supervisor has heard it
                  ID.part     its capture
-                 ruling      the caller's decision
+                 decision    the caller's decision
 
 Nothing here needs a lock, a link or a clock. Every method may raise OSError, and does so rather
 than wait long.
@@ -110,8 +110,8 @@ class Mailbox:
     @_bounded
     def close(self, number: int, decision: Decision) -> None:
         """Publish the decision, and delete this call's parts and the oldest calls."""
-        self.write(number, "ruling", decision)
-        for name in self.names(number) - {"call", "ruling"}:
+        self.write(number, "decision", decision)
+        for name in self.names(number) - {"call", "decision"}:
             (self._folder / str(number) / name).unlink(missing_ok=True)
         for old in self.numbers():
             if old <= number - _KEPT_CALLS:

@@ -31,8 +31,8 @@ _POLL_SECONDS = 0.2
 _HEARING_SECONDS = 4.0  # after which no more supervisors are expected to come
 _PART_SECONDS = 45.0  # native stacks take up to 35
 _HURRIED_PART_SECONDS = 10.0
-_RULING_SECONDS = 120.0  # beyond that: saving 16,000 ranks to a shared folder takes a while
-_HURRIED_RULING_SECONDS = 15.0
+_DECISION_SECONDS = 120.0  # beyond that: saving 16,000 ranks to a shared folder takes a while
+_HURRIED_DECISION_SECONDS = 15.0
 LONGEST_HURRIED_SECONDS = 60.0
 
 
@@ -106,7 +106,7 @@ class Peers:
                 if "call" not in names:
                     if now < self._unreadable.setdefault(number, now) + _HEARING_SECONDS:
                         return None
-                elif "ruling" not in names:
+                elif "decision" not in names:
                     self._consider(number)
                 self._known.add(number)
                 self._unreadable.pop(number, None)
@@ -201,23 +201,23 @@ class Peers:
         self.is_busy = True
         try:
             with contextlib.suppress(OSError):
-                if "ruling" not in self._mailbox.names(number):
+                if "decision" not in self._mailbox.names(number):
                     self._mailbox.write(number, f"{self._id}.part", Part(own, process_table()))
-                decision = self._await_ruling(number)
+                decision = self._await_decision(number)
             if call.is_look or (decision and self._id in decision.heard):
                 return decision
             return judge(own)
         finally:
             self.is_busy = False
 
-    def _await_ruling(self, number: int) -> Decision | None:
-        deadline = time.monotonic() + _PART_SECONDS + _RULING_SECONDS
+    def _await_decision(self, number: int) -> Decision | None:
+        deadline = time.monotonic() + _PART_SECONDS + _DECISION_SECONDS
         while (now := time.monotonic()) < deadline and (names := self._mailbox.names(number)):
-            if "ruling" in names:
-                decision: Decision | None = self._mailbox.read(number, "ruling", Decision)
+            if "decision" in names:
+                decision: Decision | None = self._mailbox.read(number, "decision", Decision)
                 return decision
             if self.is_hurried:
-                deadline = min(deadline, now + _HURRIED_PART_SECONDS + _HURRIED_RULING_SECONDS)
+                deadline = min(deadline, now + _HURRIED_PART_SECONDS + _HURRIED_DECISION_SECONDS)
             time.sleep(max(_POLL_SECONDS, len(names) / 2000))  # all hosts list all hosts' files
         return None
 

@@ -93,8 +93,8 @@ def test_a_rank_that_works_on_another_host_is_slow_until_it_hangs(watched):
         dist.all_reduce(x)
     """
     job = watched(program, *KILL).wait_for("slow[slow-rank]", 120)
-    looks = len(list(job.out.glob(".calls/*/ruling")))
-    wait_until(lambda: len(list(job.out.glob(".calls/*/ruling"))) > looks + 1, "another look")
+    looks = len(list(job.out.glob(".calls/*/decision")))
+    wait_until(lambda: len(list(job.out.glob(".calls/*/decision"))) > looks + 1, "another look")
     assert (len(job.incidents), job.started[0].poll()) == (1, None)
     (job.folder / "go").touch()
     assert exit_codes(job) == [124, 124], job.output
@@ -111,7 +111,7 @@ def test_a_heartbeat_on_one_host_is_progress_for_all(watched):
         dist.barrier()
     """
     job = watched(program, *KILL)
-    wait_until(lambda: list(job.out.glob(".calls/2/ruling")), "two looks")
+    wait_until(lambda: list(job.out.glob(".calls/2/decision")), "two looks")
     (job.folder / "go").touch()
     assert (exit_codes(job), job.incidents) == ([0, 0], []), job.output
 

@@ -9,6 +9,7 @@ from harness import Verdict, hangscope
 from hangscope.collectors.live.device_checks import check_binding
 from hangscope.model.capture import Frame, Gpu, GpuError, Host, Process
 from hangscope.model.ranks import RankSet
+from hangscope.plugins.gpu import read
 from hangscope.plugins.gpu.nvml import xids
 from hangscope.plugins.jax.facts import ACCELERATOR, XLA_WAIT, Accelerator, XlaWait
 from hangscope.plugins.tpu.facts import tpu_slice
@@ -216,3 +217,14 @@ def test_one_lost_gpu_blames_one_rank_where_no_pid_matches():
 def test_a_mismatch_is_a_fault_of_the_code():
     (finding,) = diagnose(capture(one_odd_rank(4, 2))).findings
     assert (finding.fault, finding.bad_hosts) == ("code", [])
+
+
+def test_a_gpu_whose_driver_stops_answering_is_not_taken_to_compute_still(monkeypatch):
+    answers = iter([[Gpu(0, kernel_percent=[100], memory_percent=[40])], []])
+    monkeypatch.setattr(read, "read_gpus", lambda _: next(answers))
+    watch = read.GpuWatch(None)
+    watch._is_looking.acquire()
+    watch._look()
+    assert watch.seen()[0].memory_percent == [40]
+    watch._look()
+    assert watch.seen()[0].memory_percent == []

@@ -43,12 +43,13 @@ def test_what_a_host_says_of_itself_never_becomes_a_path():
 
 def test_the_collector_needs_nothing_but_its_parcel(tmp_path):
     platform = Platform.parse(receiver._platform())
-    parcel = packing.pack(platform, tmp_path, native=False)
+    package = packing.pack(platform, tmp_path, native=False)
     assert (
-        parcel.stem == f"{hashlib.sha256(parcel.read_bytes()).hexdigest()}-{parcel.stat().st_size}"
+        package.stem
+        == f"{hashlib.sha256(package.read_bytes()).hexdigest()}-{package.stat().st_size}"
     )
-    assert packing.pack(platform, tmp_path, native=False) == parcel
-    zipfile.ZipFile(parcel).extractall(tmp_path / "host")
+    assert packing.pack(platform, tmp_path, native=False) == package
+    zipfile.ZipFile(package).extractall(tmp_path / "host")
     modules = "capturing.collector", "collectors.live.unwinder", "plugins.gpu.nvml", "verdict"
     program = "; ".join(f"import hangscope.{module}" for module in modules)
     program = f"import sys; sys.path.append({os.fspath(tmp_path / 'host')!r}); {program}"

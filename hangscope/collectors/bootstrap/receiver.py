@@ -108,7 +108,7 @@ def _copied(folder: str) -> bytes | None:
 def _receive(folder: str, platform: str) -> bytes:
     """Wait for this platform's package. An input that hosts share may carry other platforms'."""
     inputs, unread, has_heard = [0], b"", False
-    digest, size, parcel = b"", 0, bytearray()
+    digest, size, package = b"", 0, bytearray()
     heard_at = pulsed_at = time.monotonic()
     while (now := time.monotonic()) < heard_at + _PATIENCE * (1 if inputs else 5):
         if now > pulsed_at + _PULSE_SECONDS:
@@ -127,20 +127,20 @@ def _receive(folder: str, platform: str) -> bytes:
         for line in lines:
             if line.startswith(HEADER):
                 digest, length, meant_for = line[len(HEADER) :].split(b" ", 2)
-                size, parcel = int(length) * (meant_for.decode() == platform), bytearray()
+                size, package = int(length) * (meant_for.decode() == platform), bytearray()
             elif line.startswith(PIECE) and size:
-                parcel += base64.b64decode(line[len(PIECE) :])
-                _say("Received", size=len(parcel))
-            if size and len(parcel) >= size:
-                if hashlib.sha256(parcel).hexdigest().encode() != digest:
+                package += base64.b64decode(line[len(PIECE) :])
+                _say("Received", size=len(package))
+            if size and len(package) >= size:
+                if hashlib.sha256(package).hexdigest().encode() != digest:
                     raise ValueError("it was damaged on the way")
-                return bytes(parcel)
+                return bytes(package)
     raise SystemExit
 
 
-def _unpack(parcel: bytes, folder: str) -> None:
+def _unpack(package: bytes, folder: str) -> None:
     try:
-        zipfile.ZipFile(io.BytesIO(parcel)).extractall(folder)
+        zipfile.ZipFile(io.BytesIO(package)).extractall(folder)
     except OSError as error:
         raise _Refusal(f"the collector could not be unpacked ({error.strerror})") from None
     os.environ["HANGSCOPE_PY_SPY"] = py_spy = os.path.join(folder, "bin", "py-spy")

@@ -31,7 +31,7 @@ _GATHERING_SECONDS = 3.0  # for other hosts to ask for the same
 
 
 @dataclass
-class _Parcel:
+class _Package:
     path: Path
     pieces: list[bytes] = field(init=False)
 
@@ -45,7 +45,7 @@ class _Parcel:
 class _Stream:
     """One bootstrap package on its way to hosts that share their input."""
 
-    parcel: _Parcel
+    package: _Package
     receivers: list[Remote]
     sent: int = 0  # pieces
     moved_at: float = field(default_factory=time.monotonic)
@@ -56,7 +56,7 @@ class Uploader:
         self, transport: Transport, remotes: Mapping[str, Remote], *, native: bool
     ) -> None:
         self._transport, self._remotes, self._native = transport, remotes, native
-        self._parcels: dict[str, Future[_Parcel]] = {}  # by platform
+        self._packages: dict[str, Future[_Package]] = {}  # by platform
         self._unserved: dict[str, float] = {}  # since when, by host
         self._asked: list[Remote] = []
         self._copies: list[tuple[Future[bool], list[Remote]]] = []
@@ -76,16 +76,16 @@ class Uploader:
         """Schedule an upload to a host that lacks the collector, and begin to pack for it."""
         self._unserved[remote.name] = time.monotonic()
         self._asked.append(remote)
-        if (platform := remote.platform) not in self._parcels:
-            self._parcels[platform] = _begin(partial(self._pack, platform))
+        if (platform := remote.platform) not in self._packages:
+            self._packages[platform] = _begin(partial(self._pack, platform))
 
-    def _pack(self, platform: str) -> _Parcel:
-        return _Parcel(packing.pack(Platform.parse(platform), self._cache, native=self._native))
+    def _pack(self, platform: str) -> _Package:
+        return _Package(packing.pack(Platform.parse(platform), self._cache, native=self._native))
 
     @property
     def is_awaited(self) -> bool:
         """Whether the delay is ours: packing or copying is under way, or most hosts still wait."""
-        is_working = self._copies or not all(parcel.done() for parcel in self._parcels.values())
+        is_working = self._copies or not all(package.done() for package in self._packages.values())
         left = sum(len(s.receivers) for s in self._streams.values())
         left += sum(map(len, self._queued.values()))
         return bool(is_working) or left * 2 > len(self._asked)
@@ -95,7 +95,7 @@ class Uploader:
         for batch in self._batches():
             names = [remote.name for remote in batch]
             if self._transport.can_copy(names):
-                path = self._parcels[batch[0].platform].result().path
+                path = self._packages[batch[0].platform].result().path
                 copy = partial(self._transport.copy, path, batch[0].folder, names)
                 self._copies.append((_begin(copy), batch))
             else:
@@ -114,10 +114,10 @@ class Uploader:
         is_everyone = all(r.has_spoken or r.failure for r in self._remotes.values())
         batches: dict[tuple[str, str], list[Remote]] = defaultdict(list)
         for remote in map(self._remotes.__getitem__, [*self._unserved] * (is_late or is_everyone)):
-            if not (parcel := self._parcels[remote.platform]).done():
+            if not (package := self._packages[remote.platform]).done():
                 continue
             del self._unserved[remote.name]
-            if error := parcel.exception():
+            if error := package.exception():
                 remote.failure = remote.failure or _not_packed(error)
             elif not remote.failure:
                 batches[remote.platform, remote.folder].append(remote)
@@ -136,15 +136,15 @@ class Uploader:
         platform = waiting[0].platform
         if others := [remote for remote in waiting if remote.platform != platform]:
             self._queued[audience] = others
-        parcel = self._parcels[platform].result()
+        package = self._packages[platform].result()
         receivers = [remote for remote in waiting if remote.platform == platform]
-        header = f"{parcel.path.stem.replace('-', ' ')} {platform}\n"
+        header = f"{package.path.stem.replace('-', ' ')} {platform}\n"
         self._transport.tell(HEADER + header.encode(), [remote.name for remote in receivers])
-        self._streams[audience] = _Stream(parcel, receivers)
+        self._streams[audience] = _Stream(package, receivers)
 
     def _feed(self, stream: _Stream) -> bool:
         """Send the pieces that the receivers are ready for, and return whether more remain."""
-        now, pieces = time.monotonic(), stream.parcel.pieces
+        now, pieces = time.monotonic(), stream.package.pieces
         if now > stream.moved_at + self._transport.timeout:
             for remote in stream.receivers:
                 if remote.received + _AHEAD <= stream.sent * _PIECE:

@@ -56,7 +56,7 @@ class Shared:
 
     helpers: Helpers
     keep_locals: bool
-    witness: AgentClient | None = None
+    agents: AgentClient | None = None
     profiler: Profiler | None = None  # where the job's pace is wanted
     is_shared_lock_wanted: bool = False
     is_signal_awaited: bool = False  # one of multiprocessing's, in the user's own call
@@ -111,8 +111,8 @@ class Observer:
 
     @property
     def groups(self) -> list[Group]:
-        witness, world = self._shared.witness, self.member.world
-        told = witness.operations(self.member.pid) if witness else {}
+        agents, world = self._shared.agents, self.member.world
+        told = agents.operations(self.member.pid) if agents else {}
         return self._group_watch.groups(world, told) if world else []
 
     @property
@@ -300,7 +300,7 @@ class Observer:
     def _read_python(
         self, memory: ProcessMemory | None, looks: dict[int, procfs.ThreadLook], at: float
     ) -> None:
-        member, witness = self.member, self._shared.witness
+        member, agents = self.member, self._shared.agents
         self.is_ending = memory is None and procfs.is_ending(member.pid)
         if not self.is_ending:
             member.is_denied = memory is None
@@ -323,11 +323,11 @@ class Observer:
                 # Give up only at the second timeout in a row: a crowded host may cause one.
                 error.is_final |= error.is_late and bool(self.spy_error and self.spy_error.is_late)
                 self.spy_error = error
-        if witness and interpreter is None:
-            member.world = witness.world(member.pid)
+        if agents and interpreter is None:
+            member.world = agents.world(member.pid)
         # The agent's stacks disturb the job more, so one failed dump is no reason to ask for them.
-        if witness and not spied and not (memory and member.main_stack and not self.used_fallback):
-            spied = witness.stacks(member.pid, looks)
+        if agents and not spied and not (memory and member.main_stack and not self.used_fallback):
+            spied = agents.stacks(member.pid, looks)
             self.used_fallback |= bool(spied)
         host_tids = {look.inner_tid: tid for tid, look in looks.items()}
         self._keep_stacks(spied or [], memory, interpreter, host_tids)

@@ -45,22 +45,22 @@ def sampler_for(
         watched[member.first_environment.get(_CHANNEL, "")].append(member)
     closed = [c for c, own in watched.items() if c and any(m.is_denied for m in own)]
 
-    def ask(channel: str) -> _Deputy | None:
+    def ask(channel: str) -> _ProxySampler | None:
         with contextlib.suppress(OSError):
-            return _Deputy(channel, watched[channel], keep_locals)
+            return _ProxySampler(channel, watched[channel], keep_locals)
         return None
 
     found = zip(closed, map_within(2 * _START_SECONDS, ask, closed), strict=True)
-    deputies = {channel: deputy for channel, deputy in found if deputy}
-    rest = [m for m in members if m.first_environment.get(_CHANNEL, "") not in deputies]
-    samplers: list[Sampler] = [*deputies.values()]
-    if not deputies or any(member.role == "rank" for member in rest):
+    proxies = {channel: proxy for channel, proxy in found if proxy}
+    rest = [m for m in members if m.first_environment.get(_CHANNEL, "") not in proxies]
+    samplers: list[Sampler] = [*proxies.values()]
+    if not proxies or any(member.role == "rank" for member in rest):
         samplers.append(live := LiveCapture(rest, helpers, given_pid, keep_locals=keep_locals))
         live.follow_pace()
     return samplers[0] if len(samplers) == 1 else _Several(samplers)
 
 
-class _Deputy:
+class _ProxySampler:
     def __init__(self, channel: str, members: Sequence[Member], keep_locals: bool) -> None:
         """Ask the supervisor at `channel` to start a proxy sampler for these members.
 

@@ -58,12 +58,12 @@ class LiveCapture:
         given_pid: int,
         *,
         keep_locals: bool = False,
-        witness: AgentClient | None = None,
+        agents: AgentClient | None = None,
     ) -> None:
         """`given_pid` is the pid to show in advice to run `hangscope attach` again."""
         self._given_pid = given_pid
         self._host = describe_host()
-        self._shared = Shared(helpers, keep_locals, witness)
+        self._shared = Shared(helpers, keep_locals, agents)
         self._began_at = time.time()
         self._observers: dict[int, Observer] = {}
         self._neighbours = Neighbours()
@@ -251,7 +251,7 @@ class LiveCapture:
             reason = self._shared.redactor.text(str(observer.spy_error))
             remedy = deep_stacks.GAP.remedy if observer.is_too_deep else "run `hangscope doctor`"
             return [Gap(f"no Python stacks: {reason}", remedy), *gaps]
-        return [deep_stacks.GAP] if observer.is_too_deep else gaps
+        return [deep_stacks.GAP, *gaps] if observer.is_too_deep else gaps
 
     def _has_python_below(self, pid: int) -> bool:
         children = [member for member in self._members if member.stat.parent == pid]

@@ -23,7 +23,7 @@ from hangscope.plugins.threads.read_reach import note_reach
 
 def read_waits(
     member: Member,
-    look: ProcessSample,
+    sample: ProcessSample,
     tasks: TaskWatch,
     sources: Sources,
     pipe_ends: Mapping[int, tuple[str, str]],
@@ -35,16 +35,16 @@ def read_waits(
 
     `wants_holds` says that some process waits for a shared lock, which this one may hold.
     """
-    python, threads, stacks = look.python, look.threads, look.stacks
+    python, threads, stacks = sample.python, sample.threads, sample.stacks
     program = read_program(python)
     sites_of = partial(sources.lock_sites, pid=member.pid, started_at=member.stat.started_at)
     tids = {ident: thread.tid for ident, thread in threads.items()}
     parent = member.stat.parent if member.stat.is_fork else None
-    locks = LockReader(python, tids, look.tids, parent, sites_of)
+    locks = LockReader(python, tids, sample.tids, parent, sites_of)
     with contextlib.suppress(*UNEXPECTED):  # a frame may be freed as it is read
-        tasks.sample(look, locks)
+        tasks.sample(sample, locks)
     note_waits(stacks, locks, wants_holds=wants_holds)
-    member.readers.run("threads", look)
+    member.readers.run("threads", sample)
     for thread, live in stacks:
         with contextlib.suppress(*UNEXPECTED):
             if thread.syscall and thread.syscall.name == "sleep":

@@ -87,7 +87,7 @@ def named_parts(value: str) -> Iterator[tuple[str, str]]:
     """Yield the (name, value) pairs in a URL, connection string or JSON, also %-decoded."""
     found = [pair for user in _USER_INFO.finditer(value) for pair in user.groupdict("").items()]
     if SECRET_WORD.search(value):
-        found += [(name, "".join(forms)) for name, *forms in _SETTING.findall(value)]
+        found += [(name, "".join(patterns)) for name, *patterns in _SETTING.findall(value)]
     return ((name, form) for name, part in found for form in {part, unquote(part)})
 
 
@@ -163,10 +163,10 @@ def _value_of(name: re.Match[str]) -> re.Match[str] | None:
         return None
     if separator[0] == ">":
         return re.compile("[^<]+").match(text, start)
-    forms = [_PHRASE if "phrase" in word.lower() else _HEADER_VALUE, _VALUE]
+    patterns = [_PHRASE if "phrase" in word.lower() else _HEADER_VALUE, _VALUE]
     if separator[0].endswith(" ") and _PASSWORD.search(word):
-        forms.insert(1, _SEVERAL_WORDS)
-    return next(filter(None, (form.match(text, start) for form in forms)), None)
+        patterns.insert(1, _SEVERAL_WORDS)
+    return next(filter(None, (form.match(text, start) for form in patterns)), None)
 
 
 def _value_after_space(name: re.Match[str]) -> re.Match[str] | None:

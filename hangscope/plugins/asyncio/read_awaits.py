@@ -118,9 +118,9 @@ def _read_collected(python: Interpreter, frames: Sequence[LiveFrame], found: Awa
     return False
 
 
-def worker_threads(look: ProcessSample) -> dict[int, int]:
+def worker_threads(sample: ProcessSample) -> dict[int, int]:
     """Map each future that an anyio worker thread is to set to that thread's tid."""
-    frames = ((t, f) for t, own in look.read_callers() if not t.task for f in own)
+    frames = ((t, f) for t, own in sample.read_callers() if not t.task for f in own)
     working = ((thread, live) for thread, live in frames if _ANYIO.matches(live.frame))
     return {live.variables["future"]: t.tid for t, live in working if "future" in live.variables}
 

@@ -17,14 +17,14 @@ from hangscope.plugins.sample import ProcessSample
 _UVLOOP_WORDS = 48
 
 
-def thread_of(look: ProcessSample, loop: int) -> Thread | None:
+def thread_of(sample: ProcessSample, loop: int) -> Thread | None:
     """Return the thread that runs `loop`, or None if the loop is not running."""
-    python = look.python
+    python = sample.python
     with contextlib.suppress(*UNEXPECTED):
         if ident := python.follow(loop, "_thread_id"):
-            return look.threads.get(python.integer(ident) or 0)
+            return sample.threads.get(python.integer(ident) or 0)
         words = python.memory.words(loop, _UVLOOP_WORDS)
-        return next((look.threads[word] for word in words if word in look.threads), None)
+        return next((sample.threads[word] for word in words if word in sample.threads), None)
     return None
 
 

@@ -52,9 +52,9 @@ class TaskFinder:
         self._coroutine_at: dict[int, int] = {}  # by type
         self._heads: dict[int, int] = {}  # by thread state
 
-    def tasks(self, look: ProcessSample) -> dict[int, TaskObject]:
+    def tasks(self, sample: ProcessSample) -> dict[int, TaskObject]:
         found = {}
-        for address in self._addresses(look):
+        for address in self._addresses(sample):
             with contextlib.suppress(Unreadable):
                 found[address] = self.read(address)
         return found
@@ -86,7 +86,7 @@ class TaskFinder:
         number = self._python.integer(task.name)
         return f"Task-{number}" if number is not None else self._python.string(task.name) or "task"
 
-    def _addresses(self, look: ProcessSample) -> Iterator[int]:
+    def _addresses(self, sample: ProcessSample) -> Iterator[int]:
         python = self._python
         with contextlib.suppress(*UNEXPECTED):
             if not (module := python.module("asyncio.tasks")):
@@ -96,7 +96,7 @@ class TaskFinder:
                 yield from python.memory.words_or_none(reference + 16, 1)
             if python.minor >= _LINKED_SINCE:
                 size = python.memory.word(module["Task"] + 32)
-                for state in thread_states(python, list(look.threads)).values():
+                for state in thread_states(python, list(sample.threads)).values():
                     yield from self._ring(state, size - 16)
 
     def _ring(self, state: int, link_at: int) -> Iterator[int]:

@@ -40,6 +40,8 @@ class GpuWatch:
     def _look(self) -> None:
         if not (gpus := read_gpus(self._helpers)):
             self.is_shut_out = not self._gpus and os.path.exists(_DRIVER)
+            # What a GPU did before its driver stopped answering says nothing of what it does now.
+            self._gpus = [replace(g, kernel_percent=[], memory_percent=[]) for g in self._gpus]
             return
         earlier, elapsed = {gpu.index: gpu for gpu in self._gpus}, time.monotonic() - self._began
         for gpu in gpus:

@@ -17,23 +17,23 @@ _PREFIX = "mpi4py.MPI."
 _OF_CLASS = ("waitall", "waitany")  # called on `Request` itself
 
 
-def note_mpi_calls(look: ProcessSample) -> None:
-    world = look.python.module("mpi4py.MPI").get("COMM_WORLD")
-    for thread, frames in look.stacks if world else ():
+def note_mpi_calls(sample: ProcessSample) -> None:
+    world = sample.python.module("mpi4py.MPI").get("COMM_WORLD")
+    for thread, frames in sample.stacks if world else ():
         with contextlib.suppress(Unreadable):
             if not thread.task and not (thread.lock or thread.handoff):
-                thread.note(MPI_CALL, _call(look, frames[-1], world or 0))
+                thread.note(MPI_CALL, _call(sample, frames[-1], world or 0))
 
 
-def _call(look: ProcessSample, live: LiveFrame, world: int) -> MpiCall | None:
+def _call(sample: ProcessSample, live: LiveFrame, world: int) -> MpiCall | None:
     """Return the mpi4py call that a frame is making, from its evaluation stack.
 
     Slots above the stack's top are stale, so the source line must name the method too.
     """
-    python, slots = look.python, live.stack
+    python, slots = sample.python, live.stack
     calls = {
         node.func.attr: node
-        for node in look.calls_at(live.frame)
+        for node in sample.calls_at(live.frame)
         if isinstance(node.func, ast.Attribute)
     }
     for index, slot in enumerate(slots):

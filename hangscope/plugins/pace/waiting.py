@@ -54,8 +54,8 @@ class Waits:
             if not isnan(sum(column[len(column) // 2] for column in durations)):
                 return self._time(series, met, ended, durations)
             kinds = [first.kinds[index] for index in series.indices[0]]
-            main_threads = list(map(sub, met, map(min, *issued)))
-            rests = _rests(kinds, main_threads, list(map(sub, ended, met)))
+            head_starts = list(map(sub, met, map(min, *issued)))
+            rests = _rests(kinds, head_starts, list(map(sub, ended, met)))
         for track, indices in zip(series.tracks, series.indices, strict=True):
             own, rest = self._met[track], self._rest[track]
             for index, at, after in zip(indices, met, rests, strict=True):
@@ -154,14 +154,14 @@ class Waits:
         )
 
 
-def _rests(kinds: list[int], main_threads: list[float], noticed: list[float]) -> list[float]:
+def _rests(kinds: list[int], head_starts: list[float], noticed: list[float]) -> list[float]:
     """Estimate how long each operation took once all ranks had issued it.
 
     Ends are noticed late, so take one of the soonest among the operations of the same kind whose
     first rank was about as far ahead.
     """
     likes = [
-        (kind, frexp(max(main, 1e-3))[1]) for kind, main in zip(kinds, main_threads, strict=True)
+        (kind, frexp(max(ahead, 1e-3))[1]) for kind, ahead in zip(kinds, head_starts, strict=True)
     ]
     alike = defaultdict(list)
     for like, after in zip(likes, noticed, strict=True):

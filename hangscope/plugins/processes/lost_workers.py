@@ -57,7 +57,7 @@ def explain_lost_result(thread: ThreadNode, graph: WaitGraph) -> Label | None:
         lambda culprits, _: f"{culprits.waits} for {loss.what} that has ended",
         evidence=loss.evidence,
         help=[loss.advice],
-        fault="code" if loss.what == "a thread" else None,
+        fault="code" if loss.is_of_thread else None,
     )
 
 
@@ -79,6 +79,7 @@ class _Loss(NamedTuple):
     is_sure: bool
     evidence: list[str]
     advice: str
+    is_of_thread: bool = False
 
 
 def _lost_task(thread: ThreadNode) -> _Loss | None:
@@ -139,6 +140,7 @@ def _lost_thread(thread: ThreadNode) -> _Loss | None:
         bool(threads) and not others,
         evidence or ["no thread is left to serve it"],
         advice,
+        is_of_thread=True,
     )
 
 
@@ -152,4 +154,5 @@ def _lost_setter(thread: ThreadNode) -> _Loss | None:
         f"thread {ended[0]} has ended; an error of its would be in the log",
         f"no other thread's code names what the loop at line {loop.start} tests",
     ]
-    return _Loss("a thread", False, evidence, "end the loop too when that thread is not alive")
+    advice = "end the loop too when that thread is not alive"
+    return _Loss("a thread", False, evidence, advice, is_of_thread=True)

@@ -6,9 +6,11 @@ from hangscope.plugins.pytest.facts import RUNNING
 from hangscope.plugins.sample import ProcessSample
 
 
-def note_tests(look: ProcessSample) -> None:
-    for thread in look.threads_in(RUNNING):
-        thread.title = look.python.environment().get("PYTEST_CURRENT_TEST", "").rpartition(" (")[0]
+def note_tests(sample: ProcessSample) -> None:
+    for thread in sample.threads_in(RUNNING):
+        thread.title = (
+            sample.python.environment().get("PYTEST_CURRENT_TEST", "").rpartition(" (")[0]
+        )
 
 
 READERS = Readers(threads=[note_tests], ignored_errors=UNEXPECTED)

@@ -87,24 +87,24 @@ def _id(python: Interpreter, address: int, size: int) -> str:
     return python.memory.read(address + _ID, size).hex()
 
 
-def note_calls(look: ProcessSample) -> None:
-    python = look.python
+def note_calls(sample: ProcessSample) -> None:
+    python = sample.python
     if not (worker := python.module("ray._private.worker").get("global_worker")):
         return
     is_driver = python.number(python.follow(worker, "mode")) == _DRIVER
     earlier = {
-        t.tid: t.fact(RAY_WAIT) for t in (*look.threads.values(), *(t for t, _ in look.stacks))
+        t.tid: t.fact(RAY_WAIT) for t in (*sample.threads.values(), *(t for t, _ in sample.stacks))
     }
-    for thread in look.threads.values():
+    for thread in sample.threads.values():
         thread.note(RAY_WAIT, None)
-    for thread, frames in look.stacks:
+    for thread, frames in sample.stacks:
         thread.note(RAY_WAIT, None)
         with contextlib.suppress(*UNEXPECTED):
-            _note_wait(look, thread, frames, earlier[thread.tid])
+            _note_wait(sample, thread, frames, earlier[thread.tid])
     actors = python.items(python.attributes(worker)["actors"])
     owner = f"{python.type_name(actors[0][1])}." if actors else ""
-    tasks = [thread for thread, _ in look.stacks if thread.task]
-    for ident, thread in [] if is_driver else [*look.threads.items(), *((0, t) for t in tasks)]:
+    tasks = [thread for thread, _ in sample.stacks if thread.task]
+    for ident, thread in [] if is_driver else [*sample.threads.items(), *((0, t) for t in tasks)]:
         own = known.user_frames(thread.frames)
         if own and RAY.find(thread.frames[: thread.frames.index(own[0])]):
             is_method = (
@@ -112,15 +112,19 @@ def note_calls(look: ProcessSample) -> None:
             )
             thread.title = owner * bool(is_method) + bare_name(own[0])
             with contextlib.suppress(*UNEXPECTED):
-                words = _in_context(look, thread) if thread.task else _on_stack(look, thread, ident)
+                words = (
+                    _in_context(sample, thread) if thread.task else _on_stack(sample, thread, ident)
+                )
                 thread.note(RAY_CALL, _task_among(python, words))
 
 
 def _note_wait(
-    look: ProcessSample, thread: Thread, frames: list[LiveFrame], earlier: RayWait | None
+    sample: ProcessSample, thread: Thread, frames: list[LiveFrame], earlier: RayWait | None
 ) -> None:
-    python, live = look.python, frames[-1]
-    mirrored = (python.follow(future, "object_ref") for future in look.futures.get(thread.tid, ()))
+    python, live = sample.python, frames[-1]
+    mirrored = (
+        python.follow(future, "object_ref") for future in sample.futures.get(thread.tid, ())
+    )
     if not (references := list(filter(None, mirrored))):
         if not any(pattern.matches(live.frame) for pattern in (GET, WAIT, GROUP_WAIT)):
             return
@@ -138,7 +142,7 @@ def _note_wait(
     ]
     if not calls and not GROUP_WAIT.matches(live.frame):
         return
-    since = earlier.since if earlier and earlier.calls == calls else look.at
+    since = earlier.since if earlier and earlier.calls == calls else sample.at
     thread.note(
         RAY_WAIT, RayWait(calls, since, not (WAIT.matches(live.frame) or thread.awaits_any))
     )
@@ -154,29 +158,29 @@ def _task_among(python: Interpreter, words: Iterable[int]) -> str:
     return ""
 
 
-def _on_stack(look: ProcessSample, thread: Thread, ident: int) -> Iterator[int]:
+def _on_stack(sample: ProcessSample, thread: Thread, ident: int) -> Iterator[int]:
     """Yield the words on a thread's native stack, where Ray's compiled code keeps the task id."""
-    registers = procfs.read(f"/proc/{look.pid}/task/{thread.tid}/syscall").split()
+    registers = procfs.read(f"/proc/{sample.pid}/task/{thread.tid}/syscall").split()
     if len(registers) > 2:
         start = int(registers[-2], 16) & ~7
         pages = range(start, start + _STACK_BYTES, _PAGE)
     else:  # the kernel does not tell a running thread's registers, so from the stack's base
-        main_base = int(procfs.read(f"/proc/{look.pid}/stat").rpartition(")")[2].split()[25])
-        base = (main_base if thread.tid == look.pid else ident) & ~7
+        main_base = int(procfs.read(f"/proc/{sample.pid}/stat").rpartition(")")[2].split()[25])
+        base = (main_base if thread.tid == sample.pid else ident) & ~7
         pages = range(base - _PAGE, base - _STACK_BYTES, -_PAGE)
     for page in pages:
         yield from dict.fromkeys(
-            look.python.memory.words(page, _PAGE // 8)[:: 1 if pages.step > 0 else -1]
+            sample.python.memory.words(page, _PAGE // 8)[:: 1 if pages.step > 0 else -1]
         )
 
 
-def _in_context(look: ProcessSample, task: Thread) -> Iterator[int]:
+def _in_context(sample: ProcessSample, task: Thread) -> Iterator[int]:
     """Yield the objects in a task's context, where an async actor's call keeps its task id.
 
     Context variables are stored in a tree of small nodes.
     """
-    python = look.python
-    found = [python.memory.word(python.memory.word(look.contexts[task.tid] + 24) + 16)]
+    python = sample.python
+    found = [python.memory.word(python.memory.word(sample.contexts[task.tid] + 24) + 16)]
     for node in found:
         items = python.memory.words(node + 32, min(python.memory.word(node + 16), 64))
         found += (item for item in items if python.kind_of(item) == "hamt_bitmap_node")

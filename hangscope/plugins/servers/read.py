@@ -25,8 +25,8 @@ _QUEUE = FramePattern(
 _MOST_VARIABLES = 400
 
 
-def note_engines(look: ProcessSample) -> None:
-    python = look.python
+def note_engines(sample: ProcessSample) -> None:
+    python = sample.python
 
     def count(owner: int, *path: str) -> int:
         """Return the length of a list, deque or dict, which all keep it at the same offset."""
@@ -38,14 +38,14 @@ def note_engines(look: ProcessSample) -> None:
         since = before.idle_since if before and before.steps == steps else None
         thread.note(
             ENGINE,
-            Engine(waiting, steps, None if is_running else look.at if since is None else since),
+            Engine(waiting, steps, None if is_running else sample.at if since is None else since),
         )
 
-    for thread, live in look.frames_in(_VLLM):
+    for thread, live in sample.frames_in(_VLLM):
         if scheduler := python.follow(live.variables["self"], "scheduler"):
             running = count(scheduler, "running")
             note(thread, count(scheduler, "requests") - running, 0, running > 0)
-    for thread, live in look.frames_in(_SGLANG):
+    for thread, live in sample.frames_in(_SGLANG):
         own = live.variables["self"]
         is_running = count(own, "running_batch", "reqs") > 0 or bool(
             _SGLANG_STEP.find(thread.frames)
@@ -58,12 +58,12 @@ def note_engines(look: ProcessSample) -> None:
         )
 
 
-def note_rings(look: ProcessSample) -> None:
-    python = look.python
+def note_rings(sample: ProcessSample) -> None:
+    python = sample.python
     if not python.module("vllm.distributed.device_communicators.shm_broadcast"):
         return
-    awaited = {thread.tid: live.variables["self"] for thread, live in look.frames_in(_QUEUE)}
-    for thread, frames in look.read_callers():
+    awaited = {thread.tid: live.variables["self"] for thread, live in sample.frames_in(_QUEUE)}
+    for thread, frames in sample.read_callers():
         for queue in dict.fromkeys(_queues(python, frames)) if not thread.task else ():
             with contextlib.suppress(*UNEXPECTED):
                 ring = _ring(python, queue, awaited.get(thread.tid) == queue)

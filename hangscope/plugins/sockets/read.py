@@ -60,19 +60,19 @@ def _descriptor(python: Interpreter, address: int, depth: int = 4) -> int | None
     return None
 
 
-def note_connections(look: ProcessSample) -> None:
-    uses_zeromq = any(map(is_zeromq_thread, look.process.threads))
-    for thread, frames in look.stacks:
+def note_connections(sample: ProcessSample) -> None:
+    uses_zeromq = any(map(is_zeromq_thread, sample.process.threads))
+    for thread, frames in sample.stacks:
         is_polling = thread.syscall is not None and thread.syscall.name == "poll"
         targets = {descriptor.target for descriptor in thread.descriptors}
         thread.awaits_channel |= uses_zeromq and is_polling and targets == {_EVENTFD}
-        if look.is_listening and not (thread.task and thread.task.exception):
+        if sample.is_listening and not (thread.task and thread.task.exception):
             with contextlib.suppress(*UNEXPECTED):
-                _note_clients(look, thread, frames)
+                _note_clients(sample, thread, frames)
 
 
-def _note_clients(look: ProcessSample, thread: Thread, frames: list[LiveFrame]) -> None:
-    python, numbers, is_handler = look.python, set(), False
+def _note_clients(sample: ProcessSample, thread: Thread, frames: list[LiveFrame]) -> None:
+    python, numbers, is_handler = sample.python, set(), False
     own = {id(frame) for frame in known.user_frames(thread.frames)}
     for live in frames:
         if any(pattern.matches(live.frame) for pattern in _HANDLERS):
@@ -84,11 +84,11 @@ def _note_clients(look: ProcessSample, thread: Thread, frames: list[LiveFrame]) 
                 kind = python.type_name(value)
                 if kind in _SOCKETS or kind in _WRAPPERS or kind.endswith("Handler"):
                     numbers.add(_descriptor(python, value))
-    described = [look.describe(number) for number in numbers if number is not None]
+    described = [sample.describe(number) for number in numbers if number is not None]
     thread.clients = [d for d in described if d.ends and d.kind in ("client", "socket")]
     awaited = {descriptor.number for descriptor in thread.descriptors}
     is_reading = any(client.number in awaited for client in thread.clients)
-    is_asked = thread.tid != look.pid and any(client.is_unanswered for client in thread.clients)
+    is_asked = thread.tid != sample.pid and any(client.is_unanswered for client in thread.clients)
     thread.is_request = (is_handler or is_asked) and not is_reading
 
 
