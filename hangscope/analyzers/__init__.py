@@ -1,1 +1,1 @@
-"""The engine: pure functions over nodes and their waits. It names no library; runtimes do."""
+"""The engine: pure functions over nodes and their waits. Only plug-ins name libraries."""

@@ -11,7 +11,7 @@ from hangscope.analyzers.wording import Suspect, duration, ending, size, subject
 
 
 def activity_of(suspect: Suspect) -> str:
-    """What something does that waits for nothing in the job."""
+    """Describe what a suspect is doing, given that it waits for nothing in the job."""
     if isinstance(suspect, MissingRank):
         return "exited" if suspect.has_exited else "not seen"
     process = suspect.process

@@ -29,7 +29,7 @@ def path(thread: ThreadNode) -> tuple[Hashable, ...]:
 
 
 def by_path(threads: Sequence[ThreadNode]) -> list[list[ThreadNode]]:
-    """Threads that came by the same lines of the user's code; the largest group first."""
+    """Group threads by their path through the user's code, the largest group first."""
     groups: dict[Hashable, list[ThreadNode]] = defaultdict(list)
     for thread in threads:
         groups[path(thread)].append(thread)
@@ -47,7 +47,10 @@ def common_depth(paths: Sequence[Sequence[Hashable]]) -> int:
 
 
 def parting(threads: Sequence[ThreadNode]) -> str | None:
-    """`the stacks part in train: ranks 0,2 at train.py:61, rank 1 at train.py:57`"""
+    """Say where the threads' stacks diverge, or return None if they do not.
+
+    For example: `the stacks part in train: ranks 0,2 at train.py:61, rank 1 at train.py:57`
+    """
     groups = by_path([thread for thread in threads if thread.user_frames])
     depth = shared_depth([group[0] for group in groups])
     branches: dict[Hashable, list[ThreadNode]] = defaultdict(list)
@@ -66,7 +69,10 @@ def parting(threads: Sequence[ThreadNode]) -> str | None:
 
 
 def doing(thread: ThreadNode, graph: WaitGraph, *, briefly: bool = False) -> str:
-    """`briefly` leaves out what differs from rank to rank, such as peers and groups."""
+    """Describe what a thread waits for, or else what it is doing.
+
+    `briefly` leaves out what differs from rank to rank, such as peers and groups.
+    """
     if (wait := graph.wait_of(thread)) is None:
         return activity_of(thread)
     if briefly and wait.on and isinstance(meeting := wait.on[0], Meeting):

@@ -60,7 +60,7 @@ class Call:
         return Basis.INFERRED if is_bare_stack or self.operation in (DEVICE, None) else Basis.READ
 
     def may_end_unseen(self, thread: ThreadNode) -> bool:
-        """Whether, with all members there, it may be getting on though nothing shows that."""
+        """Whether the operation may be progressing invisibly, once all members are in it."""
         job, group = thread.job, self.group
         if self.operation == DEVICE:
             return False
@@ -88,7 +88,7 @@ class Call:
 
     @property
     def founds_its_group(self) -> bool:
-        """Whether, though a transfer, it needs every member."""
+        """Whether this transfer also sets up its group, and so needs every member."""
         return False
 
     def is_transferring(self, members: Iterable[ThreadNode]) -> bool:
@@ -96,7 +96,7 @@ class Call:
         return False
 
     def numbered(self, number: int | None) -> Call:
-        """Not by `replace`, which would run the constructor again for each of 16,000 ranks."""
+        """Return a copy with this number. `replace` would rerun the constructor for every rank."""
         (copy := object.__new__(type(self))).__dict__.update(self.__dict__, number=number)
         return copy
 
@@ -132,7 +132,7 @@ class Call:
 
 
 def held_call(thread: ThreadNode) -> Call | None:
-    """The call that a thread was in throughout its samples, without getting anywhere."""
+    """Return the call that a thread was in throughout its samples, without progress."""
     if not (thread.frames or thread.is_recorded) or not thread.is_alive:
         return None
     if thread.motion in (Motion.ADVANCING, Motion.UNKNOWN):

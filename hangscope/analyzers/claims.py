@@ -68,7 +68,7 @@ def own_wait(thread: ThreadNode, graph: WaitGraph) -> Kind | None:
 
 
 def is_legible(thread: ThreadNode) -> bool:
-    """Whether enough is seen of a thread to tell that it is not one more of those who wait."""
+    """Whether enough is seen of a thread to rule out that it also waits in a collective."""
     if thread.is_recorded:
         process = thread.process
         is_counted = "dump" in process.origins or any(g.count is not None for g in process.groups)

@@ -31,7 +31,7 @@ def _seconds(clock: str, has_day: bool) -> int:
 
 
 def silence(job: Job) -> tuple[LogEvent, int] | None:
-    """The job's last step, and the seconds from it to the first complaint."""
+    """Return the job's last logged step, and the seconds from it to the first complaint."""
     later = [event for _, event in job.log if event.kind not in ROUTINE and "clock" in event.fields]
     for step in job.events("advance")[-1:] if later else ():
         first = min(later, key=lambda event: (event.file != step.file, event.line))
@@ -41,7 +41,7 @@ def silence(job: Job) -> tuple[LogEvent, int] | None:
 
 
 def is_long_silent(job: Job) -> bool:
-    """For ten minutes, and for ten times as long as between its last two steps."""
+    """Whether the log was silent for ten minutes, and for ten times its last step's length."""
     steps = job.events("advance")[-2:]
     pace = seconds_between(*steps) if len(steps) == 2 else None
     if (found := silence(job)) is None:

@@ -83,7 +83,7 @@ def belong_together(first: ThreadNode, second: ThreadNode) -> bool:
 
 
 def progress(thread: ThreadNode) -> str:
-    """`epoch=2, step=17`"""
+    """Return the thread's loop counters as text, such as `epoch=2, step=17`."""
     counters = {
         name: number
         for frame in thread.running_frames

@@ -16,7 +16,7 @@ _CROWDED, _OF_A_KIND = 64, 3
 
 
 def representatives(threads: Sequence[ThreadNode]) -> list[ThreadNode]:
-    """Of one process's threads, in their order. Where they are few, all."""
+    """Return up to three of each kind of a process's threads, in order, or all if they are few."""
     if len(threads) <= _CROWDED:
         return list(threads)
     records = [thread.record for thread in threads]
@@ -32,7 +32,10 @@ def representatives(threads: Sequence[ThreadNode]) -> list[ThreadNode]:
 
 
 def _kind(thread: ThreadNode, served: Collection[str]) -> Hashable:
-    """All that rules ask of another thread, less what only it has, such as its own event."""
+    """Return a key that is equal for threads which rules need not tell apart.
+
+    It leaves out what is unique to a thread, such as its own event.
+    """
     record, awaited = thread.record, thread.record.handoff or thread.record.lock
     return (
         (thread.is_main, thread.rank, thread.motion, thread.is_alive, thread.has_counted),

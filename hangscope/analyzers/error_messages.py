@@ -29,7 +29,7 @@ ErrorMessages = dict[str, list[ErrorMessage]]
 
 
 def error_messages(job: Job) -> ErrorMessages:
-    """By kind, those of logs first."""
+    """Return the job's error messages by kind, with those from logs first."""
     return job.remembered(ErrorMessage, lambda: _gather(job))
 
 

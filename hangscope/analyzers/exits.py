@@ -11,7 +11,10 @@ _ENTRY_POINTS = ("<module>", "_run_module_as_main", "interactive_console")
 
 
 def is_exiting(thread: ThreadNode) -> bool:
-    """An atexit handler or a finalizer shows as a stack with no program under it."""
+    """Whether this is the main thread of a Python program that is shutting down.
+
+    An atexit handler or a finalizer shows as a stack with no program under it.
+    """
     if not (thread.is_main and thread.frames and thread.process.is_python) or thread.process.crash:
         return False
     # Not so in a greenlet, the fork of a thread, a program that embeds Python, or its start-up.

@@ -118,7 +118,9 @@ class WaitGraph:
                     self.nodes.append(target)
 
     def add_obstacles(self, obstacles: Iterable[Obstacle]) -> None:
-        """Add them as ends. What one holds up keeps its wait, and is no longer a root."""
+        """Add obstacles as ends of the graph. A node that one holds up keeps its wait, but is no
+        root.
+        """
         for obstacle in obstacles:
             self.nodes.append(obstacle)
             self._seen.add(obstacle)
@@ -219,7 +221,7 @@ class Cycle:
 
     @cached_property
     def exits(self) -> list[Node]:
-        """What it waits for besides itself."""
+        """The nodes outside the cycle that its members wait for."""
         targets = (target for node in self.nodes for target in self._graph.targets(node))
         return [target for target in targets if target not in self._inside]
 
@@ -236,7 +238,7 @@ class Cycle:
 
     @cached_property
     def basis(self) -> Basis:
-        """That of its weakest link. Whichever of several would do, none can, so those are firm."""
+        """How surely the cycle is known, which is as surely as its weakest wait."""
         waits = [self._graph.waits[thread] for thread in self.threads]
         if any(wait.is_timed or wait.basis is Basis.GUESSED for wait in waits):
             return Basis.GUESSED
@@ -254,7 +256,10 @@ class Cycle:
 
     @cached_property
     def members(self) -> list[ThreadNode]:
-        """Those who merely wait in a collective are victims of whoever brought a lock into it."""
+        """The cycle's threads, except those that wait in a collective and hold none of its locks.
+
+        Those are victims of whoever brought a lock into the cycle.
+        """
         graph, locks = self._graph, (Kind.LOCK, Kind.FILE_LOCK)
         holders = {
             t for a in self.threads if graph.waits[a].kind in locks for t in graph.targets(a)
@@ -264,7 +269,7 @@ class Cycle:
 
     @cached_property
     def culprits(self) -> list[ThreadNode]:
-        """Where it runs through something that all must share, those who keep that; else all."""
+        """The threads to blame: those that keep a shared resource, such as the GIL, or else all."""
         graph = self._graph
 
         def kept_from(thread: ThreadNode) -> list[ThreadNode]:

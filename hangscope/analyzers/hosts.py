@@ -28,7 +28,7 @@ def missing_hosts(job: Job) -> list[Host]:
 
 
 def silent_strangers(job: Job) -> list[str]:
-    """The addresses, of no host that was seen, to which ranks send in vain."""
+    """Return the addresses that do not answer the ranks, and belong to no captured host."""
     own = {address for host in job.capture.hosts for address in host.addresses}
     peers = {address_of(peer) for process in job.ranks.values() for peer in process.unanswered}
     return sorted(peers - own - {"127.0.0.1", "::1"})
@@ -39,7 +39,7 @@ def address_of(endpoint: str) -> str:
 
 
 def hosts_by_address(job: Job) -> dict[str, str]:
-    """Without the addresses that several hosts have, such as that of docker0."""
+    """Map addresses to host names, leaving out those that several hosts have, such as docker0's."""
     owners = [(address, host.name) for host in job.capture.hosts for address in host.addresses]
     counts = Counter(address for address, _ in owners)
     return {address: name for address, name in owners if counts[address] == 1}

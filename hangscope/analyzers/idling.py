@@ -77,7 +77,7 @@ def _may_await_a_server(thread: ThreadNode) -> bool:
 
 
 def _owes(other: ThreadNode, waiter: ThreadNode) -> bool:
-    """Return whether it is to end this wait once its work is done; a consumer's never is."""
+    """Return whether `other` will end the wait once its work is done. A consumer never is done."""
     handoff, loop = waiter.record.handoff, other.innermost_loop
     if not (handoff and other.user_frames and handoff.key in other.record.may_release):
         return False
@@ -116,7 +116,7 @@ def runs_event_loop(thread: ThreadNode) -> bool:
 
 
 def has_tasks(thread: ThreadNode) -> bool:
-    """Return whether it runs an event loop that is free, and whose tasks speak for it."""
+    """Return whether it runs an event loop that has tasks, and is not inside a callback."""
     is_free = thread.stack.shows(loop_start) == len(thread.frames)
     return is_free and bool(thread.frames and thread.tasks)
 

@@ -68,7 +68,7 @@ def _completes_transfers(thread: ThreadNode) -> bool:
 
 
 def is_on_its_way(thread: ThreadNode) -> bool:
-    """Return whether it may go on by itself, since it is at work or in a short sleep."""
+    """Return whether a thread may go on by itself, since it is working or in a short sleep."""
     state = state_of(thread, None)
     is_computing = state is State.UNKNOWN and thread.motion.is_work and not thread.may_be_livelocked
     return (is_computing and not thread.spins_in_wait) or (
@@ -87,7 +87,7 @@ def _in_step(job: Job) -> RankSet:
 
 
 def is_served(thread: ThreadNode) -> bool:
-    """Return whether it shows nothing else, but keeps getting what it waits for."""
+    """Return whether a thread's only sign of progress is that its waits keep being satisfied."""
     return thread.motion is Motion.POLLING and _is_fed(thread)
 
 

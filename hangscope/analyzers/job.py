@@ -22,7 +22,7 @@ _BLANK = Thread(0, "")
 
 
 def _without_outdated(capture: Capture) -> Capture:
-    """The first samples of a host that was lost say where it stands only if the job stood still."""
+    """Drop the processes of lost hosts if the job moved, since their samples are then stale."""
     if not (lost := {host.name for host in capture.hosts if host.is_lost}):
         return capture
     counts = (group.issued for process in capture.processes for group in process.groups)
@@ -64,7 +64,7 @@ class Job:
         self.unseen = self.world - RankSet(self.ranks) - self.exited
 
     def remembered(self, key: Hashable, work_out: Callable[[], Value]) -> Value:
-        """For what all members of a group would each work out alike."""
+        """Return `work_out()`, computed once per key, so that ranks can share a result."""
         if key not in self._remembered:
             self._remembered[key] = work_out()
         value: Value = self._remembered[key]
@@ -78,7 +78,9 @@ class Job:
         return self._sites.get(process.host, {}).get(frame.file, {}).get(frame.line)
 
     def threads(self, process: Process) -> list[ThreadNode]:
-        """The main thread first; a process without threads still has one, to stand for it."""
+        """Return a process's threads, the main one first. One without threads gets a
+        placeholder.
+        """
         if id(process) not in self._threads:
             main = self.main(process)
             others = (t for t in process.threads if t is not main.record)
@@ -86,7 +88,7 @@ class Job:
         return self._threads[id(process)]
 
     def representatives(self, process: Process) -> list[ThreadNode]:
-        """As `threads`, but of a crowd that stands alike only a few."""
+        """Return a process's threads, but only a few of each kind if there are many."""
         key = "representatives", id(process)
         return self.remembered(key, lambda: crowds.representatives(self.threads(process)))
 
@@ -96,7 +98,10 @@ class Job:
     def threads_by(
         self, process: Process, keys_of: Callable[[Thread], Iterable[Hashable]], key: Hashable
     ) -> list[ThreadNode]:
-        """Those among whose keys it is. The index is kept for that very function."""
+        """Return the process's threads for which `keys_of` yields `key`.
+
+        The index is cached per function object, so pass the same function each time.
+        """
 
         def index() -> dict[Hashable, list[ThreadNode]]:
             found = defaultdict(list)
@@ -108,9 +113,9 @@ class Job:
         return self.remembered((keys_of, id(process)), index).get(key, [])
 
     def python_threads(self, process: Process) -> list[ThreadNode]:
-        """As `threads`, but where only libraries' own threads are beside the main one, that alone.
+        """Return a process's threads, or perhaps just the main one if no other has a Python stack.
 
-        Most ranks are so, and their other threads then cost nothing.
+        Most ranks are like that, and their native threads then cost nothing.
         """
         main = self.main(process)
         for thread in process.threads:
@@ -143,7 +148,7 @@ class Job:
         return {(p.host, p.pid): p for p in self.capture.processes if p.pid}
 
     def lock_holders(self, host: str, key: str) -> list[ThreadNode]:
-        """Of a lock that processes share."""
+        """Return the threads on a host that hold a lock which processes share."""
         return self._holders.get((host, key), [])
 
     @cached_property
@@ -175,7 +180,9 @@ class Job:
                 yield child
 
     def orphans(self, process: Process) -> list[Process]:
-        """Those that may once have been its descendants, with their own."""
+        """Return the orphaned workers on its host, and their descendants. They may have been its
+        own.
+        """
         return [other for other in self._orphans.get(process.host, ()) if other is not process]
 
     @cached_property
@@ -205,7 +212,7 @@ class Job:
 
     @cached_property
     def pending_work(self) -> list[ThreadNode]:
-        """Those who lead nothing, and whom somebody awaits: open requests, running tests."""
+        """The threads besides the main ones that must progress, such as open requests and tests."""
         main_threads = set(self.main_threads)
         found = dict.fromkeys(thread for rule in self.rules.pending_work for thread in rule(self))
         return [
@@ -217,7 +224,9 @@ class Job:
         return [thread for thread in self.threads_with("title") if thread.frames]
 
     def threads_with(self, field: str) -> list[ThreadNode]:
-        """Those whose record has that field set. Few have, so one look at all says if any does."""
+        """Return the threads whose record has this field set. Usually none has, which is quick to
+        see.
+        """
         value, unset = attrgetter(field), getattr(_BLANK, field)
         if all(map(partial(eq, unset), map(value, self._records))):
             return []
@@ -235,7 +244,7 @@ class Job:
         return [*owned, *((None, event) for event in self.capture.log)]
 
     def events(self, *kinds: str) -> list[LogEvent]:
-        """The earliest of a file first."""
+        """Return the log events of these kinds, ordered by line number."""
         return self.remembered(
             kinds, lambda: sorted((e for _, e in self.log if e.kind in kinds), key=lambda e: e.line)
         )
@@ -282,7 +291,7 @@ class Job:
 
     @cached_property
     def watched(self) -> float:
-        """For how many seconds the samples under judgement show it."""
+        """The seconds that the main threads' samples cover, in the period under judgement."""
         return max(
             (motion.span(main_thread.samples) for main_thread in self.main_threads), default=0.0
         )
@@ -295,7 +304,7 @@ class Job:
         return self.watched >= min(self.incident.timeout / 3, 60)
 
     def group_of(self, rank: int, group: Group) -> Group | None:
-        """A group as another of its members sees it."""
+        """Return the given rank's own record of a group, if it has one."""
         for own in self.ranks[rank].groups if rank in self.ranks else ():
             if own.name == group.name and own.ranks == group.ranks:
                 return own

@@ -176,7 +176,7 @@ def _is_halted(root: Root) -> bool:
 
 
 def _is_final(root: Root, confidence: Confidence, solution: Solution) -> bool:
-    """Whether time will not help, even if a lock's owner had to be inferred."""
+    """Whether more time cannot resolve a root, even if a lock's owner had to be inferred."""
     place = root.place
     if isinstance(place, ThreadNode) and (dead_end := solution.dead_ends.get(place)):
         return confidence == "confirmed" or (confidence == "likely" and dead_end.is_closed)
@@ -210,7 +210,7 @@ def _will_stay(thread: ThreadNode, claim: Claim, solution: Solution) -> bool:
 
 
 def _had_long_stood(thread: ThreadNode, claim: Claim, solution: Solution) -> bool:
-    """Whether files show that the others had waited for long, and for few."""
+    """Whether saved files show that the others waited long for this rank, and few were absent."""
     job, history = solution.job, thread.process.history
     if history and history.idle is not None and 0 <= history.idle < SHORT_WAIT and not job.log:
         return False
@@ -225,10 +225,10 @@ def _had_long_stood(thread: ThreadNode, claim: Claim, solution: Solution) -> boo
 
 
 def _is_sealed(thread: ThreadNode) -> bool:
-    """Whether the timeout has passed, only its own process could move it, and nothing there will.
+    """Whether the job is overdue, and only the thread's own process could wake it, but will not.
 
-    The solver weighs the user's threads. It leaves out those of libraries, and that whoever
-    wakes from a single sleep may go on to send a signal, or to exit.
+    This checks what the solver leaves out: libraries' threads, and threads that may wake from a
+    single sleep and then send a signal or exit.
     """
     if not thread.job.is_overdue or thread.process.handles_user_signals:
         return False

@@ -16,7 +16,10 @@ LET_IT_FINISH = "let it finish; if it may outlast the group's timeout, raise tha
 
 @dataclass
 class Label:
-    """It has no status, confidence or culprit: the solver has settled those before it is made."""
+    """The code, summary and advice for a root cause.
+
+    It has no status, confidence or culprit: the solver has settled those before it is made.
+    """
 
     code: str
     # A function is given the culprits and those who wait, after like roots have been merged.

@@ -29,7 +29,7 @@ class Basis(IntEnum):
 
 
 class Kind(Enum):
-    """The waits that some rule treats apart."""
+    """The kinds of wait that some rule treats specially."""
 
     GIL = auto()
     LOCK = auto()
@@ -106,7 +106,7 @@ class Liveness(Generic[Node]):
         return State.UNKNOWN if node in self._hopeful else State.STUCK
 
     def source(self, node: Node) -> Node | None:
-        """The one to whose own state it owes its state. A stuck node has none."""
+        """Return the node from which this one's state has spread, or None if it is stuck."""
         for reached in (self._advancing, self._untroubled, self._hopeful):
             if node in reached:
                 return reached[node]
@@ -131,7 +131,9 @@ class Liveness(Generic[Node]):
     def _spread(
         self, seeds: dict[Node, Node], counts: Callable[[Wait[Node]], bool]
     ) -> dict[Node, Node]:
-        """The least set that has the seeds, and each node whose wait its members can end."""
+        """Return the seeds and every node that they can release in turn, each mapped to
+        its seed.
+        """
         reached, order = dict(seeds), list(seeds)
         lacking = [needed for _, _, needed in self._waits]
         for releaser in order:

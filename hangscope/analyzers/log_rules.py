@@ -66,7 +66,10 @@ def logged_errors(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
 
 
 def _first_telling(rule: LogRule, job: Job) -> LogEvent | None:
-    """A job that is being taken down after a timeout breaks its own connections."""
+    """Return the first event that a rule matches, skipping network faults after a shutdown began.
+
+    A job that is being taken down after a timeout breaks its own connections.
+    """
     events = job.events(rule.kind)
     if rule.weight is Weight.TOLD and rule.code == "network-fault":
         ends = {e.file: e.line for e in reversed(job.events("timeout", "cancelled", "closing"))}

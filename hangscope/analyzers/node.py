@@ -9,7 +9,7 @@ class Node:
     """Anything that waits, or is waited for. A plug-in may add kinds of its own."""
 
     def own_state(self, wait: Wait | None) -> liveness.State:
-        """What its own samples show, before the `wait` in which it was found is followed."""
+        """Return the state that the node's own samples show, before its `wait` is followed."""
         raise NotImplementedError
 
 

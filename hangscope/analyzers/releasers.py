@@ -1,4 +1,4 @@
-"""Who else could end a wait, besides those for whom it is known to be.
+"""Finding who else could end a wait, besides the nodes that it names.
 
 A lock that a `with` holds is closed: only its holder can end the wait. A queue, an event or a
 polled flag is open to a timer, a callback or another process, unless none of those can run.
@@ -33,7 +33,7 @@ def any_of(releasers: Iterable[Node], basis: Basis, reason: str = "") -> Wait | 
 
 
 def nearby_releasers(thread: ThreadNode, wait: Wait | None) -> Iterator[Wait | None]:
-    """Those on this host. While one of them can run, the wait is no hang."""
+    """Yield the plausible ways in which an open wait could end. While one can, it is no hang."""
     if thread.is_recorded or not thread.is_alive or not _is_open(thread, wait):
         return
     yield any_of(named_releasers(thread), Basis.INFERRED)
@@ -50,7 +50,10 @@ def nearby_releasers(thread: ThreadNode, wait: Wait | None) -> Iterator[Wait | N
 
 
 def may_be_called_back(task: ThreadNode) -> bool:
-    """By a timer, a signal's handler, a protocol or a later request. A server always has timers."""
+    """Whether a timer, signal handler, protocol or later request may end a task's wait.
+
+    A server's timers do not count, since it always has some.
+    """
     own, thread = task.record.task, task.loop_thread
     if not (own and thread and (task.record.handoff or task.loop) and not task.record.lock):
         return False
@@ -68,7 +71,10 @@ def may_be_called_back(task: ThreadNode) -> bool:
 
 
 def distant_releasers(thread: ThreadNode, wait: Wait | None) -> Iterator[Wait | None]:
-    """Too unlikely to change a verdict, and too possible to end a job in spite of them."""
+    """Yield the unlikely ways in which a wait could end.
+
+    They do not change the verdict, but the watchdog will not kill the job while one exists.
+    """
     if thread.is_recorded or not thread.is_alive or not _is_open(thread, wait):
         return
     if not _is_within_process(thread) or (thread.record.handoff and thread.record.handoff.is_event):
@@ -85,7 +91,7 @@ def distant_releasers(thread: ThreadNode, wait: Wait | None) -> Iterator[Wait | 
 
 
 def other_readers(writer: ThreadNode, readers: Iterable[Node]) -> list[ThreadNode]:
-    """A pipe is a whole process's, so any thread there that can reach it may empty it."""
+    """Return the readers' sibling threads that could also empty the writer's pipe."""
     pipes = {descriptor.target for descriptor in writer.record.descriptors}
     siblings = (o for reader in readers if isinstance(reader, ThreadNode) for o in reader.siblings)
     return [
@@ -97,7 +103,7 @@ def other_readers(writer: ThreadNode, readers: Iterable[Node]) -> list[ThreadNod
 
 
 def own_relatives(thread: ThreadNode) -> list[ThreadNode]:
-    """Without the threads that libraries keep for themselves."""
+    """Return a thread's relatives, without the threads that libraries keep for themselves."""
     return [other for other in thread.relatives if other.user_frames or not other.is_python]
 
 
@@ -111,7 +117,7 @@ def _is_open(thread: ThreadNode, wait: Wait | None) -> bool:
 
 
 def named_releasers(thread: ThreadNode) -> list[ThreadNode]:
-    """Those whose code can reach what it waits for, and do to that what would end the wait."""
+    """Return the threads whose code can reach the awaited object and release it."""
     record, loop = thread.record, thread.loop
     if record.lock and record.lock.is_shared:
         return [
@@ -147,7 +153,7 @@ def _is_within_process(thread: ThreadNode) -> bool:
 
 
 def unexcluded(thread: ThreadNode) -> list[ThreadNode]:
-    """Those of whom it is not known that they cannot end the wait."""
+    """Return the threads that cannot be ruled out as able to end the wait."""
     if _is_on_network(thread) or thread.record.file_lock or thread.record.awaits_channel:
         return []
     if _is_on_file(thread):
@@ -165,7 +171,10 @@ def unexcluded(thread: ThreadNode) -> list[ThreadNode]:
 
 
 def may_act(other: ThreadNode) -> bool:
-    """A library's own threads tick all the time, and a server has nothing to do with a stranger."""
+    """Whether a thread might do something that ends another's wait.
+
+    A library's ticking thread and an idle server do not count.
+    """
     if idling.is_timer(other) or (other.is_in(_POOL_MANAGER) and not other.is_main):
         return True
     if other.is_python and not other.user_frames:
@@ -174,7 +183,7 @@ def may_act(other: ThreadNode) -> bool:
 
 
 def _is_on_file(thread: ThreadNode) -> bool:
-    """Another process may serve a mount or a FIFO, and its own hardly does."""
+    """Whether it waits on a file, such as a mount or FIFO, which another process may serve."""
     call, kinds = thread.record.syscall, {d.kind for d in thread.record.descriptors}
     return bool(call and call.path) or kinds == {"file"}
 
@@ -185,7 +194,7 @@ def _is_on_network(thread: ThreadNode) -> bool:
 
 
 def _peer_wait(thread: ThreadNode) -> Wait | None:
-    """For whoever has the other end of its connection or pipe, or holds its file's lock."""
+    """Return a wait for whoever has the other end of its connection or pipe, or its file's lock."""
     job, record = thread.job, thread.record
     silences = [d.silent_for for d in record.descriptors if d.kind == "connection"]
     if (peer := record.peer) is None:
@@ -210,7 +219,10 @@ def _may_serve(other: ThreadNode) -> bool:
 
 
 def _depends_on_the_unseen(thread: ThreadNode, wait: Wait | None) -> bool:
-    """A file or service that it polls, a channel whose other end is not known, a late host."""
+    """Whether something outside the capture could end the wait.
+
+    That is a polled file or service, a channel whose other end is unknown, or an unseen host.
+    """
     record, loop = thread.record, thread.loop
     if record.file_lock:
         return record.file_lock.is_stale and bool(thread.job.unseen)

@@ -34,7 +34,7 @@ Answer = TypeVar("Answer")
 
 
 class Clue(IntEnum):
-    """What shows a thread's wait. A library's call says more than the primitive under it."""
+    """The kind of evidence for a wait, best first. A library's call outranks its primitive."""
 
     GIL = auto()  # whatever else it waits for, it needs that to go on
     LOCK = auto()
@@ -46,7 +46,7 @@ class Clue(IntEnum):
 
 
 class Depth(IntEnum):
-    """Which of several labels of one root says the most: what holds it, before what it holds."""
+    """The precedence of a root's labels, best first. What blocks it outranks what it blocks."""
 
     FAILURE = auto()  # it has raised, or crashed
     HALT = auto()  # it cannot run
@@ -80,7 +80,7 @@ class Rules:
     serves: Sequence[Callable[[ThreadNode], bool]] = ()  # it rests between requests
     pending_work: Sequence[
         Callable[[Job], Iterable[ThreadNode]]
-    ] = ()  # who must get on, besides the leads
+    ] = ()  # who must get on, besides the main threads
     spins_in_wait: Sequence[Callable[[ThreadNode], bool]] = ()
     awaits_working_device: Sequence[Callable[[ThreadNode], bool]] = ()
     needs_no_native_stack: Sequence[Callable[[ThreadNode], bool]] = ()
@@ -126,6 +126,7 @@ def by_level(rules: Iterable[Rule[Answer]]) -> list[list[Rule[Answer]]]:
 def best_answer(
     levels: Iterable[Sequence[Rule[Answer]]], doubt: Callable[[Answer], Any], *arguments: object
 ) -> Answer | None:
+    """Return the least doubtful answer from the first level of rules that gives any."""
     for level in levels:
         if answers := [found for rule in level if (found := rule.apply(*arguments)) is not None]:
             return answers[0] if len(answers) == 1 else min(answers, key=doubt)

@@ -128,7 +128,7 @@ class Solution:
 
     @cached_property
     def _deadlocked(self) -> set[Node]:
-        """The nodes in a closed cycle of locks or queues, who may look as if they awaited work."""
+        """The nodes in closed cycles of locks or queues, which may otherwise look idle."""
         cycles = (cycle for cycle in self.graph.cycles if cycle.is_local and cycle.is_closed)
         return {node for cycle in cycles for node in cycle.nodes}
 

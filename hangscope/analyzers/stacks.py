@@ -16,7 +16,7 @@ Value = TypeVar("Value")
 
 
 def place(frame: Frame) -> tuple[str, str, int]:
-    """Hosts may hold the same code under different folders."""
+    """Return a frame's file name, function and line. The folder may differ between hosts."""
     return frame.file.rpartition("/")[2], frame.function, frame.line
 
 
@@ -26,6 +26,7 @@ class _Stack(Generic[AnyFrame]):
         self._found: dict[Hashable, Any] = {}
 
     def shows(self, work_out: Callable[[Sequence[AnyFrame]], Value]) -> Value:
+        """Return `work_out(frames)`, computed once for this stack."""
         if work_out not in self._found:
             self._found[work_out] = work_out(self.frames)
         value: Value = self._found[work_out]
@@ -39,7 +40,7 @@ class PythonStack(_Stack[Frame]):
 
     @cached_property
     def library(self) -> Sequence[Frame]:
-        """The call under the user's innermost line."""
+        """The frames of the library call that the user's innermost line made."""
         return known.blocking_frames(self.frames)
 
     @cached_property
@@ -51,7 +52,7 @@ class PythonStack(_Stack[Frame]):
         return tuple(map(place, self.own))
 
     def has(self, pattern: FramePattern) -> bool:
-        """Anywhere, and not only under the user's innermost line."""
+        """Whether any frame matches, and not only those under the user's innermost line."""
         if pattern not in self._found:
             self._found[pattern] = pattern.find(self.frames) is not None
         return bool(self._found[pattern])

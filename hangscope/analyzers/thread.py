@@ -58,7 +58,7 @@ class ThreadNode(Node):
 
     @property
     def rests(self) -> bool:
-        """Whether it is between requests, in a way that its library's rules know."""
+        """Whether a plug-in's rule says that the thread is idle between requests."""
         return any(rule(self) for rule in self.job.rules.serves)
 
     @property
@@ -212,6 +212,9 @@ class ThreadNode(Node):
         return self.issued_from or self.running_frames
 
     def stand_at(self, frames: list[Frame]) -> None:
+        """Report the thread at these frames, from which it issued the operation that
+        holds it up.
+        """
         self.issued_from = frames
         self.__dict__.pop("location", None)
 
@@ -408,7 +411,7 @@ class ThreadNode(Node):
 
     @property
     def _goes_round_in_vain(self) -> bool:
-        """Whether its loop only retries or moves things about, so that no count is progress."""
+        """Whether its loop only retries or does trivial work, so that counting is not progress."""
         loop = self.loop if self.motion.is_work else None
         if loop is None or loop.is_bounded or self._has_output:
             return False

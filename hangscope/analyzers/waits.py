@@ -35,7 +35,7 @@ def build_graph(job: Job) -> WaitGraph:
 
 
 def _deadlocked(job: Job, wait_of: Callable[[Node], Wait | None]) -> Iterator[Node]:
-    """A sure deadlock matters even where no leading thread is seen to wait for it."""
+    """Yield the nodes of certain deadlocks, which matter even if no main thread waits for them."""
     waiting = (*job.threads_with("lock"), *job.threads_with("facts"))
     graph = WaitGraph((thread for thread in waiting if not thread.process.is_guest), wait_of)
     for cycle in graph.cycles:

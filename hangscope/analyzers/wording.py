@@ -67,7 +67,7 @@ def _short_name(thread: ThreadNode) -> str:
 
 
 def title_of(thread: ThreadNode) -> str:
-    """What its user calls it, in full: `Trainer.step`, `EngineCore`, a test's id."""
+    """Return the user's full name for a thread: `Trainer.step`, `EngineCore`, a test's id."""
     process = thread.process
     if thread.record.title or not thread.is_main:
         return thread.record.title
@@ -75,7 +75,7 @@ def title_of(thread: ThreadNode) -> str:
 
 
 def _titled(parts: Sequence[ThreadNode]) -> Subject | None:
-    """Of a test's id, the file is left out."""
+    """Name threads by their titles, if all have one and at most two differ. Omit a test's file."""
     titles = [title_of(part).rpartition(".py::")[2][:_LONGEST_TITLE] for part in parts]
     if not all(titles) or len(set(titles)) > 2:
         return None
@@ -98,7 +98,10 @@ def _tasks(parts: Sequence[ThreadNode], owner: str) -> Subject:
 
 
 def subject(suspects: Sequence[Suspect], *, with_owner: bool = True) -> Subject:
-    """`ranks 0-3`, `worker 4711 of rank 2`, `thread loader of rank 0`, `pid 12`."""
+    """Name the suspects, as the subject of a sentence.
+
+    For example: `ranks 0-3`, `worker 4711 of rank 2`, `thread loader of rank 0`, `pid 12`.
+    """
     ranks = ranks_of(suspects)
     parts = [p for p in suspects if isinstance(p, ThreadNode) and not p.is_whole_rank]
     if parts and len(ranks) == 1 and len(parts) < len(suspects) and _in_one_process(suspects):
@@ -167,7 +170,7 @@ def ending(status: int | None) -> str:
 
 
 def ended(status: int | None) -> str:
-    """`was killed by SIGKILL`"""
+    """Return a verb phrase for an exit status, such as `was killed by SIGKILL`."""
     return f"was {ending(status)}" if status and status < 0 else ending(status)
 
 
