@@ -33,6 +33,7 @@ class _Difference:
 
 
 def mention(finding: Finding, job: Job) -> None:
+    """Add to a finding the versions and settings in which the job's hosts differ."""
     is_between = finding.code in _BETWEEN_HOSTS
     found = [d for d in _differences(job) if is_between or not _LOCAL.fullmatch(d.name)]
     shown = found[:_MOST_DIFFERENCES]

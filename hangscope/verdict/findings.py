@@ -51,7 +51,7 @@ class _Cause(NamedTuple):
 
 
 def build_findings(judgement: Judgement, solution: Solution) -> list[Finding]:
-    """Return the surest first, and among those the one that holds up the most ranks."""
+    """Return the findings, the surest first, and then by how many ranks each holds up."""
     graph, levels = solution.graph, by_level(solution.job.rules.labels)
     causes = [
         _Cause(root, confidence, _label(root, levels, solution))
@@ -84,7 +84,10 @@ def _label(root: Root, levels: list[list[Rule[Label]]], solution: Solution) -> L
 
 
 def _signature(cause: _Cause, graph: WaitGraph, is_crowded: bool) -> Hashable:
-    """Ranks that are stopped, or at work, have one cause wherever each was caught."""
+    """Return the key by which like causes are merged into one finding.
+
+    Ranks that are stopped, or at work, have one cause wherever each was caught.
+    """
     threads = [suspect for suspect in cause.root.culprits if isinstance(suspect, ThreadNode)]
     is_caught = any(t.process.state in HALTED or t.is_in_idle_loop for t in threads)
     anywhere = is_crowded or is_caught or cause.root.state is State.ADVANCING
@@ -180,7 +183,7 @@ def _fault(labels: Sequence[Label]) -> Fault:
 
 
 def _introductions(culprits: Sequence[ThreadNode], victims: Sequence[ThreadNode]) -> list[str]:
-    """The other half of a name: a rank's title, a title's process, a test's whole id."""
+    """Return evidence that identifies threads: a rank's title, a title's pid, a test's full id."""
     lines = []
     for thread in culprits if len(culprits) <= _MOST_ROWS else ():
         if title := wording.title_of(thread):
@@ -197,7 +200,7 @@ def _introductions(culprits: Sequence[ThreadNode], victims: Sequence[ThreadNode]
 
 
 def _stand_in(thread: ThreadNode, graph: WaitGraph) -> ThreadNode:
-    """For a culprit that runs none of the user's code, the line to see is its waiter's."""
+    """Return the thread whose line to show: the culprit, or its waiter if it runs no user code."""
     if thread.user_frames or wording.is_whole_rank(thread):
         return thread
     waiting = graph.threads_behind(thread)
@@ -217,7 +220,7 @@ def _observation(
 
 
 def _parts_above_its_lines(threads: Sequence[ThreadNode]) -> bool:
-    """Where stacks part at their innermost lines, the chain has shown it already."""
+    """Whether the stacks diverge above their innermost lines, which the chain does not show."""
     samples = [group[0] for group in alignment.by_path([a for a in threads if a.user_frames])]
     depth = alignment.shared_depth(samples)
     return any(len(thread.user_frames) > depth + 1 for thread in samples)
@@ -251,7 +254,7 @@ def _chain(
 
 
 def _where(thread: ThreadNode) -> Hashable:
-    """As its location prints, without reading its source."""
+    """Return a thread's file name and line, without reading its source."""
     frames = thread.user_frames or thread.frames
     return (frames[-1].file.rpartition("/")[2], frames[-1].line) if frames else None
 

@@ -1,4 +1,4 @@
-"""Keeping no more of a server outside the job than bears on the job's waits."""
+"""Trimming the capture of guests, the servers outside the job, to what bears on its waits."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Lines = dict[str, set[tuple[str, int]]]  # files and lines, by host
 
 
 def without_bystanders(capture: Capture) -> Capture:
-    """Of its guests, only the threads for which the job waits, and those that could end that wait.
+    """Return the capture with only those guest threads that the job awaits or that could help it.
 
     A process that is not waited for, and might help all the same, keeps its name and counters.
     """
@@ -77,7 +77,7 @@ def _outline(process: Process) -> Process:
 
 
 def _lines(job: Job, processes: Iterable[Process]) -> Lines:
-    """Those on which they have stood, and the first of each loop around them."""
+    """Return the lines in the processes' stacks, and the first line of each block around them."""
     lines: Lines = defaultdict(set)
     for process in processes:
         for frame in (f for thread in process.threads for stack in thread.stacks for f in stack):

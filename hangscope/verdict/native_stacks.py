@@ -19,7 +19,10 @@ Wanted = dict[str, dict[int, list[int]]]  # thread ids by host and pid, ranks fi
 
 
 def worth_pausing(capture: Capture, diagnosis: Diagnosis | None = None) -> Wanted:
-    """A job that is plainly healthy is left alone, and so is any process that gets somewhere."""
+    """Return the threads to pause in order to read their native stacks.
+
+    A job that is plainly healthy is left alone, and so is any process that gets somewhere.
+    """
     job, diagnosis = Job(capture, RULES, STILL_SECONDS), diagnosis or diagnose(capture)
     # A rank that stands still may be in a wait that only its native stack shows.
     has_still_rank = len(job.world) > 1 and any(
@@ -47,7 +50,7 @@ def worth_pausing(capture: Capture, diagnosis: Diagnosis | None = None) -> Wante
 
 
 def share_native_stacks(capture: Capture) -> None:
-    """Gives each thread that was not paused the frames of one that stands alike, and says so."""
+    """Give each unpaused thread the native stack of a like one, and record whose it is."""
     read: dict[Hashable, tuple[Process, Thread]] = {}
     for process in capture.processes:
         if any(thread.native and not thread.native_of for thread in process.threads):
@@ -78,9 +81,9 @@ def _is_unexplained(thread: Thread) -> bool:
 
 
 def _kinds(process: Process) -> Iterator[tuple[Thread, Hashable | None]]:
-    """Two threads are of one kind where all that shows without a pause is the same.
+    """Yield each thread with a key that is equal for threads which look alike without a pause.
 
-    That includes the depth of their stacks, to the byte. One that runs is like no other.
+    That includes their stack depth, to the byte. A running thread is unique, and gets None.
     """
     main = process.main_thread
     setting = (

@@ -17,7 +17,7 @@ _COLUMNS = 120
 
 
 def add_pace(diagnosis: Diagnosis, job: Job) -> None:
-    """Fill in the pace, and say what a longer or better look would add."""
+    """Fill in the diagnosis's pace, and say what longer or better sampling would add."""
     if diagnosis.status not in ("healthy", "slow") and (
         diagnosis.findings or not job.is_post_mortem
     ):
@@ -68,7 +68,7 @@ def _pace(found: StragglerAnalysis, lateness: Lateness | None, finding: Finding 
 
 
 def _shown_steps(sheet: StepWaits, steps: range) -> range:
-    """With some before them, short of a job's start or another long pause."""
+    """Return the steps to chart: these, and some earlier ones back to the last long pause."""
     first, longest = steps.start, 3 * max(sheet.steps[steps.start :])
     while first > max(steps.start - len(steps), 0) and sheet.steps[first - 1] < longest:
         first -= 1
@@ -76,7 +76,10 @@ def _shown_steps(sheet: StepWaits, steps: range) -> range:
 
 
 def _shares(sheet: StepWaits, steps: range) -> dict[int, bytes]:
-    """Each column shows the step that is under way at its middle."""
+    """Return the percentage of time that each rank waited, for each column of the chart.
+
+    Each column shows the step that is under way at its middle.
+    """
     ends = list(accumulate(sheet.steps[steps.start :]))
     middles = ((column + 0.5) * ends[-1] / _COLUMNS for column in range(_COLUMNS))
     chosen = [steps.start + min(bisect.bisect(ends, at), len(ends) - 1) for at in middles]

@@ -47,7 +47,7 @@ def _is_size_known(job: Job) -> bool:
 
 
 def summary(job: Job) -> str:
-    """Of files in which no cause was found."""
+    """Return the summary for files in which no cause was found."""
     if any(main.has_stack for main in job.main_threads):
         return "these stacks show no rank that the others wait for"
     if job.has_dumps:

@@ -28,7 +28,10 @@ _GPU_DOUBT_SECONDS = 15.0  # one step of a large model can keep Python waiting f
 def needs_more_samples(
     capture: Capture, watched: float, diagnosis: Diagnosis | None = None
 ) -> bool:
-    """A proof needs no more time. Mere stillness does, since it may be one slow step."""
+    """Whether to keep sampling, after `watched` seconds.
+
+    A proof needs no more time. Mere stillness does, since it may be one slow step.
+    """
     job = Job(capture, RULES)
     main_threads = [main for main in job.main_threads if main.is_alive and main.frames]
     if any(motion.span(main.samples) < STILL_SECONDS for main in main_threads):
@@ -55,13 +58,14 @@ def needs_more_samples(
 
 
 def is_proven_by_records(capture: Capture) -> bool:
-    """Unfinished operations that differ stay so, however long they are watched."""
+    """Whether the ranks' recorded operations prove a mismatch, which more time cannot change."""
     job = Job(capture, RULES)
     is_queued = any(group.is_queued for process in job.ranks.values() for group in process.groups)
     return is_queued and is_on_record(diagnose(capture), job)
 
 
 def is_on_record(diagnosis: Diagnosis, job: Job) -> bool:
+    """Whether the root cause is a confirmed mismatch, and every rank has recorded operations."""
     cause, ranks = diagnosis.root_cause, job.ranks.values()
     is_read = all(any(g.is_queued and g.is_recorded for g in process.groups) for process in ranks)
     is_mismatch = cause is not None and cause.code in ("collective-mismatch", "uneven-work")
@@ -69,7 +73,7 @@ def is_on_record(diagnosis: Diagnosis, job: Job) -> bool:
 
 
 def _has_just_halted(main: ThreadNode) -> bool:
-    """It ran early in the capture, and has not since, but for too short a time to judge."""
+    """Whether a thread ran early in the capture, and stopped too recently to judge."""
     samples = main.samples
     still = [sample for sample in samples if not motion.has_run([sample, samples[-1]])]
     has_halted = 2 <= len(still) < len(samples) and motion.span(still) < STILL_SECONDS
@@ -77,7 +81,7 @@ def _has_just_halted(main: ThreadNode) -> bool:
 
 
 def _was_paused_lately(thread: ThreadNode) -> bool:
-    """Another capture's pause wakes threads, so their stillness has to be seen anew."""
+    """Whether another capture paused a thread just now. That wakes it, so it needs new samples."""
     since = list(takewhile(lambda sample: sample.state != "t", reversed(thread.samples)))[::-1]
     is_lately = len(since) < len(thread.samples) and motion.span(since) < STILL_SECONDS
     return is_lately and thread.is_alive

@@ -71,7 +71,10 @@ def was_disturbed(capture: Capture) -> bool:
 
 
 def _was_only_woken(thread: ThreadNode) -> bool:
-    """A pause costs a thread two switches: into the stop, and back into its wait."""
+    """Whether a thread woke no more often than a pause explains.
+
+    A pause costs a thread two switches: into the stop, and back into its wait.
+    """
     samples = thread.samples
     steps = [b.switches - a.switches for a, b in zip(samples, samples[1:], strict=False)]
     is_still = thread.motion is Motion.POLLING and not thread.has_moved

@@ -15,7 +15,7 @@ from hangscope.model.ranks import RankSet
 
 
 def stack_groups(job: Job, graph: WaitGraph) -> list[StackGroup]:
-    """The leads, and then the other threads; in each the odd ones first."""
+    """Group like stacks: the main threads and then the others, each with the rarest first."""
     main_threads = _alike(job.main_threads, graph)
     readable = [group[0] for group in main_threads if group[0].user_frames]
     shared = (

@@ -32,7 +32,7 @@ def annotate(findings: list[Finding], job: Job) -> None:
 
 
 def unseen_gap(job: Job) -> str:
-    """Where the ranks are that the capture lacks, and how to get them."""
+    """Say where the ranks that the capture lacks may be, and how to capture them."""
     them = wording.ranks_subject(job.unseen)
     host = them.verb("its host", "their hosts")
     if missing := missing_hosts(job):
