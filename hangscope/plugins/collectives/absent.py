@@ -55,7 +55,7 @@ def _slow(thread: ThreadNode, waiter: ThreadNode) -> Label:
 
 
 def _may_not_end(thread: ThreadNode, waiter: ThreadNode) -> bool:
-    """Work in a loop is worth waiting for only if the loop can end."""
+    """Whether a late thread works in a loop that may never end, so that waiting may not help."""
     loop = thread.loop
     if loop is None or loop.is_bounded:
         return False

@@ -34,7 +34,10 @@ _SEQUELS = re.compile(
 
 
 def explain_crash(thread: ThreadNode, graph: WaitGraph) -> Label | None:
-    """A rank whose error came from a collective waits in the graph, and never gets here."""
+    """Label a main thread whose process crashed.
+
+    A rank whose error came from a collective waits in the graph, and never gets here.
+    """
     if not thread.is_main or (crash := thread.process.crash) is None:
         return None
     status, may_have_waited = thread.process.exit_status, _may_have_waited(thread)
@@ -61,18 +64,21 @@ def explain_crash(thread: ThreadNode, graph: WaitGraph) -> Label | None:
 
 
 def _may_have_waited(thread: ThreadNode) -> bool:
-    """A watchdog sees which rank failed first. Files do not show that."""
+    """Whether a crash known only from files may be that of a rank which gave up on another.
+
+    Unlike a watchdog, files do not show which rank failed first.
+    """
     crash, status = thread.process.crash, thread.process.exit_status
     return thread.is_recorded and crash is not None and may_have_waited(crash, status)
 
 
 def gave_up(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
-    """An error that could as well be the end of a wait for another rank."""
+    """Return a guessed dead end if the rank's error may have ended a wait for another rank."""
     return DeadEnd(Basis.GUESSED) if _may_have_waited(thread) else None
 
 
 def shared_failures(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
-    """Yield what stands behind the errors that do not show their ranks to be at fault."""
+    """Yield obstacles for crashes that do not prove the crashed ranks to be at fault."""
     failed = {t: c for t in job.main_threads if (c := t.process.crash)}
     failed = {
         thread: crash for thread, crash in failed.items() if not thread.failed_in_communication
@@ -135,7 +141,10 @@ def _has_plain_crash(job: Job) -> bool:
 
 
 def _is_only_abort(suspect: ThreadNode) -> bool:
-    """Where several ranks time out, they abort together."""
+    """Whether this is the job's only crash, and left no exception.
+
+    Where several ranks time out, they abort together.
+    """
     job = suspect.job
     count = job.remembered(
         _is_only_abort, lambda: sum(bool(t.process.crash) for t in job.main_threads)
@@ -144,7 +153,7 @@ def _is_only_abort(suspect: ThreadNode) -> bool:
 
 
 def may_have_waited(crash: Crash, status: int | None) -> bool:
-    """Whether it could as well be the end of a rank that gave up on another."""
+    """Whether a crash could be that of a rank which gave up waiting for another."""
     if not crash.kind:
         return status == ABORTED
     is_own = _OWN_WAIT.search(crash.text) or any(_OWN_SERVICE.search(f.file) for f in crash.frames)

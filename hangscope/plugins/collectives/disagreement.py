@@ -101,7 +101,7 @@ def _member(
 def _name_the_step(
     split: Divergence, record: Sequences, groups: list[list[int]], sides: list[Side], number: int
 ) -> None:
-    """Where the odd ranks' sequence is the others' with a step left out, or put in."""
+    """Add to the label which step the odd ranks skipped or added, if their records show one."""
     blamed = [index for index, side in enumerate(sides) if first_of(side)[0] in split.suspects]
     if len(blamed) != 1:
         return
@@ -127,7 +127,7 @@ def _name_the_step(
 
 
 def _unequal_transfer(meeting: Meeting) -> Divergence | None:
-    """A send and its receive, of different sizes. The smaller may well have ended."""
+    """Find a send and its receive whose sizes or types differ. The smaller may have finished."""
     if not meeting.call.is_point_to_point:
         return None
     transfers = {t: (call, op) for t, call in meeting.calls.items() if (op := _transfer(call))}
@@ -160,7 +160,7 @@ def _transfer(call: Call) -> Operation | None:
 def _counterpart(
     thread: ThreadNode, call: Call, own: Operation
 ) -> dict[ThreadNode, tuple[Call, Operation]]:
-    """Only in a group of two do both ends of a transfer have the same number."""
+    """Find the peer's end of a transfer. Only in a group of two do both have the same number."""
     job, peer = thread.job, call.peer
     if peer is None or len(call.group.ranks) != 2 or not (view := job.group_of(peer, call.group)):
         return {}
@@ -172,7 +172,7 @@ def _counterpart(
 
 
 def _unbalanced(record: Sequences, meeting: Meeting) -> Divergence | None:
-    """Whatever the splits of an all_to_all, as much must be received as is sent."""
+    """Find an all_to_all in which the ranks send more or fewer elements than they expect."""
     made = record.at(meeting.call.number or 0).values()
     if len(made) < len(record.group.ranks) or not all(op.name == "all_to_all" for op in made):
         return None

@@ -24,7 +24,7 @@ _FURTHEST_AHEAD = 2  # a broadcast lets some ranks go on
 
 
 def divergences(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
-    """Yield at most one for each meeting, from the best evidence that there is of it."""
+    """Yield at most one divergence for each meeting, from the best evidence available."""
     covered: set[Node] = set()
     for found in _candidates(job, graph, covered):
         if isinstance(found, Divergence):
@@ -102,7 +102,7 @@ def _sides(meeting: Meeting, *, by_site: bool = False) -> list[Side]:
 
 
 def _by_call_site(meetings: Sequence[Meeting]) -> Divergence | None:
-    """All are in one operation, and came to it from lines that do not belong together."""
+    """Find ranks that are in one operation, but came from lines that do not belong together."""
     calls = {thread: call for meeting in meetings for thread, call in meeting.calls.items()}
     first = meetings[0]
     if first.call.is_point_to_point or first.call.is_rendezvous or len(calls) < 2:
@@ -135,7 +135,10 @@ def _have_parted(first: Side, second: Side) -> bool:
 
 
 def _far_apart(meetings: Sequence[Meeting]) -> Obstacle | None:
-    """No rank finishes collectives alone, so numbers far apart are not of one sequence."""
+    """Find ranks that logged collective numbers too far apart to be of one sequence.
+
+    No rank can finish collectives alone.
+    """
     logged = [m for m in meetings if m.call.number and m.call.operation and m.first.is_recorded]
     if not logged or logged[0].first.job.has_dumps:
         return None

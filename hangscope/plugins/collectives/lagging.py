@@ -19,7 +19,7 @@ _ADVICE = "see the end of its own log, for a CUDA error or for what it was compu
 
 
 def laggards(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
-    """Yield the members that set an operation back, for each that lacks nobody."""
+    """Yield an obstacle for the lagging members of each operation that lacks no rank."""
     for meeting in graph.meetings:
         is_full = all(isinstance(target, Outside) for target in graph.targets(meeting))
         if is_full and (found := _in(meeting, graph)):
@@ -48,7 +48,10 @@ def is_overtaken(meeting: Meeting) -> bool:
 
 
 def _behind_on_gpu(meeting: Meeting) -> Obstacle | None:
-    """Issued by all is not begun by all: it may lie behind a long kernel on any of them."""
+    """Find ranks whose GPU has not finished an operation that all ranks have issued.
+
+    It may be queued behind a long kernel.
+    """
     call = meeting.call
     if not (call.group.is_queued and call.group.is_recorded) or call.operation == DEVICE:
         return None

@@ -74,7 +74,7 @@ def meeting_waits(job: Job) -> dict[Node, Wait]:
 
 
 def _crowd(job: Job, ranks: RankSet) -> RankSet:
-    """The unseen among them, where those are so many that the first has to stand for all."""
+    """Return the unseen among these ranks if they are too many for a node each, or else none."""
     if len(job.unseen) > _MOST_UNSEEN and len(unseen := ranks & job.unseen) > _MOST_UNSEEN:
         return unseen
     return _NOBODY
@@ -86,7 +86,10 @@ def _one_by_one(job: Job, ranks: RankSet) -> RankSet:
 
 
 def _in_long_lines(meetings: list[Meeting]) -> dict[Meeting, Meeting]:
-    """Where a group is spread over many collectives, each waits only for the one before it."""
+    """Map each meeting far back in a group's sequence to the one before it.
+
+    It then waits only for that one, which avoids quadratic time.
+    """
     lines: dict[Hashable, list[Meeting]] = defaultdict(list)
     for meeting in sorted(meetings, key=lambda meeting: meeting.call.number or 0):
         if meeting.call.number:
@@ -95,7 +98,7 @@ def _in_long_lines(meetings: list[Meeting]) -> dict[Meeting, Meeting]:
 
 
 def hands_out_requests(server: Node, meeting: Meeting) -> bool:
-    """The ranks of an idle model server wait for its front end to pass on the next request."""
+    """Whether the absent node is an idle server that will send the others its next request."""
     call = meeting.call
     if not isinstance(server, ThreadNode) or call.operation not in ("broadcast", "scatter", "recv"):
         return False
@@ -103,7 +106,10 @@ def hands_out_requests(server: Node, meeting: Meeting) -> bool:
 
 
 def _completed(calls: dict[ThreadNode, Call]) -> dict[ThreadNode, Call]:
-    """A log can give an operation's number without its name, and a stack its name alone."""
+    """Fill in each call's missing number or name from the other ranks' calls.
+
+    A log can give an operation's number without its name, and a stack its name alone.
+    """
     numbered = sorted((c for c in calls.values() if c.number), key=lambda c: -(c.number or 0))
     numbers = {(call.group.key, call.operation): call.number for call in numbered}
 
@@ -124,7 +130,10 @@ def _completed(calls: dict[ThreadNode, Call]) -> dict[ThreadNode, Call]:
 
 
 def _unaccounted(job: Job, calls: dict[ThreadNode, Call]) -> list[int]:
-    """A log names only those members of a group that wait. The others are among the silent."""
+    """Return the ranks with neither a call nor a dump, which may be a group's unknown members.
+
+    A log names only those members that wait.
+    """
 
     def work_out() -> list[int]:
         heard = {a.rank for a in calls} | {r for r, p in job.ranks.items() if "dump" in p.origins}

@@ -33,7 +33,10 @@ def across_groups(cycle: Side, graph: WaitGraph, basis: Basis) -> Divergence | N
 
 
 def settle_tie(found: Divergence, graph: WaitGraph) -> None:
-    """One side's call is an extra one if ranks that are past the other side's have made no more."""
+    """Break a tie by blaming the side under an `if`, where other groups show its call is extra.
+
+    They do if their ranks got past the other side's call without making any more.
+    """
     tied = [suspect for suspect in found.suspects if isinstance(suspect, ThreadNode)]
     if not (found.is_tie and tied):
         return
@@ -59,7 +62,9 @@ def settle_tie(found: Divergence, graph: WaitGraph) -> None:
 
 
 def only_condition(cycle: Side) -> tuple[ThreadNode, Location] | None:
-    """A member under an `if` that no other place is under, where they are under none of theirs."""
+    """Return a member and its `if`, where just one place in the cycle is under an `if` of
+    its own.
+    """
     pairs = list(permutations(_places(cycle), 2))
     guards = {pair: found for pair in pairs if (found := control_flow.own_condition(*pair))}
     guarded = {thread for thread, _ in guards}
@@ -105,8 +110,10 @@ def _uneven(places: Sequence[ThreadNode], graph: WaitGraph, basis: Basis) -> Div
 
 
 def _lone_call(cycle: Side, graph: WaitGraph, basis: Basis) -> Divergence | None:
-    """Did some make a call of their own, or the others skip it? Ranks that stand exactly where
-    those others do show which is usual, by how many calls they have made on their own such group.
+    """Decide whether some ranks made an extra call, or the others skipped it.
+
+    Ranks that stand exactly where those others do show which is usual, by how many calls they have
+    made on their corresponding group.
     """
     if (found := only_condition(cycle)) is None:
         return None
@@ -142,7 +149,10 @@ def _position(thread: ThreadNode, call: Call) -> object:
 
 
 def _issued_on_its_own(thread: ThreadNode, caller: ThreadNode, call: Call) -> int | None:
-    """On the call's group, or its like: a mesh makes every rank's groups in one order."""
+    """Return how many collectives a rank issued on the call's group, or its corresponding one.
+
+    A mesh makes every rank's groups in the same order.
+    """
     if own := thread.job.group_of(thread.rank or 0, call.group):
         return own.count
     for theirs, ours in zip(caller.process.groups, thread.process.groups, strict=False):

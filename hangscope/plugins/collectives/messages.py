@@ -98,6 +98,9 @@ LOG_RULES = [
 
 
 def unequal_sizes(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
-    """The rank that aborts is the receiver, which need not be the odd one."""
+    """Yield an obstacle for a logged size mismatch, blaming no rank.
+
+    The rank that aborts is the receiver, which need not be the odd one.
+    """
     for event in job.events(_SIZES_DIFFER.kind)[:1]:
         yield _SIZES_DIFFER.obstacle(event, job, holds_up=graph.nodes.copy())

@@ -25,7 +25,7 @@ class Divergence(Obstacle):
     is_tie: bool = False
 
     def settle(self, strayed: Sequence[ThreadNode], reason: str) -> None:
-        """Break its tie."""
+        """Break the tie by blaming `strayed`, and give `reason` as the evidence."""
         self.suspects, self.is_tie = strayed, False
         self.label.evidence = [reason if line is _TIE else line for line in self.label.evidence]
 
@@ -40,7 +40,10 @@ def first_of(side: Side) -> tuple[ThreadNode, Call]:
 
 
 def mismatch(sides: Sequence[Side], basis: Basis, stray: int | None = None) -> Divergence:
-    """The sides other than the largest are to blame; on a tie, the `stray` one of two, or all."""
+    """Return the divergence between sides, blaming all but the largest.
+
+    On a tie it blames all, unless `stray` gives the index of the odd one of two.
+    """
     sides = _with_those_let_go(sides)
     weights = _weights(sides)
     if stray is not None:
@@ -70,7 +73,7 @@ def mismatch(sides: Sequence[Side], basis: Basis, stray: int | None = None) -> D
 
 
 def _with_those_let_go(sides: Sequence[Side]) -> Sequence[Side]:
-    """Ranks that got through a broadcast, and wait in a later collective, are on its side."""
+    """Merge ranks that got through a broadcast, and wait in a later collective, into its side."""
     calls = [first_of(side)[1] for side in sides]
     rooted = [i for i, call in enumerate(calls) if call.operation in ROOTED and call.number]
     if len(sides) < 3 or not rooted:

@@ -28,7 +28,7 @@ _FEW = 4  # silent ranks are named only if they are at most one in this many
 
 
 def unaccounted(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
-    """Yield what stands behind such ranks, unless some rank is seen to hold the others up."""
+    """Yield an obstacle for absent ranks of which little is known, unless a culprit is seen."""
     if not graph.meetings:
         return
     ends = (end for end in graph.ends() if isinstance(end, Suspect) and not _has_ended(end))
@@ -86,7 +86,7 @@ def _unseen(suspects: Sequence[Suspect]) -> Obstacle:
 
 
 def _unplaced(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
-    """Files tell of a wait, and not even of who else takes part in the operation."""
+    """Yield an obstacle for each wait in saved files that does not show whom it was for."""
     for meeting in graph.meetings:
         if not meeting.first.is_recorded or graph.targets(meeting):
             continue
@@ -99,7 +99,10 @@ def _unplaced(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
 
 
 def _suspects(silent: Sequence[Suspect], job: Job, graph: WaitGraph) -> list[Suspect]:
-    """Those that some operation lacks alone; failing that, that it lacks together."""
+    """Return the silent ranks to blame, or none if they are too many or too few others reported.
+
+    A rank that is the only one missing from some operation is preferred.
+    """
     if job.has_logged("folded"):
         return []
     if _has_only_lost_peers(job):  # then whoever was still there to be ended did not cause it
@@ -168,7 +171,7 @@ def _about_silence(suspects: Sequence[Suspect]) -> Iterator[str]:
 
 
 def _undecided(meetings: Sequence[Meeting], candidates: Sequence[Suspect], job: Job) -> Obstacle:
-    """A wait is proven, and nothing shows whose fault it was."""
+    """Return an obstacle for a proven wait, where nothing shows whose fault it was."""
     call = meetings[0].call.label
     whom, them = ", and the files do not say for whom", wording.subject(candidates)
     evidence = [f"it can be any of {them}"] if candidates else []

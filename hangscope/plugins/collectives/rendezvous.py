@@ -20,7 +20,7 @@ _SETTINGS: dict[str, Callable[[Process], object]] = {
 
 
 def differing_settings(meeting: Meeting) -> Obstacle | None:
-    """Ranks that were told different things, whether or not all have come."""
+    """Find ranks given different world sizes or addresses, whether or not all have arrived."""
     if meeting.call.operation != "init_process_group":
         return None
     job = meeting.first.job
@@ -63,7 +63,10 @@ def never_came(meeting: Meeting) -> Label:
 
 
 def never_started(missing: Sequence[Suspect], meeting: Meeting) -> Obstacle:
-    """Where the ranks meet on this host alone, those that are not here are nowhere."""
+    """Return an obstacle for ranks missing from a rendezvous.
+
+    It is stuck only if they meet on localhost, since then no other host can have them.
+    """
     label, point = never_came(meeting), meeting.first.process.meeting_point or ""
     label.evidence = [f"the others meet at {point}"] * bool(point)
     size = meeting.call.size_setting
@@ -76,7 +79,10 @@ def never_started(missing: Sequence[Suspect], meeting: Meeting) -> Obstacle:
 
 
 def unformed(meeting: Meeting) -> Label:
-    """All ranks are there, so they cannot reach each other, or mean different groups."""
+    """Label a rendezvous that has all its ranks, and still does not complete.
+
+    They cannot reach each other, or they mean different groups.
+    """
     advice, evidence = meeting.call.reaching, []
     if meeting.call.operation == "new_group":
         advice = "make the same groups in the same order on every rank: the count is in their names"

@@ -22,10 +22,13 @@ class Sequences:
                     self._by_number[operation.number].setdefault(rank, operation)
 
     def at(self, number: int) -> dict[int, Operation]:
-        """By rank."""
+        """Return each rank's collective of this number."""
         return self._by_number.get(number, {})
 
     def alike(self, number: int, *, by_path: bool = False) -> list[list[int]]:
+        """Group the ranks whose collectives of this number match, and with `by_path` their lines
+        too.
+        """
         made = self.at(number)
         if any(op.dtypes == [""] for op in made.values()):  # a log gives sizes alone
             made = {rank: _as_in_a_log(op) for rank, op in made.items()}
@@ -40,8 +43,10 @@ class Sequences:
         return any(_step(other) == _step(operation) for other in own)
 
     def where_steps_part(self, number: int) -> int | None:
-        """Collectives of one size pair up whatever they were meant for, so a rank can be out of
-        step long before anything hangs. This is where its lines first ceased to be the others'.
+        """Return the earlier number at which some ranks' lines fell out of step, if there is one.
+
+        Collectives of one size pair up whatever they were meant for, so that can be long before a
+        hang.
         """
         if not (self.group.is_queued and self.group.is_recorded):
             return None
@@ -62,7 +67,9 @@ class Sequences:
         return len({operation.path for operation in self.at(number).values()})
 
     def odd_one_of_two(self, sides: list[list[int]], number: int) -> int | None:
-        """Of two equal sides, the one that has broken with what followed the last step before."""
+        """Of two equal sides, return the index of the only one whose last two steps are a
+        new pair.
+        """
         if len(sides) != 2 or len(sides[0]) != len(sides[1]) or not self.group.is_queued:
             return None
         breaks = [not self._is_habit(ranks[0], number) for ranks in sides]
@@ -78,7 +85,7 @@ class Sequences:
 
 
 def _step(operation: Operation) -> Hashable:
-    """Operations with no Python frame, such as DDP's, can be told apart only by their sizes."""
+    """Return a key for a step of the program. Without Python frames, as in DDP, sizes serve."""
     return operation.path, operation.name if operation.frames else signature(operation)
 
 
@@ -97,7 +104,7 @@ def signature(operation: Operation) -> Hashable:
 
 
 def inputs(operation: Operation) -> str:
-    """`Float[2, 3]`"""
+    """Format an operation's inputs, such as `Float[2, 3]`."""
     shown = [
         f"{dtype}{size}" for dtype, size in zip(operation.dtypes, operation.sizes, strict=False)
     ]

@@ -43,7 +43,10 @@ def explain_full_meeting(meeting: Meeting, graph: WaitGraph) -> Label:
 
 
 def _counts_differ(behind: Sequence[ThreadNode]) -> Label:
-    """Python runs ahead of its GPU, so a victim's count may be the higher or the lower."""
+    """Label ranks that wait for the GPU after different numbers of collectives.
+
+    Python runs ahead of its GPU, so a victim's count may be the higher or the lower.
+    """
     return Label(
         "collective-stalled",
         lambda _, waiting: f"{waiting.waits} for the GPU, after different numbers of collectives",
@@ -106,7 +109,7 @@ def _host_pairs(threads: Sequence[ThreadNode]) -> list[tuple[str, str]]:
 
 
 def _name_links(links: Sequence[tuple[str, str]]) -> tuple[str, str]:
-    """Where they are, and what to check."""
+    """Return two phrases: where the cut links are, and what to check."""
     ends = Counter(host for link in links for host in link)
     hub, count = ends.most_common(1)[0]
     if len(links) == 1:

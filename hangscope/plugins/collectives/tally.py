@@ -39,7 +39,7 @@ class Tally:
 
     @cached_property
     def _counts(self) -> dict[int, int]:
-        """Of the members whose records cover this group."""
+        """The number of collectives issued by each member whose records cover this group."""
         counts = ((rank, view.count) for rank, view in self._views.items() if view)
         return {rank: count for rank, count in counts if count is not None}
 
@@ -68,7 +68,10 @@ class Tally:
         return self._order[peer] if peer is not None and peer < len(self._order) else None
 
     def is_overtaken(self, operation: Operation) -> bool:
-        """Then it waits for no other rank: this one's GPU, or its record, has stopped."""
+        """Whether all members have issued this collective, and one has finished it.
+
+        A rank that still has it pending waits for no other: its GPU, or its record, has stopped.
+        """
         return not operation.transfer and 0 < operation.number <= self._done_somewhere
 
     def lacks_idle(self, operation: Operation) -> bool:

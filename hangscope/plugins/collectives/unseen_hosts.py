@@ -19,7 +19,10 @@ _SLOW_START_SECONDS = 120.0
 
 
 def lost_hosts(job: Job, graph: WaitGraph) -> Obstacle | None:
-    """While anything that was seen holds the others up, the unseen ranks may be its victims."""
+    """Return an obstacle if all the waiting ends at unseen ranks whose hosts are known.
+
+    While anything that was seen holds the others up, the unseen ranks may be its victims.
+    """
     if not (missing := hosts.missing_hosts(job)):
         return None
     ends = graph.ends()
@@ -52,7 +55,7 @@ def lost_hosts(job: Job, graph: WaitGraph) -> Obstacle | None:
 def _ended(
     awaited: list[MissingRank], missing: Sequence[Host], names: Subject, *, is_starting: bool
 ) -> Obstacle:
-    """The cluster itself says what became of them."""
+    """Return an obstacle for hosts that the cluster reports as ended, with the reason it gives."""
     fates = {host.fate for host in missing}
     fate = missing[0].fate if len(fates) == 1 else "no longer run"
     if names.is_plural:
@@ -82,7 +85,10 @@ def _silent(
     *,
     is_starting: bool,
 ) -> Obstacle:
-    """A host that merely refused us says nothing of its ranks. One that is down does."""
+    """Return an obstacle for hosts that could not be captured.
+
+    One that is down explains its ranks' absence. One that only refused the capture does not.
+    """
     is_down = all(host.failure != "refused" for host in missing)
     unanswered = hosts.silent_strangers(job)
     how = "did not answer" if is_down else "could not be captured"
