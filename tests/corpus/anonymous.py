@@ -19,9 +19,12 @@ _PROJECT = Path(__file__).resolve().parents[2]
 @cache
 def _places():
     """Return neutral names for this machine's folders."""
-    asking = "import sys; print(sys.prefix, sys.base_prefix, sep='\\n')"
-    own, base = subprocess.check_output([PYTHON, "-c", asking], text=True).splitlines()
+    asking = "import sys; print(sys.prefix, sys.base_prefix, *sys.path, sep='\\n')"
+    own, base, *searched = subprocess.check_output([PYTHON, "-c", asking], text=True).splitlines()
+    # A .pth file may lend the job the packages of another environment.
+    sites = [path for path in map(Path, searched) if path.match("lib/python*/site-packages")]
     return {
+        **{str(site.parents[2]): "/venv" for site in sites},
         sys.prefix: "/venv",
         own: "/venv",
         base: "/python",
