@@ -91,7 +91,7 @@ def headcount(job: Job, graph: WaitGraph) -> tuple[int, int]:
     return job.remembered(headcount, count)
 
 
-def is_on_its_way(thread: ThreadNode, claim: Claim) -> bool:
+def may_meet(thread: ThreadNode, claim: Claim) -> bool:
     """Whether a thread works, or is about to wake, so that it may yet meet the claim."""
     if thread.motion.is_work:
         return not thread.is_in_idle_loop

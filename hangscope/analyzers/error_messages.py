@@ -35,7 +35,7 @@ def error_messages(job: Job) -> ErrorMessages:
 
 def _gather(job: Job) -> ErrorMessages:
     found: ErrorMessages = defaultdict(list)
-    kinds = {form.kind for form in job.rules.error_patterns}
+    kinds = {pattern.kind for pattern in job.rules.error_patterns}
     for process, event in job.log:
         if event.kind in kinds:
             speaker = job.main(process) if process else None

@@ -30,6 +30,7 @@ _PARKED = [FramePattern("queue.py", "get"), FramePattern("threading.py", "wait")
 # Where a capture keeps only a line's text, as those of earlier formats do, this says its purpose.
 _SPELLINGS = {
     "park": re.compile(r"\bEvent\(\)\.wait\(\)|\bpause\(\)"),
+    "sleep": re.compile(r"\bsleep\("),
     "prompt": re.compile(r"\b(input|readline)\("),
 }
 

@@ -146,7 +146,10 @@ def _of_sleeper(thread: ThreadNode) -> State:
         is_round &= thread.has_counted or (loop.periodic and not is_owing)
         return State.IDLE if is_round and left <= LONGEST_NAP else State.UNKNOWN
     if thread.is_due:
-        return State.ADVANCING if is_sleep else State.UNKNOWN
+        # Sleep after sleep, under a line that asks for none, is native code that polls.
+        is_repeated = motion.keeps_waking(thread.samples) and not thread.has_moved
+        is_polling = is_repeated and not idling.has_purpose(thread, "sleep")
+        return State.ADVANCING if is_sleep and not is_polling else State.UNKNOWN
     if idling.is_timer(thread):
         return State.UNKNOWN
     is_nap = is_sleep and left <= LONGEST_NAP and not thread.job.is_overdue

@@ -115,9 +115,9 @@ def _of_thread(thread: ThreadNode, solution: Solution) -> Root | None:
     weight = Weight.COUNTED if thread.is_recorded and not thread.frames else Weight.SEEN
     if strict.own[thread] is not State.STUCK:  # then it matters only if it delays the others
         is_advancing = strict.own[thread] is State.ADVANCING
-        if not (claim and is_pressed and (is_advancing or claims.is_on_its_way(thread, claim))):
+        if not (claim and is_pressed and (is_advancing or claims.may_meet(thread, claim))):
             return None
-        state = State.UNKNOWN if thread.may_be_livelocked else State.ADVANCING
+        state = State.UNKNOWN if thread.loop and thread.may_be_livelocked else State.ADVANCING
         return Root(thread, state, [thread], weight)
     if thread not in solution.dead_ends and not (claim and _fails(thread, claim)):
         return None

@@ -110,9 +110,9 @@ class Rules:
     ] = ()  # in a log, or in an exception that a live process holds
 
 
-def combine(runtimes: Sequence[Rules]) -> Rules:
+def combine(all_rules: Sequence[Rules]) -> Rules:
     parts = {
-        field.name: [part for runtime in runtimes for part in getattr(runtime, field.name)]
+        field.name: [part for rules in all_rules for part in getattr(rules, field.name)]
         for field in fields(Rules)
     }
     return Rules(**parts)

@@ -136,7 +136,7 @@ class Solution:
         """Return whether it keeps others waiting, which its resting or polling does not excuse."""
         if claim is None or claim.need is Need.ANSWER or not claims.is_legible(thread):
             return False
-        return not (claims.is_on_its_way(thread, claim) or initial_state.is_served(thread))
+        return not (claims.may_meet(thread, claim) or initial_state.is_served(thread))
 
     def _may_wake(self, node: Node, state: State) -> bool:
         """Return whether a timeout may yet let a stuck thread go on."""

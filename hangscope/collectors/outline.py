@@ -23,6 +23,12 @@ _RANK = re.compile(
     r"(?i)(\w+_)?(rank|procid|ordinal)|(local_)?process_(index|id)|host_id"
     r"|is_(\w+_)?(main_process|zero)"
 )
+_PURPOSES: dict[str, Purpose] = {
+    "pause": "park",
+    "input": "prompt",
+    "readline": "prompt",
+    "sleep": "sleep",
+}
 
 
 class Outline:
@@ -82,7 +88,7 @@ class Outline:
         if name == "wait" and isinstance(call.func, ast.Attribute):
             is_timed = call.args or call.keywords
             return "park" if not is_timed and self._is_unused_event(call.func.value) else ""
-        return "park" if name == "pause" else "prompt" if name in ("input", "readline") else ""
+        return _PURPOSES.get(name, "")
 
     def _is_unused_event(self, event: ast.expr) -> bool:
         """Whether it is an Event that the file only makes and waits for, so that nobody sets it."""

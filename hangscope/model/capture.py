@@ -34,7 +34,7 @@ HandoffKind = Literal[
     "queue item", "queue space", "queue tasks", "future", "event", "condition", "barrier"
 ]
 # A line that parks waits for ever on purpose. One that prompts reads a line of input.
-Purpose = Literal["", "park", "prompt"]
+Purpose = Literal["", "park", "prompt", "sleep"]
 
 SHORT_WAIT = 30.0  # a wait that ends within this many seconds is no hang
 

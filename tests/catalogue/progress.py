@@ -141,6 +141,18 @@ LIBRARY_LOOP = Case(
     list(difflib.ndiff(before, after))
     """,
 )
+BUSY_DATABASE = Case(
+    "a database that polls in native code for its own lock",
+    NO_CAUSE,
+    """
+    import sqlite3
+    first, second = (sqlite3.connect("rows.db", 10**6, isolation_level=None) for _ in range(2))
+    first.execute("create table rows(n)"); first.execute("begin exclusive")
+    ready()
+    for n in range(10**9):
+        second.execute("insert into rows values(?)", [n]); os.getpid()  # culprit
+    """,
+)
 
 CASES = [
     STRIDE,
@@ -165,4 +177,8 @@ CASES = [
         ("os.read, os.pipe()[0], 1", "probe.serve_forever"),
     ),
     LIBRARY_LOOP,
+    BUSY_DATABASE,
+    BUSY_DATABASE.twin(
+        ('; first.execute("begin exclusive")', ""), ("os.getpid()", "time.sleep(0.01)")
+    ),
 ]

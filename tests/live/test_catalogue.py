@@ -54,6 +54,8 @@ EXTENDED = {
 UNDECIDED = {
     "demo exit-blocked, healthy",
     "demo terminal-wait, healthy",
+    "demo busy-loop, healthy",
+    "demo file-lock, healthy",
     "threads that contend for a lock in endless loops",
     "a program that leaves periodic work to a thread",
     "a request with a short timeout",

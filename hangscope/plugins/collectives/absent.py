@@ -22,7 +22,7 @@ def explain_absence(thread: ThreadNode, graph: WaitGraph) -> Label | None:
         return None
     if thread.spins_in_wait and thread.motion is not Motion.ADVANCING and not thread.is_recorded:
         return _computing()
-    if claims.is_on_its_way(thread, claim) or initial_state.is_served(thread):
+    if claims.may_meet(thread, claim) or initial_state.is_served(thread):
         return _slow(thread, meeting.first)
     is_whole = claim.is_certain and thread.is_main and not thread.is_recorded
     if is_whole and (loop := control_flow.loop_left(meeting.first, thread)):

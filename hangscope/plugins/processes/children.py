@@ -38,7 +38,10 @@ def wrapper_wait(thread: ThreadNode) -> Wait | None:
 
     A wrapper such as `timeout` or `make` shows no stack, and may wait in any system call.
     """
-    if thread.is_python or not thread.is_main:
+    is_opaque = not thread.is_python or (
+        thread.process.role == "launcher" and thread.syscall == "sigtimedwait"
+    )
+    if not (is_opaque and thread.is_main):
         return None
     children = (child for child in thread.job.children(thread.process) if child.state not in GONE)
     working = (other for other in thread.siblings if other.motion.is_work)
