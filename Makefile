@@ -27,7 +27,7 @@ corpus: .venv/installed
 test-frameworks: .venv/frameworks
 	$(BIN)/python benchmarks/frameworks.py
 
-# On a simulated GPU; with HANGSCOPE_TEST_REAL_GPUS=1, on three real ones. Each torch takes 6 GB.
+# On a simulated GPU; with HANGSCOPE_TEST_REAL_GPUS=1, on real ones, which the ranks may share. Each torch takes 6 GB.
 TORCHES ?= 2.14.1 2.16.0
 test-nccl: .venv/installed $(TORCHES:%=.venv/torch-%/installed)
 	status=0; for version in $(TORCHES); do \
