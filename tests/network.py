@@ -107,7 +107,13 @@ class Network:
         self.job.start(["unshare", *spaces, "sh", "-c", _HOST, name, *sshd])
         (first,) = wait_until(psutil.Process(self.job.started[-1].pid).children, name)
         self._first[name] = first
-        wait_until(lambda: any(c.name() == "sshd" for c in first.children()), f"sshd of {name}")
+
+        def runs_sshd():
+            # The commands that set the host up come and go meanwhile.
+            with contextlib.suppress(psutil.NoSuchProcess):
+                return any(child.name() == "sshd" for child in first.children())
+
+        wait_until(runs_sshd, f"sshd of {name}")
         cable = f"link add {name} up master lan type veth peer name eth0 netns {first.pid}"
         subprocess.run([*self.head, "ip", *cable.split()], check=True)
         self.run(name, "sh", "-c", f"ip addr add {address(name)}/24 dev eth0; ip link set eth0 up")
