@@ -125,7 +125,7 @@ def confidence_in(root: Root, solution: Solution) -> Confidence:
         crash = place.process.crash
         is_own = not dead_end and ((crash and crash.kind) or place.process.exit_status)
         return "confirmed" if is_own else "possible"
-    if place.process.state in HALTED:
+    if _is_halted(root):
         return "confirmed"
     if not place.is_alive:
         if not place.is_whole_rank:

@@ -163,6 +163,14 @@ def _may_wait_for_host(thread: ThreadNode) -> bool:
     return is_working and "jax" in thread.process.versions
 
 
+def _obstacle_at(
+    threads: list[ThreadNode], graph: WaitGraph, state: State, basis: Basis, label: Label
+) -> Obstacle:
+    """Return an obstacle that the GPUs' counters show, at the threads that wait for those GPUs."""
+    held_up = _held_up(threads, graph)
+    return Obstacle(state, basis, label, threads, holds_up=held_up, weight=Weight.COUNTED)
+
+
 def _slow_gpu(threads: list[ThreadNode], job: Job, graph: WaitGraph) -> Obstacle:
     label = Label(
         "slow-rank",
@@ -170,14 +178,7 @@ def _slow_gpu(threads: list[ThreadNode], job: Job, graph: WaitGraph) -> Obstacle
         evidence=_spinning(job, threads),
         help=[LET_IT_FINISH],
     )
-    return Obstacle(
-        State.ADVANCING,
-        Basis.INFERRED,
-        label,
-        threads,
-        holds_up=_held_up(threads, graph),
-        weight=Weight.COUNTED,
-    )
+    return _obstacle_at(threads, graph, State.ADVANCING, Basis.INFERRED, label)
 
 
 def _idle_gpu(threads: list[ThreadNode], job: Job, graph: WaitGraph) -> Obstacle:
@@ -187,14 +188,7 @@ def _idle_gpu(threads: list[ThreadNode], job: Job, graph: WaitGraph) -> Obstacle
         evidence=[f"{_name(gpus.gpus_of(threads[0])[0])} is idle", *_spinning(job, threads)],
         help=["look for a stream that waits on an event which is never recorded"],
     )
-    return Obstacle(
-        State.STUCK,
-        Basis.GUESSED,
-        label,
-        threads,
-        holds_up=_held_up(threads, graph),
-        weight=Weight.COUNTED,
-    )
+    return _obstacle_at(threads, graph, State.STUCK, Basis.GUESSED, label)
 
 
 def _endless(threads: list[ThreadNode], job: Job, graph: WaitGraph, doing: str) -> Obstacle:
@@ -206,14 +200,7 @@ def _endless(threads: list[ThreadNode], job: Job, graph: WaitGraph, doing: str) 
         evidence=[f"{_name(gpu)} ran kernels {kernel}% of the time, and used its memory {memory}%"],
         help=["run with CUDA_LAUNCH_BLOCKING=1, so that the stack shows which kernel does not end"],
     )
-    return Obstacle(
-        State.STUCK,
-        Basis.GUESSED,
-        label,
-        threads,
-        holds_up=_held_up(threads, graph),
-        weight=Weight.COUNTED,
-    )
+    return _obstacle_at(threads, graph, State.STUCK, Basis.GUESSED, label)
 
 
 def _explain_logged_xid(
