@@ -2,9 +2,11 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import textwrap
 import time
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from harness import ALONE, JOBS, JOINED, PYTHON, READY, TORCH, meeting_point
 
@@ -13,6 +15,7 @@ PRELUDE += "multiprocessing.get_context('fork'); from threading import Event, Lo
 START_SECONDS = 600  # for imports on a crowded machine
 NO_CAUSE = "no cause"  # the code of a hang that is right unless called healthy or blamed wrongly
 C_LIBRARY = "./libcase.so"
+ENVIRONMENTS = Path(sys.prefix, "libraries")
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Case:
     processes: int = 1  # that say they are ready
     is_alone: bool = False  # in a network namespace, as Ray must be
     timeout: int = 4  # the watchdog's
+    packages: str = ""  # for an environment of its own, as pip takes them
 
     def twin(self, *swaps):
         """The same program, healthy after each (old, new) replacement."""
@@ -57,13 +61,27 @@ class Case:
         prelude = PRELUDE + (TORCH + JOINED if self.ranks else "")
         return (prelude if self.prelude is None else self.prelude) + textwrap.dedent(self.program)
 
+    @property
+    def interpreter(self):
+        """The Python that runs it. One with the case's packages is made when first needed."""
+        if not self.packages:
+            return PYTHON
+        folder = ENVIRONMENTS / re.sub(r"[^\w.]+", "-", self.packages)
+        python = folder / "bin" / "python"
+        if not (folder / "installed").exists():
+            subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+            pip = [sys.executable, "-m", "pip", "--python", python, "install", "--quiet"]
+            subprocess.run([*pip, *self.packages.split()], check=True)
+            (folder / "installed").touch()
+        return python
+
     def start(self, job, prefix=()):
         job.script.write_text(self.source)
         if self.c_source:
             build = ["cc", "-shared", "-fPIC", "-pthread", "-x", "c", "-", "-o", C_LIBRARY]
             subprocess.run(build, input=self.c_source, text=True, cwd=job.folder, check=True)
         words = [JOBS / "fork_ranks.py", job.script, self.ranks] if self.ranks else self.python
-        command = [*ALONE * self.is_alone, *prefix, *self.launcher, PYTHON, *words]
+        command = [*ALONE * self.is_alone, *prefix, *self.launcher, self.interpreter, *words]
         variables = {**meeting_point(), **(job.ray_variables() if self.is_alone else {})}
         job.start(command, variables, stdin=subprocess.PIPE)
         job.wait_ready(self.ranks or self.processes, START_SECONDS)

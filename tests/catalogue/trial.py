@@ -30,6 +30,9 @@ def try_each(cases, options, trial):
     words = options.words or [""]
     cases = [c for c in cases if c.can_run and any(w in c.name or w == c.slug for w in words)]
 
+    for case in cases:  # one by one, since a twin shares its environment
+        assert case.interpreter
+
     def attempt(case):
         try:
             return case, trial(case, folder / case.slug)

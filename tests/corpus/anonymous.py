@@ -8,6 +8,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+from catalogue.case import ENVIRONMENTS
 from harness import PYTHON
 
 from hangscope.model import bundle, codec
@@ -35,6 +36,7 @@ def _places():
 
 def _with_neutral_names(text, folder):
     places = {str(folder): "/job", **_places()}
+    places |= {str(environment): "/venv" for environment in ENVIRONMENTS.glob("*")}
     for path in sorted(places, key=len, reverse=True):
         text = re.sub(rf"(?<![\w.]){re.escape(path)}\b", places[path], text)
     return re.sub(rf"\b{re.escape(socket.gethostname())}\b", "node", text)
