@@ -22,8 +22,11 @@ SUBPROCESS_WAIT = FramePattern("subprocess.py", "wait", "communicate")
 EVENT_LOOPS = [
     FramePattern("asyncio/base_events.py", "run_forever"),
     FramePattern("asyncio/runners.py", "run"),  # all that shows of uvloop
+    FramePattern("nest_asyncio.py", "run_forever", "run_until_complete"),
+    FramePattern("nest_asyncio2.py", "run_forever", "run_until_complete"),
 ]
-_LOOP_FILES = ("/asyncio/base_events.py", "/asyncio/runners.py", "/selectors.py")
+_LOOP_FILES: tuple[str, ...] = ("/asyncio/base_events.py", "/asyncio/runners.py", "/selectors.py")
+_LOOP_FILES += ("/nest_asyncio.py", "/nest_asyncio2.py")
 _FORK = FramePattern("multiprocessing/popen_fork.py", "_launch")
 
 _INSTALLED = re.compile(r"/(site|dist)-packages/")

@@ -194,6 +194,8 @@ class Task(Record):
     awaits_executor: bool = False
     has_foreign_timers: bool = False  # its loop has some that no task has set
     omitted: int = 0  # how many more stand at the same lines, and have no record
+    scheduler: str = ""  # the package that runs it, where that is not asyncio
+    may_time_out: bool = False  # that scheduler has timers, and whose they are is not read
 
 
 class Thread(Record, HasFacts):

@@ -29,7 +29,12 @@ def process_record(
     groups = [masked_group(group, redactor) for group in observer.groups]
     is_read = member.role == "rank" and observer.state == "alive" and not member.is_denied
     history, profile = observer.times.records(redactor)
-    gaps = [*gaps, *observer.gaps, *(recorder_gaps(groups) if is_read else ())]
+    gaps = [
+        *gaps,
+        *observer.gaps,
+        *observer.tasks.gaps,
+        *(recorder_gaps(groups) if is_read else ()),
+    ]
     gaps += (Gap(redactor.text(gap.problem), gap.remedy) for gap in member.readers.gaps.values())
     return Process(
         history=history,

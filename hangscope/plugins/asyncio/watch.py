@@ -17,7 +17,7 @@ from hangscope.memory.coroutines import Coroutines, Place
 from hangscope.memory.frames import LiveFrame
 from hangscope.memory.objects import Interpreter
 from hangscope.memory.reader import UNEXPECTED, Unreadable
-from hangscope.model.capture import Frame, Handoff, Sample, Syscall, Task, Thread
+from hangscope.model.capture import Frame, Gap, Handoff, Sample, Syscall, Task, Thread
 from hangscope.plugins.asyncio import read_loops
 from hangscope.plugins.asyncio.read_awaits import SLEEP, Awaited, read_awaited, worker_threads
 from hangscope.plugins.asyncio.read_tasks import TaskFinder, TaskObject, callbacks_of
@@ -47,6 +47,7 @@ class _Seen:
 class TaskWatch:
     def __init__(self) -> None:
         self.records: list[Thread] = []
+        self.gaps: list[Gap] = []
         self._seen: dict[_Key, _Seen] | None = None
         self._finder: TaskFinder | None = None
         self._count = 0

@@ -99,7 +99,7 @@ def lock_wait(thread: ThreadNode) -> Wait | None:
         return None
     owners = holders(thread, lock)
     is_read = bool(owners) and all(is_owner_known(owner, lock) for owner in owners)
-    own = hold_of(thread, lock)
+    own, task = hold_of(thread, lock), thread.record.task
     is_closed = is_read or (own is not None and _is_reentered(thread, own))
     # Any thread may release a lock that no `with` holds, as one that serves as a signal.
     named = [] if is_closed else named_releasers(thread)
@@ -115,7 +115,7 @@ def lock_wait(thread: ThreadNode) -> Wait | None:
         basis=Basis.READ if is_read else Basis.INFERRED,
         needs_all=False,
         is_closed=is_closed,
-        is_timed=thread.wakes_in is not None,
+        is_timed=thread.wakes_in is not None or bool(task and task.may_time_out),
         is_withheld=is_kept,
         kind=Kind.LOCK,
     )

@@ -6,7 +6,7 @@ import ast
 import contextlib
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from hangscope import frames as known
 from hangscope.memory.coroutines import Coroutines
@@ -50,6 +50,7 @@ class LockReader:
     inner_tids: Mapping[int, int]
     forked_from: int | None
     sites_of: Callable[[Frame], LockSites | None]
+    adopted: set[int] = field(default_factory=set)  # of no known type, and seen to act as locks
 
     def wanted(self, frames: Sequence[LiveFrame], syscall: Syscall) -> Lock | None:
         innermost, futex = frames[-1], syscall.argument or 0
@@ -179,6 +180,8 @@ class LockReader:
                 futex = inner if looks_like_pointer(inner) else address + 16
                 key = self._shared_key(futex) if "SemLock" in kind else None
                 return _Found(address, _KINDS[kind], key or hex(address), futex)
+            if address in self.adopted:
+                return _Found(address, "lock", hex(address), 0)
             if kind in _BOUND:
                 return self._find(word(address + 24), depth - 1)
             attributes = self.python.attributes(address) if kind != "module" else {}
