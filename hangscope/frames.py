@@ -28,6 +28,11 @@ EVENT_LOOPS = [
 _LOOP_FILES: tuple[str, ...] = ("/asyncio/base_events.py", "/asyncio/runners.py", "/selectors.py")
 _LOOP_FILES += ("/nest_asyncio.py", "/nest_asyncio2.py")
 _FORK = FramePattern("multiprocessing/popen_fork.py", "_launch")
+_STARTS = [
+    FramePattern("threading.py", "_bootstrap", "_bootstrap_inner", "run"),
+    FramePattern("multiprocessing/process.py", "_bootstrap", "run"),
+    FramePattern("multiprocessing/spawn.py"),
+]
 
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
 _STANDARD_LIBRARY = re.compile(r"/lib(64)?/python\d(\.\d+t?)?/")
@@ -77,6 +82,26 @@ def has_own_code(frames: Sequence[Frame]) -> bool:
 def is_framework(frame: Frame) -> bool:
     """Return whether a frame is a training framework's, or an entry point's that starts one."""
     return _ownership(frame.file) == _SCAFFOLD
+
+
+@lru_cache(maxsize=4096)
+def import_path(file: str) -> str:
+    """Return a file's path below the folder from which it is imported, or else its name."""
+    found = [*_INSTALLED.finditer(file)] or [*_STANDARD_LIBRARY.finditer(file)]
+    return file[found[-1].end() :] if found else file.rpartition("/")[2]
+
+
+@lru_cache(maxsize=4096)
+def package_of(file: str) -> str | None:
+    """Return the top folder or module of an installed package's file, and None for any other."""
+    return (
+        import_path(file).partition("/")[0].partition(".")[0] if _INSTALLED.search(file) else None
+    )
+
+
+def is_thread_start(frame: Frame) -> bool:
+    """Return whether a frame is one of those with which every thread or child process begins."""
+    return any(pattern.matches(frame) for pattern in _STARTS)
 
 
 def own_start(frames: Sequence[Frame]) -> int:

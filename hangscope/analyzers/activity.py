@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hangscope.analyzers import idling, motion
+from hangscope.analyzers import idling, libraries, motion
 from hangscope.analyzers.graph import MissingRank, Outside
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.node import Node
@@ -56,8 +56,8 @@ def activity_of(suspect: Suspect) -> str:
         return "sleeping"
     if suspect.record.task and suspect.record.handoff and not suspect.stack.library:
         return "awaiting a future"
-    if library := suspect.stack.library:
-        return f"blocked in {library[0].function}" if suspect.user_frames else "blocked"
+    if function := libraries.function_of(suspect):
+        return f"{'polling' if motion.keeps_waking(suspect.samples) else 'blocked'} in {function}"
     return "blocked" if suspect.syscall in (None, "futex") else f"blocked in {suspect.syscall}"
 
 
@@ -93,6 +93,8 @@ def observation(thread: ThreadNode) -> str:
         return f"here for {period}, using {motion.cpu_share(samples):.0%} of a core"
     if thread.motion is Motion.POLLING:
         return f"woke and came back here within {period}"
+    if thread.still_for > 2 * motion.span(samples):
+        return f"has not run for {duration(thread.still_for)}"
     return f"unchanged in {len(samples)} samples over {period}"
 
 

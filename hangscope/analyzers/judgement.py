@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from hangscope.analyzers import claims, idling, initial_state, motion, releasers, wording
+from hangscope.analyzers import claims, idling, initial_state, motion, releasers, stalls, wording
 from hangscope.analyzers.activity import activity_of, hope_from
 from hangscope.analyzers.claims import Claim, Need
 from hangscope.analyzers.graph import Cycle, Meeting, MissingRank
@@ -37,6 +37,7 @@ class Judgement:
     status: Status
     causes: dict[Root, Confidence]
     is_deadlock: bool  # more time cannot change it
+    is_settled: bool  # it has stood for so long that watching it would add nothing
     is_fatal: bool  # a watchdog that may end the job should do so now
     reason_not_to_kill: str | None  # where it would otherwise be fatal
 
@@ -48,7 +49,8 @@ def judge(solution: Solution) -> Judgement:
     causes = {root: confidences[root] for root in roots}
     is_deadlock = status == "hang" and any(_is_final(r, c, solution) for r, c in causes.items())
     is_fatal, reason = decide_kill(solution, causes) if status == "hang" else (False, None)
-    return Judgement(status, causes, is_deadlock, is_fatal, reason)
+    is_settled = status == "hang" and all(_has_long_stood(root, solution) for root in roots)
+    return Judgement(status, causes, is_deadlock, is_settled, is_fatal, reason)
 
 
 def status_of(solution: Solution, roots: dict[Root, Confidence]) -> tuple[Status, list[Root]]:
@@ -83,16 +85,21 @@ def status_of(solution: Solution, roots: dict[Root, Confidence]) -> tuple[Status
 def _has_stood_long_enough(root: Root, confidence: Confidence, solution: Solution) -> bool:
     """Return whether a stuck root was watched for as long as its evidence needs."""
     job = solution.job
-    # Only the user's timeout makes a hang of a wait of which nothing is known.
+    # Only its age, or the user's timeout, makes a hang of a wait of which nothing is known.
     is_vague = root.weight is Weight.VAGUE and isinstance(root.place, ThreadNode)
     if is_vague and not (job.is_overdue and solution.is_all_stuck):
-        return False
+        return _has_long_stood(root, solution)
     if job.incident and job.watched < STILL_SECONDS and not job.is_post_mortem:
         return confidence != "possible"  # the capture was made in haste, before the job was ended
     if job.has_just_advanced and not job.has_lost_host:
         can_wait = job.incident is not None and job.incident.trigger == "stall"
         return _is_final(root, confidence, solution) or not (confidence == "possible" or can_wait)
     return True
+
+
+def _has_long_stood(root: Root, solution: Solution) -> bool:
+    threads = [suspect for suspect in root.culprits if isinstance(suspect, ThreadNode)]
+    return bool(threads) and all(stalls.has_long_stood(thread, solution) for thread in threads)
 
 
 def doubtful(solution: Solution) -> list[ThreadNode]:
@@ -195,7 +202,7 @@ def _has_just_left(rank: ThreadNode, solution: Solution) -> bool:
 def _will_stay(thread: ThreadNode, claim: Claim, solution: Solution) -> bool:
     """Whether a thread's wait is one that does not end by chance, as a read or a poll may."""
     if thread.is_recorded:
-        return _had_long_stood(thread, claim, solution)
+        return _was_long_awaited(thread, claim, solution)
     loop, record = thread.innermost_loop, thread.record
     if loop and loop[1].endless and not record.descriptors:
         return claim.meeting is None or claims.is_in_own_loop(thread, claim.meeting.first)
@@ -209,7 +216,7 @@ def _will_stay(thread: ThreadNode, claim: Claim, solution: Solution) -> bool:
     return thread.syscall in ("futex", "pause") and (is_known or not any(stirring))
 
 
-def _had_long_stood(thread: ThreadNode, claim: Claim, solution: Solution) -> bool:
+def _was_long_awaited(thread: ThreadNode, claim: Claim, solution: Solution) -> bool:
     """Whether saved files show that the others waited long for this rank, and few were absent."""
     job, history = solution.job, thread.process.history
     if history and history.idle is not None and 0 <= history.idle < SHORT_WAIT and not job.log:
@@ -225,12 +232,13 @@ def _had_long_stood(thread: ThreadNode, claim: Claim, solution: Solution) -> boo
 
 
 def _is_sealed(thread: ThreadNode) -> bool:
-    """Whether the job is overdue, and only the thread's own process could wake it, but will not.
+    """Whether it has waited long, and only its own process could wake it, but will not.
 
     This checks what the solver leaves out: libraries' threads, and threads that may wake from a
     single sleep and then send a signal or exit.
     """
-    if not thread.job.is_overdue or thread.process.handles_user_signals:
+    is_long = thread.job.is_overdue or thread.still_for >= stalls.LONG_STALL
+    if not is_long or thread.process.handles_user_signals:
         return False
     record = thread.record
     is_private = bool(record.handoff or (record.lock and not record.lock.is_shared))

@@ -45,6 +45,14 @@ def has_run(samples: Sequence[Sample]) -> bool:
     return not _has_slept(samples) or (not _has_counters(samples) and has_moved(samples))
 
 
+def time_asleep(samples: Sequence[Sample]) -> float:
+    """Return the seconds for which the latest samples show that it did not run."""
+    first = len(samples) - 1
+    while first > 0 and not has_run(samples[first - 1 : first + 1]):
+        first -= 1
+    return span(samples[first:])
+
+
 def has_moved(samples: Sequence[Sample]) -> bool:
     return _has_changed_stack(samples) or has_changed_variables(samples)
 

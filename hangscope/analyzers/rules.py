@@ -75,6 +75,7 @@ class Rules:
     calls: Sequence[Rule[Call]] = ()  # the operation between ranks that it is in
     may_hide_a_call: Sequence[Callable[[ThreadNode], bool]] = ()  # only a native stack could say
     activities: Sequence[Callable[[ThreadNode], str | None]] = ()  # words for what it does
+    notes: Sequence[Callable[[ThreadNode], Iterable[str]]] = ()  # evidence on what it waits for
     titles: Sequence[Callable[[ThreadNode], str | None]] = ()  # what to call a main thread
     motions: Sequence[Callable[[ThreadNode], Motion | None]] = ()  # where its samples mislead
     serves: Sequence[Callable[[ThreadNode], bool]] = ()  # it rests between requests

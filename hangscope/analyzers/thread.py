@@ -146,6 +146,16 @@ class ThreadNode(Node):
         """Whether it is in one short timed wait, as opposed to an unbounded loop of them."""
         return self.is_due and (self.loop is None or self.loop.is_bounded)
 
+    @cached_property
+    def still_for(self) -> float:
+        """For how many seconds it has not run, at least. That may reach back before the capture."""
+        record = self.record
+        if not record.samples:
+            return 0.0
+        by_kernel = 0.0 if record.ran_at is None else record.samples[-1].at - record.ran_at
+        by_loop = self.loop_thread.still_for if self.loop_thread else 0.0
+        return max(by_kernel, by_loop, motion.time_asleep(record.samples))
+
     @property
     def has_run(self) -> bool:
         return bool(self.samples) and motion.has_run(self.samples)

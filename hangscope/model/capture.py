@@ -69,6 +69,7 @@ class Frame(Record):
 class NativeFrame(Record, array_like=True):
     symbol: str
     library: str
+    calls_python: bool = False  # the interpreter runs Python code under it
 
 
 class Sample(Record, array_like=True):
@@ -98,6 +99,7 @@ class Syscall(Record):
     library: str | None = None  # from which a futex call was made
     path: str | None = None  # of a call that takes one
     is_mutex_wait: bool = False
+    is_private: bool = False  # a futex that only a thread of the same process can wake
     depth: int = 0  # bytes of its stack in use
 
     @property
@@ -209,6 +211,7 @@ class Thread(Record, HasFacts):
     samples: list[Sample] = []
     stacks: list[list[Frame]] = []  # each distinct stack once, outermost frame first
     native: list[NativeFrame] = []  # outermost first
+    ran_at: float | None = None  # when it last ran, by the samples' clock; negative if before them
     # As of the last sample:
     syscall: Syscall | None = None
     descriptors: list[Descriptor] = []
@@ -304,6 +307,7 @@ class Group(Record):
     is_recorded: bool = False  # `operations` were read from memory, so none that is open is missing
     activity: list[tuple[float, int]] = []  # (sample time, a number that each start or end changes)
     open_for: float | None = None  # seconds since its first unfinished operation was issued
+    quiet_for: float | None = None  # seconds since its latest was
     is_queued: bool = False  # its calls return at once, and a GPU runs them later
 
     @property
@@ -436,6 +440,8 @@ class Process(Record, HasFacts):
     has_unflushed_output: bool = False  # in the buffer of `sys.stdout`
     ended_workers: list[EndedWorker] = []
     versions: dict[str, str] = {}  # of the frameworks that it has loaded, by package
+    # The distribution and version of each package folder and native library that its stacks show.
+    packages: dict[str, str] = {}
     history: History | None = None  # only of a rank that had not long been still
     profile: Profile | None = None
     origins: list[Origin] = []  # the files that tell of it, where it was not seen live

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 from msgspec import Struct, field
 
-from hangscope.model.capture import Action
+from hangscope.model.capture import Action, NativeFrame
 from hangscope.model.ranks import RankSet
 
 Status = Literal["hang", "slow", "healthy", "failed", "inconclusive"]
@@ -87,6 +87,10 @@ class StackGroup(Struct):
     shared: int = 0  # how many of those frames all main threads have in common
     is_main: bool = True  # they speak for their ranks, or the program; others have no `ranks`
     is_target: bool = False  # the process to which the user attached is among them
+    is_blamed: bool = False  # a finding has a row for them
+    waited: float = 0.0  # the seconds for which all have stood there, where that is worth saying
+    library_frames: list[Location] = []  # of the first of them, under the user's innermost
+    native_frames: list[NativeFrame] = []  # and under those
 
 
 class Moment(Struct):
@@ -133,9 +137,12 @@ class Diagnosis(Struct, kw_only=True):
     findings: list[Finding] = []
     stack_groups: list[StackGroup] = []
     timeline: list[Moment] = []
+    evidence: list[str] = []  # where there is no finding: what is known of the waits
     help: list[str] = []  # where there is no finding: what would settle it
     gaps: list[str] = []
     is_deadlock: bool = False  # it is a hang that more time cannot change
+    is_settled: bool = False  # it is a hang so old that watching it would add nothing
+    stalled_for: float | None = None  # seconds without progress, at least
     is_fatal: bool = False  # a watchdog that may end the job should do so now
     reason_not_to_kill: str | None = None  # why not, where its time is up and it seems to hang
     job: JobFacts = field(default_factory=JobFacts)

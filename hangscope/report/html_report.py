@@ -59,6 +59,7 @@ def _body(diagnosis: Diagnosis, overview: Overview | None) -> Iterator[h.Node]:
         yield _heading(diagnosis.status, diagnosis.summary)
     if diagnosis.pace:
         yield from _waiting(diagnosis.pace)
+    yield from _list("Evidence", diagnosis.evidence)
     yield from _list("What would settle it", diagnosis.help)
     yield from _list("Not seen", diagnosis.gaps)
     if diagnosis.timeline:

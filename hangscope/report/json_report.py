@@ -17,9 +17,11 @@ def to_json(diagnosis: Diagnosis) -> str:
         "schema": SCHEMA,
         "status": diagnosis.status,
         "summary": diagnosis.summary,
+        "stalled_for": diagnosis.stalled_for,
         "findings": [_finding(finding) for finding in diagnosis.findings],
         "stack_groups": [_stack_group(group) for group in diagnosis.stack_groups],
         "timeline": [msgspec.structs.asdict(moment) for moment in diagnosis.timeline],
+        "evidence": diagnosis.evidence,
         "help": diagnosis.help,
         "gaps": diagnosis.gaps,
         "job": msgspec.to_builtins(diagnosis.job),
@@ -80,4 +82,6 @@ def _stack_group(group: StackGroup) -> dict[str, Any]:
         "activity": group.activity,
         "frames": [_location(frame) for frame in group.frames],
         "shared_frames": group.shared,
+        "library_frames": [_location(frame) for frame in group.library_frames],
+        "native_frames": [{"symbol": f.symbol, "library": f.library} for f in group.native_frames],
     }

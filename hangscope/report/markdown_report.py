@@ -32,6 +32,7 @@ def to_markdown(diagnosis: Diagnosis, tables: Sequence[GroupTable] = ()) -> str:
         blocks.append(f"`hangscope analyze --json` lists {hidden} more findings.")
     if not diagnosis.findings:
         blocks.append(f"## {diagnosis.status}: {_inline(diagnosis.summary)}")
+    blocks += _list("Evidence", diagnosis.evidence)
     blocks += _list("What would settle it", diagnosis.help)
     blocks += _list("Not seen", diagnosis.gaps)
     if diagnosis.timeline:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import itertools
 import re
+import textwrap
 from collections.abc import Iterator, Sequence
 
 from rich.cells import cell_len
 from rich.text import Text
 
+from hangscope.analyzers.wording import for_
+from hangscope.frames import import_path
 from hangscope.model.diagnosis import Diagnosis, Finding, Link, Location, Moment, StackGroup, Status
 from hangscope.report import explain
 from hangscope.report.styled import labelled, line, plain
@@ -26,6 +29,7 @@ _SCREEN = 21  # rows for a finding: of 24, two go to `more` and one to the promp
 _MOST_GROUPS = 6
 _HEADER = re.compile(r"^(\[?[IWEF]\d* [^\]]*\] *)(\[(PG|Rank|TC|rank=|name=)[^\]]*\] *)*")
 _LEAST_SOURCE = 12  # columns; less of a line is not worth showing
+_LEAST_WORDS = 24  # columns for what a row says; more of it goes on a further row
 
 
 def render(
@@ -45,11 +49,13 @@ def render(
         notable = [g for g in groups if g.is_main or g.is_target or diagnosis.status != "healthy"]
         rows = list(stack_tree(groups, width) if stacks else chain(group_links(notable), width))
         yield from [Text(), *rows, Text()] if rows else []
-    elif targets := [g for g in diagnosis.stack_groups if g.is_target and not g.is_main]:
-        yield from [Text(), *chain(group_links(targets), width), Text()]
+    elif others := _beside_findings(diagnosis):
+        yield from [Text(), *chain(group_links(others), width), Text()]
     if diagnosis.timeline and (stacks or not diagnosis.findings):
         yield from [Text()] * (not diagnosis.stack_groups)
         yield from [*timeline(diagnosis.timeline, width), Text()]
+    for evidence in diagnosis.evidence:
+        yield from labelled("note", "bold", evidence, width)
     for advice in diagnosis.help:
         yield from labelled("help", "bold cyan", advice, width)
     for gap in diagnosis.gaps:
@@ -60,6 +66,15 @@ def render(
         commands.append(command_line("hangscope", "view", bundle))
     for index, command in enumerate(commands):
         yield line(("more", "bold"), ": ", command) if index == 0 else line(f"      {command}")
+
+
+def _beside_findings(diagnosis: Diagnosis) -> list[StackGroup]:
+    """Return the user's target if it is a worker, and if no cause is known, the other threads."""
+    is_unexplained = diagnosis.findings[0].code == "no-progress"
+    others = (group for group in diagnosis.stack_groups if not group.is_main)
+    return [
+        group for group in others if group.is_target or (is_unexplained and not group.is_blamed)
+    ]
 
 
 def _finding(finding: Finding, width: int, room: int | None) -> list[Text]:
@@ -94,11 +109,16 @@ def chain(links: Sequence[Link], width: int, colour: str = "") -> Iterator[Text]
     who_width = max(cell_len(b + plain(k.who)) for b, k in zip(branches, links, strict=True))
     what_width = max(cell_len(plain(link.what)) for link in links)
     where_width = max(cell_len(plain(str(link.location or ""))) for link in links)
-    # The place matters more than the last words of what is done there.
-    what_width = min(what_width, max(_LEAST_SOURCE, width - who_width - where_width - 4))
+    what_width = min(what_width, max(_LEAST_WORDS, width - who_width - where_width - 4))
+    who_width = min(who_width, max(_LEAST_WORDS, width - what_width - where_width - 4))
     for branch, link in zip(branches, links, strict=True):
         who = line((branch, "dim"), (link.who, f"bold {colour}" if link.is_culprit else "bold"))
-        what, where = line(link.what), line((str(link.location or ""), "blue"))
+        first, *rest = textwrap.wrap(plain(link.what), what_width, break_on_hyphens=False) or [""]
+        what, where = line(first), line((str(link.location or ""), "blue"))
+        if who.cell_len > who_width:
+            who.truncate(width, overflow="ellipsis")
+            yield who
+            who = Text()
         for cell, size in ((who, who_width), (what, what_width), (where, where_width)):
             cell.truncate(size, overflow="ellipsis", pad=True)
         row = Text("  ").join([who, what, where])
@@ -107,6 +127,7 @@ def chain(links: Sequence[Link], width: int, colour: str = "") -> Iterator[Text]
         row.rstrip()
         row.truncate(width, overflow="ellipsis")
         yield row
+        yield from (line(" " * (who_width + 2), more) for more in rest)
 
 
 def timeline(moments: Sequence[Moment], width: int) -> Iterator[Text]:
@@ -152,7 +173,10 @@ def source(location: Location, observation: str, width: int, colour: str) -> Ite
 
 
 def group_links(groups: Sequence[StackGroup]) -> list[Link]:
-    links = [Link(0, g.who, g.activity, g.frames[-1] if g.frames else None) for g in groups]
+    links = [
+        Link(0, g.who, g.activity + for_(g.waited), g.frames[-1] if g.frames else None)
+        for g in groups
+    ]
     if len(links) > _MOST_GROUPS:
         return [*links[: _MOST_GROUPS - 1], Link(0, "…", f"{len(links) - _MOST_GROUPS + 1} more")]
     return links
@@ -165,13 +189,21 @@ def stack_tree(groups: Sequence[StackGroup], width: int) -> Iterator[Text]:
     """
 
     def heading(group: StackGroup, branch: str) -> Text:
-        return line((branch, "dim"), (group.who, "bold"), f"  {group.activity}")
+        return line((branch, "dim"), (group.who, "bold"), f"  {group.activity}{for_(group.waited)}")
 
     def frames(locations: Sequence[Location], indent: str) -> Iterator[Text]:
         for at in locations:
             code = (at.text or "").strip()
             row = line((indent, "dim"), (str(at), "blue"), f" in {at.function}  ", (code, "dim"))
             row.rstrip()
+            row.truncate(width, overflow="ellipsis")
+            yield row
+
+    def calls(group: StackGroup, indent: str) -> Iterator[Text]:
+        python = (f"{import_path(f.file)}:{f.line} in {f.function}" for f in group.library_frames)
+        native = (f"{frame.library}: {frame.symbol}" for frame in group.native_frames)
+        for text, _ in itertools.groupby((*python, *native)):
+            row = line((indent + text, "dim"))
             row.truncate(width, overflow="ellipsis")
             yield row
 
@@ -182,7 +214,8 @@ def stack_tree(groups: Sequence[StackGroup], width: int) -> Iterator[Text]:
     for group in main_threads:
         is_last = group is main_threads[-1]
         yield heading(group, "  └─ " if is_last else "  ├─ ")
-        yield from frames(group.frames[group.shared :], "       " if is_last else "  │    ")
+        indent = "       " if is_last else "  │    "
+        yield from [*frames(group.frames[group.shared :], indent), *calls(group, indent)]
     for group in groups[len(main_threads) :]:
         yield heading(group, "  ")
-        yield from frames(group.frames, "       ")
+        yield from [*frames(group.frames, "       "), *calls(group, "       ")]

@@ -64,6 +64,7 @@ class Stat(NamedTuple):
     is_foreground: bool
     stack_start: int = 0
     user_ticks: int = 0
+    processor: int = 0  # on which it last ran
 
     @property
     def is_fork(self) -> bool:
@@ -103,6 +104,7 @@ def stat(pid: int, tid: int | None = None) -> Stat | None:
         threads=int(values[17]),
         start_ticks=int(values[19]),
         stack_start=int(values[25]) if len(values) > 25 else 0,
+        processor=int(values[36]) if len(values) > 36 else 0,
         wait_status=int(values[49]) if len(values) > 49 else 0,
     )
 
@@ -143,6 +145,7 @@ class ThreadLook(NamedTuple):
     name: str
     inner_tid: int
     sample: Sample
+    processor: int = 0
 
 
 def cpu_nanoseconds(pid: int, tid: int) -> int:
@@ -179,7 +182,7 @@ def look_at_threads(pid: int, at: float) -> dict[int, ThreadLook]:
             written_bytes=int(transferred.get("wchar", 0)),
             writes=int(transferred.get("syscw", 0)),
         )
-        looks[tid] = ThreadLook(thread.name, inner_id(status) or tid, sample)
+        looks[tid] = ThreadLook(thread.name, inner_id(status) or tid, sample, thread.processor)
     return looks
 
 

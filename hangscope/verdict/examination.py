@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from hangscope.analyzers import stalls
 from hangscope.analyzers.graph import WaitGraph
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.judgement import judge
 from hangscope.analyzers.rules import Rules
 from hangscope.analyzers.solver import Solution, solve
+from hangscope.analyzers.wording import duration
 from hangscope.model.capture import Capture
 from hangscope.model.diagnosis import Diagnosis
 from hangscope.plugins.registry import guarded_rules
@@ -37,15 +39,23 @@ def describe(solution: Solution) -> Diagnosis:
     if job.is_post_mortem and findings:
         post_mortem.annotate(findings[0], job)
     words, help = (findings[0].summary, []) if findings else summary.of_job(judgement, solution)
+    is_stalled = judgement.status in ("hang", "inconclusive") or job.incident is not None
+    stalled_for = stalls.stalled_for(solution) if is_stalled else None
+    evidence = findings[0].evidence if findings else summary.evidence(judgement, solution)
+    if stalled_for and not (job.incident or job.is_post_mortem):  # whose reports say so already
+        evidence.insert(0, f"no progress has been seen for at least {duration(stalled_for)}")
     diagnosis = Diagnosis(
         status=judgement.status,
         summary=words,
         findings=findings,
-        stack_groups=stack_groups(job, solution.graph),
+        stack_groups=stack_groups(solution, judgement),
         timeline=timeline(job) if job.is_post_mortem else [],
+        evidence=[] if findings else evidence,
         help=help,
         gaps=describe_gaps(job, findings),
         is_deadlock=judgement.is_deadlock,
+        is_settled=judgement.is_settled,
+        stalled_for=stalled_for,
         is_fatal=judgement.is_fatal,
         reason_not_to_kill=judgement.reason_not_to_kill,
         job=job_facts(job),

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from hangscope.analyzers import alignment, wording
+from hangscope.analyzers import alignment, stalls, wording
 from hangscope.analyzers.activity import activity_of, hope_from, observation
 from hangscope.analyzers.graph import MissingRank, WaitGraph
 from hangscope.analyzers.judgement import Judgement
@@ -28,6 +28,7 @@ from hangscope.model.diagnosis import (
     Location,
     Status,
 )
+from hangscope.verdict.details import describe_waits
 from hangscope.verdict.summary import general_label
 
 _MOST_ROWS = 3  # in one layer of a chain
@@ -149,6 +150,7 @@ def _finding(causes: Sequence[_Cause], status: Status, graph: WaitGraph) -> Find
     evidence = list(first.evidence)
     if len(causes) > 1 and len(causes[0].root.culprits) != 1:
         evidence.append(f"the same holds in {len(causes) - 1} more groups")
+    evidence += describe_waits(threads, graph) if status != "slow" else ()
     evidence += _introductions(threads, victims)
     whole_ranks = [thread for thread in (*victims, *threads) if wording.is_whole_rank(thread)]
     if _parts_above_its_lines(whole_ranks) and (parting := alignment.parting(whole_ranks)):
@@ -273,6 +275,7 @@ def _rows(layer: Sequence[Suspect], depth: int, is_culprit: bool, graph: WaitGra
 
     def link(suspects: Sequence[Suspect], what: str, location: Location | None) -> Link:
         who, ranks = str(wording.subject(suspects, with_owner=False)), wording.ranks_of(suspects)
+        what += wording.for_(stalls.shown_wait(suspects, graph))
         return Link(depth, who, what, location, is_culprit, ranks, alignment.address(suspects[0]))
 
     links = [

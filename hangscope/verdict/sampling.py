@@ -38,6 +38,8 @@ def needs_more_samples(
         return watched < _SETTLING_SECONDS
     diagnosis = diagnosis or diagnose(capture)
     cause = diagnosis.root_cause
+    if diagnosis.is_settled:
+        return False
     if diagnosis.status == "hang" and cause and cause.confidence == "possible":
         on_gpu = any(call.operation == DEVICE for main in main_threads if (call := held_call(main)))
         return watched < (_GPU_DOUBT_SECONDS if on_gpu else _DOUBT_SECONDS)

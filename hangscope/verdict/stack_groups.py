@@ -4,18 +4,22 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
+from itertools import takewhile
 
-from hangscope.analyzers import alignment, idling, wording
+from hangscope.analyzers import alignment, idling, libraries, stalls, wording
 from hangscope.analyzers.graph import WaitGraph
 from hangscope.analyzers.job import Job
+from hangscope.analyzers.judgement import Judgement
+from hangscope.analyzers.solver import Solution
 from hangscope.analyzers.stacks import place
 from hangscope.analyzers.thread import ThreadNode
-from hangscope.model.diagnosis import StackGroup
+from hangscope.model.diagnosis import Location, StackGroup
 from hangscope.model.ranks import RankSet
 
 
-def stack_groups(job: Job, graph: WaitGraph) -> list[StackGroup]:
+def stack_groups(solution: Solution, judgement: Judgement) -> list[StackGroup]:
     """Group like stacks: the main threads and then the others, each with the rarest first."""
+    job, graph = solution.job, solution.graph
     main_threads = _alike(job.main_threads, graph)
     readable = [group[0] for group in main_threads if group[0].user_frames]
     shared = (
@@ -23,12 +27,40 @@ def stack_groups(job: Job, graph: WaitGraph) -> list[StackGroup]:
         if len(readable) > 1
         else 0
     )
-    others = _alike(_others(job, graph), graph)
-    others.sort(key=lambda group: (not any(map(_is_target, group)), not group[0].record.lock))
+    culprits = [suspect for root in judgement.causes for suspect in root.culprits]
+    blamed = {*culprits, *(node for layer in graph.behind(culprits) for node in layer)}
+
+    def group(threads: list[ThreadNode], *, is_main: bool) -> StackGroup:
+        first = threads[0]
+        frames = first.running_frames or ([] if is_main else first.frames[-1:])
+        below = takewhile(lambda f: not frames or f is not frames[-1], reversed(first.frames))
+        is_still = judgement.status in ("hang", "inconclusive")
+        return StackGroup(
+            who=str(wording.subject(threads)),
+            ranks=wording.ranks_of(threads) if is_main else RankSet(),
+            activity=alignment.doing(first, graph, briefly=True),
+            frames=[first.locate(frame) for frame in frames],
+            shared=min(shared, len(frames)) if is_main else 0,
+            is_main=is_main,
+            is_target=any(map(_is_target, threads)),
+            is_blamed=first in blamed,
+            waited=stalls.shown_wait(threads, graph) if is_still else 0.0,
+            library_frames=[Location(f.file, f.line, f.function) for f in below][::-1],
+            native_frames=libraries.innermost_native(first),
+        )
+
+    others = sorted(_alike(_others(job, graph), graph), key=lambda own: _interest(own, graph))
     return [
-        *(_group(threads, graph, shared, is_main=True) for threads in main_threads),
-        *(_group(threads, graph, 0, is_main=False) for threads in others),
+        *(group(threads, is_main=True) for threads in main_threads),
+        *(group(threads, is_main=False) for threads in others),
     ]
+
+
+def _interest(threads: list[ThreadNode], graph: WaitGraph) -> tuple[bool, ...]:
+    """Return a key that puts the user's stuck threads before libraries' helpers."""
+    first = threads[0]
+    is_target = any(map(_is_target, threads))
+    return not is_target, libraries.is_helper(first), first not in graph, not first.record.lock
 
 
 def _others(job: Job, graph: WaitGraph) -> Iterable[ThreadNode]:
@@ -54,19 +86,3 @@ def _alike(threads: Iterable[ThreadNode], graph: WaitGraph) -> list[list[ThreadN
         running = thread.stack.path if thread.issued_from else alignment.path(thread)
         groups[running, doing, thread.is_main].append(thread)
     return sorted(groups.values(), key=len)
-
-
-def _group(
-    threads: list[ThreadNode], graph: WaitGraph, shared: int, *, is_main: bool
-) -> StackGroup:
-    first = threads[0]
-    frames = first.running_frames or ([] if is_main else first.frames[-1:])
-    return StackGroup(
-        who=str(wording.subject(threads)),
-        ranks=wording.ranks_of(threads) if is_main else RankSet(),
-        activity=alignment.doing(first, graph, briefly=True),
-        frames=[first.locate(frame) for frame in frames],
-        shared=min(shared, len(frames)),
-        is_main=is_main,
-        is_target=any(map(_is_target, threads)),
-    )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from hangscope.analyzers import idling, initial_state, wording
+from hangscope.analyzers import idling, initial_state, libraries, stalls, wording
 from hangscope.analyzers.activity import activity_of
 from hangscope.analyzers.graph import Meeting, Outside, WaitGraph
 from hangscope.analyzers.job import Job
@@ -17,8 +17,12 @@ from hangscope.analyzers.obstacle import Obstacle
 from hangscope.analyzers.roots import Root
 from hangscope.analyzers.solver import Solution
 from hangscope.analyzers.thread import ThreadNode
+from hangscope.analyzers.wording import Suspect
 from hangscope.plugins.mpi.facts import MPI_CALL
 from hangscope.verdict import post_mortem
+from hangscope.verdict.details import describe_waits, library_advice
+
+_LONG_WATCH = 30.0  # seconds; whoever has watched for this long is not told to watch for longer
 
 
 def of_job(judgement: Judgement, solution: Solution) -> tuple[str, list[str]]:
@@ -44,6 +48,20 @@ def of_job(judgement: Judgement, solution: Solution) -> tuple[str, list[str]]:
     return _health(advancing or solution.main_threads, liveness), []
 
 
+def evidence(judgement: Judgement, solution: Solution) -> list[str]:
+    """Return what is known of the waits of an inconclusive job that has no finding."""
+    threads = doubtful(solution) if judgement.status == "inconclusive" else []
+    return describe_waits(_ends(threads, solution.graph), solution.graph)
+
+
+def _ends(threads: Sequence[ThreadNode], graph: WaitGraph) -> list[ThreadNode]:
+    """Return the threads at which these threads' waits end, or go round, the user's own first."""
+    reached = WaitGraph(threads, graph.wait_of)
+    nodes = [*reached.ends(), *(node for cycle in reached.cycles for node in cycle.nodes), *threads]
+    found = (node for node in dict.fromkeys(nodes) if isinstance(node, ThreadNode))
+    return sorted(found, key=libraries.is_helper)
+
+
 def general_label(root: Root, solution: Solution) -> Label:
     """Describe a root by no more than what its culprits are seen to do."""
     job, graph = solution.job, solution.graph
@@ -51,11 +69,16 @@ def general_label(root: Root, solution: Solution) -> Label:
         return Label("no-progress", lambda who, _: f"{who.is_} held up, and no cause was found")
     first = root.culprits[0]
     doing = activity_of(first)
-    if isinstance(first, ThreadNode) and (wait := graph.waits.get(first)):
-        doing = f"in a wait ({wait.reason})"
+    if isinstance(first, ThreadNode) and (library := libraries.library_of(first)):
+        doing += f", inside {library}"
     if root.state is State.ADVANCING:
         return Label("slow-rank", lambda who, waiting: f"{waiting.waits} for {who}, {doing}")
     steps = list(_about_the_end(first, graph)) if isinstance(first, ThreadNode) else []
+    if (
+        not (isinstance(first, ThreadNode) and stalls.has_long_stood(first, solution))
+        or job.incident
+    ):
+        steps += _if_meant(job, root.culprits)
     if job.incident and job.is_overdue:
         since = f"made no progress for {wording.duration(job.incident.silence)}"
     else:
@@ -63,7 +86,7 @@ def general_label(root: Root, solution: Solution) -> Label:
     return Label(
         "no-progress",
         lambda who, _: f"{who.has} {since}, and {who.verb('is', 'are')} {doing}",
-        help=[*steps, _if_meant(job)],
+        help=steps,
     )
 
 
@@ -131,16 +154,27 @@ def _what_would_settle(
     ends = [end for end in graph.ends_behind(main) if isinstance(end, ThreadNode)]
     for end in sorted(ends, key=lambda end: liveness.state(end) is not State.STUCK)[:1]:
         yield from _about_the_end(end, graph)
-    yield _if_meant(main.job)
+    yield from _if_meant(main.job, ends)
 
 
-def _if_meant(job: Job) -> str:
+def _if_meant(job: Job, ends: Sequence[Suspect]) -> Iterator[str]:
+    """Yield how to tell a hang from a wait that is meant to be long, if more time could tell."""
+    threads = [end for end in ends if isinstance(end, ThreadNode)]
     if job.incident:
-        return "if this wait is meant to be long, put it in `with hangscope.allow(seconds):`"
-    return (
-        "if it should have gone on by now, this is a hang; `hangscope attach --duration 60` "
-        "watches for longer"
-    )
+        yield "if this wait is meant to be long, put it in `with hangscope.allow(seconds):`"
+    elif threads and all(
+        t.motion is Motion.BLOCKED and t.record.ran_at is not None for t in threads
+    ):
+        if (left := stalls.LONG_STALL - min(thread.still_for for thread in threads)) > 0:
+            yield (
+                "if it should have gone on by now, this is a hang; "
+                f"attach again in {wording.duration(left)} to see whether it has run"
+            )
+    elif job.watched < _LONG_WATCH:
+        yield (
+            "if it should have gone on by now, this is a hang; "
+            f"`hangscope attach --duration {stalls.LONG_STALL + 10:.0f}` watches for longer"
+        )
 
 
 def _about_the_end(end: ThreadNode, graph: WaitGraph) -> Iterator[str]:
@@ -162,6 +196,8 @@ def _about_the_end(end: ThreadNode, graph: WaitGraph) -> Iterator[str]:
         where = f"{end.enclosing_loop[0].file.rpartition('/')[2]}:{loop.start}"
         what = "gets anything done" if loop.endless else "can end"
         yield f"check that the loop at {where} {what}: {who} stayed within it"
+    elif libraries.library_of(end):
+        yield from library_advice(end)
     elif end.record.handoff:
         yield f"find the code that should end the wait at {end.location}, and see if it still runs"
 

@@ -8,9 +8,10 @@ import glob
 import os
 import shutil
 import socket
-import stat
 import time
 from collections.abc import Iterator
+
+from hangscope.system.folders import private_folders
 
 _LONGEST_PATH = 100  # of a Unix socket
 _BACKLOG = 4096
@@ -27,21 +28,12 @@ def _remove_abandoned(parent: str) -> None:
                 shutil.rmtree(os.path.dirname(path))
 
 
-def private_folders(name: str) -> Iterator[str]:
-    """Yield folders that only this user can enter, making each as it is asked for.
-
-    The one in memory comes first, since a disk can be full.
-    """
-    for parent in ("/dev/shm", "/tmp", os.environ.get("TMPDIR", "/var/tmp")):
-        _remove_abandoned(parent)
-        folder = os.path.join(parent, f"hangscope-{os.geteuid()}-{name}")
-        with contextlib.suppress(OSError):
-            with contextlib.suppress(FileExistsError):
-                os.mkdir(folder, 0o700)
-            status = os.lstat(folder)
-            is_ours = stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid()
-            if is_ours and not status.st_mode & 0o077 and len(socket_path(folder)) < _LONGEST_PATH:
-                yield folder
+def socket_folders(name: str) -> Iterator[str]:
+    """Yield private folders that can hold a socket, making each as it is asked for."""
+    for folder in private_folders(name):
+        _remove_abandoned(os.path.dirname(folder))
+        if len(socket_path(folder)) < _LONGEST_PATH:
+            yield folder
 
 
 def socket_path(folder: str) -> str:

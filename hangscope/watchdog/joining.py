@@ -23,7 +23,7 @@ _DETACH = '"$@" </dev/null >/dev/null & echo $!'
 def join(settings: dict[str, object]) -> None:
     """Connect this process to its job's supervisor, starting one if needed. Raises OSError."""
     for _ in range(3):  # a supervisor that is leaving takes its folder along
-        for folder in address.private_folders(_job_name()):
+        for folder in address.socket_folders(_job_name()):
             with contextlib.suppress(FileNotFoundError):
                 return _join_in(folder, settings)
     raise OSError("no temporary folder is writable")

@@ -78,7 +78,7 @@ def run(command: Sequence[str], settings: Settings) -> int:
 
 
 def _listen(cleanup: contextlib.ExitStack) -> socket.socket | None:
-    for folder in address.private_folders(os.urandom(6).hex()):
+    for folder in address.socket_folders(os.urandom(6).hex()):
         cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
         with contextlib.suppress(OSError):
             return address.listen(folder)

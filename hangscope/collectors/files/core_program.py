@@ -63,7 +63,7 @@ def _read_groups(python: Interpreter, process: Process, stacks: Stacks) -> None:
     if (world := read_world(python)) is None:
         return
     (watch := GroupWatch()).sample(python, world, 0.0)
-    process.groups = [replace(group, open_for=None) for group in watch.groups(world, {})]
+    process.groups = [replace(g, open_for=None, quiet_for=None) for g in watch.groups(world, {})]
     if world.rank is not None and process.role != "worker":
         process.role, process.rank, process.world_size = "rank", world.rank, world.size
     for live in (live for _, frames in stacks for live in frames if C10D.matches(live.frame)):

@@ -24,8 +24,12 @@ _BUDGET = 20.0  # no process is begun after this long
 _MOST_LANES = 8
 _UNWINDER = "hangscope.collectors.live.unwinder"
 _INTERPRETER_SYMBOL = re.compile(
-    r"_?Py|py(main|run|thread)_|pybind11::|run_(mod|eval)|.*vectorcall"
+    r"_?Py|py(main|run|thread)_|pybind11::|run_(mod|eval)|.*vectorcall|__Pyx_"
 )
+# These say that the code under them has interrupted the code above.
+_INTERRUPTION = re.compile(r"_?PyGC_Collect|_Py_RunGC|_?PyErr_CheckSignals|Py_Finalize")
+_CYTHON = re.compile(r"__pyx_(?:f|pf|pw|gb|tp_(\w+?))_(\d.*)")
+_RUST_HASH = re.compile(r"::h[0-9a-f]{16}(\..*)?$")
 
 
 Threads = Mapping[int, Sequence[int]]  # thread ids by pid; an empty list means all threads
@@ -103,14 +107,31 @@ def _ask(unwinder: subprocess.Popen[bytes], question: object) -> NativeStacks:
 
 def _tidy(frames: list[NativeFrame]) -> list[NativeFrame]:
     """Shorten the symbols, and drop the interpreter's frames, which the Python stack covers."""
-    named = (NativeFrame(_short(f.symbol), f.library) for f in frames)
-    return [frame for frame in named if not _INTERPRETER_SYMBOL.match(frame.symbol)]
+    kept: list[NativeFrame] = []
+    for frame in frames:
+        symbol = _short(frame.symbol)
+        if _INTERRUPTION.match(symbol) or not _INTERPRETER_SYMBOL.match(symbol):
+            kept.append(NativeFrame(symbol, frame.library))
+        elif kept and symbol.startswith("_PyEval_EvalFrame"):
+            kept[-1].calls_python = True
+    return kept
 
 
 @lru_cache(maxsize=4096)
 def _short(symbol: str) -> str:
-    """A C++ name without its parameters, which can run to kilobytes."""
-    name = symbol.replace("(anonymous namespace)::", "")
+    """Return a function's name as its source has it, without parameters, which can be long."""
+    if cython := _CYTHON.fullmatch(symbol):
+        return ".".join([*_cython_path(cython[2]), *([f"__{cython[1]}__"] if cython[1] else [])])
+    name = _RUST_HASH.sub("", symbol.replace("(anonymous namespace)::", ""))
     while (shorter := re.sub(r"<[^<>]*>", "", name)) != name:
         name = shorter
     return name.partition("(")[0].strip().rpartition(" ")[2][:200]
+
+
+def _cython_path(text: str) -> list[str]:
+    """Split a name such as `3pkg_4Lock_5acquire`, in which each scope follows its length."""
+    rest = text.lstrip("0123456789")
+    length = int(text[: len(text) - len(rest)] or 0)
+    if length and rest[length : length + 1] == "_" and rest[length + 1 :].strip("_"):
+        return [rest[:length], *_cython_path(rest[length + 1 :])]
+    return [rest.partition(".")[0]]

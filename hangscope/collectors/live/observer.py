@@ -6,11 +6,12 @@ import contextlib
 import os
 import time
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
 from hangscope.collectors.live import deep_stacks, pyspy
 from hangscope.collectors.live.agent_client import AGENT_FILE, AgentClient
+from hangscope.collectors.live.ages import Ages
 from hangscope.collectors.live.depths import Depths
 from hangscope.collectors.live.descriptors import describe, has_attended_terminal, pipe_ends
 from hangscope.collectors.live.last_dump import LastDump
@@ -23,7 +24,7 @@ from hangscope.collectors.live.sockets import Sockets, Tables, read_sockets
 from hangscope.collectors.live.syscalls import awaited_descriptors, read_syscall
 from hangscope.collectors.live.timing import TimeWatch
 from hangscope.collectors.live.variables import StackReader
-from hangscope.collectors.live.versions import read_versions
+from hangscope.collectors.live.versions import read_packages, read_versions
 from hangscope.collectors.live.waiting import read_waits
 from hangscope.collectors.redact import Redactor
 from hangscope.collectors.sources import Sources
@@ -87,6 +88,7 @@ class Observer:
         self.has_timers = False
         self.tasks = TaskWatch()
         self.times = TimeWatch()
+        self.ages = Ages(member.stat, shared.began)
         self.owes_for: float | None = None
         self.program = ProgramState()
         self.used_fallback = False
@@ -98,6 +100,7 @@ class Observer:
         self.is_unresponsive = False  # its last sample has not returned, and may yet
         self._shared = shared
         self.versions: dict[str, str] = {}
+        self.packages: dict[str, str] = {}
         self._memory = member.memory
         self._group_watch = GroupWatch()
         self._last_dump = LastDump()
@@ -154,6 +157,7 @@ class Observer:
             if not thread.stacks:
                 del thread.samples[1:-1]  # a few samples are enough for a native thread
             thread.samples.append(looks[tid].sample)
+        self.ages.note(self.threads, looks)
         with contextlib.ExitStack() as stack:
             memory = None
             with contextlib.suppress(OSError):
@@ -171,9 +175,15 @@ class Observer:
             if self.member.is_python:
                 self.member.exception_message = self.program.exception_message
                 self.member.readers.run("after_stacks", self.member)
+                self.note_packages({})
             if memory:
                 self._look_at_gpus(memory)
                 self._read_times()
+
+    def note_packages(self, libraries: Mapping[str, procfs.Library]) -> None:
+        """Look up the distributions that its stacks show, given the native libraries it has."""
+        threads = self.threads_and_tasks
+        self.packages = read_packages(self.member.pid, threads, libraries, self.packages)
 
     def _read_times(self) -> None:
         member, shared = self.member, self._shared

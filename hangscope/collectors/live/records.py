@@ -80,6 +80,7 @@ def process_record(
         listening=[redactor.address(address) for address in sockets.listening],
         unanswered=sockets.unanswered,
         versions={name: version for name, version in observer.versions.items() if version},
+        packages=observer.packages,
         gaps=gaps,
         facts=saved_facts(member.facts, redactor),
     )

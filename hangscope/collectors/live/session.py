@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from hangscope.collectors.live import access, deep_stacks, identity, native, pyspy, sock_diag
 from hangscope.collectors.live.agent_client import AgentClient
+from hangscope.collectors.live.ages import forget_ended_processes
 from hangscope.collectors.live.discovery import find_guests
 from hangscope.collectors.live.host import describe_host
 from hangscope.collectors.live.member import Member
@@ -174,9 +175,12 @@ class LiveCapture:
             for pid in pausable
         }
         read = native.read_native_stacks(pausable, self._shared.helpers, restless)
+        forget_ended_processes()
         for pid, stacks in read.items():
+            self._observers[pid].ages.keep(self._observers[pid].threads.values())
             for tid, thread in self._observers[pid].threads.items():
                 thread.native = stacks.threads.get(tid, [])
+            self._observers[pid].note_packages(procfs.libraries(pid))
             if stacks.error:
                 remedy = "attach again, or try `gdb -p PID`"
                 self._observers[pid].gaps.append(Gap(f"no native stacks: {stacks.error}", remedy))

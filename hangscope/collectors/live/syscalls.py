@@ -33,7 +33,7 @@ _NAMES = {
     "x86_64": {number: name for name, number, _ in _CALLS},
     "aarch64": {number: name for name, _, number in _CALLS if number is not None},
 }.get(platform.machine(), {})
-_TIMER_ABSTIME, _FUTEX_WAIT_BITSET, _FUTEX_CLOCK_REALTIME = 1, 9, 256
+_TIMER_ABSTIME, _FUTEX_WAIT_BITSET, _FUTEX_PRIVATE, _FUTEX_CLOCK_REALTIME = 1, 9, 128, 256
 _ON_ONE_DESCRIPTOR = {
     *("read", "write", "pread", "pwrite", "readv", "writev", "ioctl", "fsync", "fdatasync"),
     *(
@@ -100,6 +100,7 @@ def _read_syscall(pid: int, tid: int, memory: Memory | None) -> Syscall | None:
         left = seconds(arguments[3], clock if arguments[1] & 0x7F == _FUTEX_WAIT_BITSET else None)
         is_mutex_wait = arguments[1] & 0x7F == 0 and arguments[2] == 2  # FUTEX_WAIT while contended
         futex = Syscall(name, arguments[0], left, kernel_function, is_mutex_wait=is_mutex_wait)
+        futex.is_private = bool(arguments[1] & _FUTEX_PRIVATE)
         if tid == pid and arguments[1] & 0x7F == 0 and len(values) > 8:  # not through glibc's waits
             futex.library = procfs.library_at(pid, int(values[8], 16))
         return futex

@@ -1,15 +1,17 @@
-"""The versions of the frameworks that a process has loaded, which may differ from host to host."""
+"""The versions of the libraries that a process has loaded, which may differ from host to host."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache, partial
 
+from hangscope.frames import import_path, package_of
 from hangscope.memory.objects import Interpreter
 from hangscope.memory.reader import Unreadable
+from hangscope.model.capture import Thread
 from hangscope.system.deadline import call_within
 from hangscope.system.procfs import Library
 
@@ -40,6 +42,37 @@ def read_versions(python: Interpreter, known: Mapping[str, str]) -> dict[str, st
         if loaded and package not in versions:
             versions[package] = _library_version(loaded[0], distribution)
     return versions
+
+
+def read_packages(
+    pid: int, threads: Iterable[Thread], libraries: Mapping[str, Library], known: Mapping[str, str]
+) -> dict[str, str]:
+    """Return `known` plus the distribution of each package and native library in these stacks."""
+    files: dict[str, str] = {}
+    for thread in threads:
+        for file in {frame.file for frame in thread.frames}:
+            files[package_of(file) or ""] = f"/proc/{pid}/root{file}"
+        for name in libraries.keys() & {frame.library for frame in thread.native}:
+            files[name] = libraries[name].path
+    packages = dict(known)
+    for key, file in files.items():
+        if key not in packages and (package := package_of(file)):
+            inner = import_path(file)
+            asking = partial(_distribution, file.removesuffix(inner), inner)
+            packages[key] = call_within(_DEADLINE, asking) or package
+    return packages
+
+
+def _distribution(folder: str, file: str) -> str:
+    """Return the name and version of the distribution that installed a file here, or ""."""
+    with contextlib.suppress(OSError):
+        infos = [name for name in os.listdir(folder) if name.endswith(".dist-info")]
+        # Most are named for their package, which saves reading the others' lists of files.
+        for info in sorted(infos, key=lambda name: name[:3].lower() != file[:3].lower()):
+            with contextlib.suppress(OSError), open(f"{folder}{info}/RECORD", "rb") as record:
+                if b"\n%s," % os.fsencode(file) in b"\n" + record.read():
+                    return info.removesuffix(".dist-info").replace("-", " ").replace("_", "-")
+    return ""
 
 
 def _library_version(library: Library, distribution: str) -> str:

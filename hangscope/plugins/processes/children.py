@@ -51,7 +51,7 @@ def wrapper_wait(thread: ThreadNode) -> Wait | None:
 def _for_end_of(awaited: list[ThreadNode], basis: Basis, *, is_timed: bool = False) -> Wait | None:
     if not awaited:
         return None
-    reason = "the end of a child process" if awaited[0].is_main else "work in the background"
+    reason = "the end of a child process" if awaited[0].is_main else "its own threads"
     return Wait(
         awaited, reason, basis=basis, needs_all=False, is_timed=is_timed, is_demanding=False
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hangscope.analyzers import claims, wording
+from hangscope.analyzers import claims, libraries, wording
 from hangscope.analyzers.graph import Cycle, DeadEnd, WaitGraph
 from hangscope.analyzers.label import Label
 from hangscope.analyzers.liveness import Basis, Kind
@@ -10,7 +10,6 @@ from hangscope.analyzers.motion import Motion, span
 from hangscope.analyzers.node import Wait
 from hangscope.analyzers.thread import ThreadNode
 
-_SYSTEM_LIBRARIES = ("libc.", "libpthread", "libstdc++", "libffi", "libpython", "python", "_ctypes")
 _SWITCH_INTERVAL = 0.01  # a thread that wants the GIL asks for it every 5 ms
 _FEWEST_ASKS_PER_SECOND = 20
 
@@ -58,9 +57,7 @@ def explain_gil(thread: ThreadNode, graph: WaitGraph) -> Label | None:
     if not keeps_gil(thread) or thread.ends_soon:
         return None
     starved = [other for other in thread.all_siblings if wants_gil(other)]
-    own = [
-        frame for frame in thread.record.native if not frame.library.startswith(_SYSTEM_LIBRARIES)
-    ]
+    own = libraries.foreign(thread.record.native)
     evidence = [f"it is blocked in {frame.symbol} of {frame.library}" for frame in own[-1:]]
     evidence += (
         [f"{wording.subject(starved, with_owner=False).waits} for the GIL"] if starved else []

@@ -6,6 +6,7 @@ from operator import attrgetter
 
 from hangscope import frames as known
 from hangscope.analyzers import idling, releasers
+from hangscope.analyzers.activity import activity_of
 from hangscope.analyzers.calls import held_call
 from hangscope.analyzers.initial_state import is_between_rounds, is_on_its_way
 from hangscope.analyzers.liveness import Basis, Kind
@@ -19,7 +20,6 @@ from hangscope.plugins.threads.lock_waits import wanted_lock
 
 _THREAD_START = FramePattern("threading.py", "_bootstrap")
 _RUNS = attrgetter("runs")
-_WORK = "work in the background"
 _REASONS = {
     "queue item": "an item from a queue",
     "queue space": "room in a queue",
@@ -131,10 +131,10 @@ def unnamed_wait(thread: ThreadNode) -> Wait | None:
     setters = releasers.named_releasers(thread) if can_end else []
     named += filter(is_on_its_way, setters)
     if named := named or [other for other in setters if _may_be_late(other, thread)]:
-        return releasers.any_of(named, Basis.INFERRED, _WORK)
+        return releasers.any_of(named, Basis.INFERRED, activity_of(thread))
     if thread.is_main and not working:
         working = [other for other in thread.relatives if _is_held_up(other, can_end)]
-    return releasers.any_of(working, Basis.GUESSED, _WORK)
+    return releasers.any_of(working, Basis.GUESSED, activity_of(thread) if working else "")
 
 
 def _may_be_late(setter: ThreadNode, poller: ThreadNode) -> bool:

@@ -63,13 +63,15 @@ class GroupWatch:
                 activity=list(self._activity.get(group.name, ())),
                 operations=(read or told).get(group.name, []),
                 is_recorded=group.backend in backends,
-                open_for=self._open_for(read.get(group.name, [])),
+                open_for=self._age(op for op in read.get(group.name, ()) if not op.is_done),
+                quiet_for=self._age(reversed(read.get(group.name, ()))),
             )
             for group in world.groups.values()
         ]
 
-    def _open_for(self, operations: list[Operation]) -> float | None:
-        first = next((op for op in operations if not op.is_done), None)
+    def _age(self, operations: Iterator[Operation]) -> float | None:
+        """Return the seconds since the first of these was issued."""
+        first = next(operations, None)
         return round(self._read_at - first.place / 1e9, 1) if first else None
 
     def trim(self, since: float) -> None:

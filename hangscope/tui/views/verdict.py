@@ -46,6 +46,7 @@ class Verdict(JobView):
                 *self._whereabouts(width),
                 *waiting.summary(self.inspection, width),
                 *log.timeline_rows(self.inspection, width),
+                *self._sentences("Evidence", diagnosis.evidence, None, width),
                 *self._sentences("What would settle it", diagnosis.help, None, width),
                 *hosts.summary(self.inspection, width),
                 *self._sentences("Not seen", diagnosis.gaps, None, width),

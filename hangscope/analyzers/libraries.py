@@ -1,0 +1,98 @@
+"""Which installed library a thread stands in, and by which calls it came to wait there."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import groupby, takewhile
+
+from hangscope import frames as known
+from hangscope.analyzers.thread import ThreadNode
+from hangscope.model.capture import Frame, NativeFrame
+
+_SYSTEM = ("libc.", "libc-", "ld-", "libpthread", "libstdc++", "libgcc", "libffi", "[vdso]")
+_INTERPRETER = ("libpython", "python", "_ctypes", "_cffi_backend")
+_UNNAMED = "???"
+_MOST_NATIVE = 2
+
+
+def library_of(thread: ThreadNode) -> str | None:
+    """Return the name and version of the innermost installed library in a thread's stack."""
+    packages = thread.process.packages
+    native = (packages.get(frame.library) for frame in reversed(innermost_native(thread)))
+    python = (_package(thread, frame) for frame in reversed(thread.stack.library))
+    return next(filter(None, native), None) or next(filter(None, python), None)
+
+
+def _package(thread: ThreadNode, frame: Frame) -> str | None:
+    folder = known.package_of(frame.file)
+    return folder and thread.process.packages.get(folder, folder)
+
+
+def libraries_in(thread: ThreadNode) -> set[str]:
+    """Return all installed libraries of which a thread runs Python or native code."""
+    frames = thread.frames[known.own_start(thread.frames) :]
+    python = (_package(thread, frame) for frame in frames)
+    native = (thread.process.packages.get(frame.library) for frame in thread.record.native)
+    return set(filter(None, (*python, *native)))
+
+
+def is_helper(thread: ThreadNode) -> bool:
+    """Return whether a library runs this thread for itself, beside the user's program."""
+    has_program = known.has_own_code(thread.job.main(thread.process).frames)
+    return not (thread.is_main or known.has_own_code(thread.frames)) and (
+        has_program or not thread.user_frames
+    )
+
+
+def colleagues(thread: ThreadNode) -> list[ThreadNode]:
+    """Return the other threads of its process that run the library in which it stands."""
+    library = library_of(thread)
+    return [other for other in thread.siblings if library in libraries_in(other)] if library else []
+
+
+def innermost_native(thread: ThreadNode) -> list[NativeFrame]:
+    """Return the native frames under its innermost Python frame, outermost first."""
+    inner = takewhile(lambda frame: not frame.calls_python, reversed(thread.record.native))
+    return list(inner)[::-1]
+
+
+def foreign(frames: Sequence[NativeFrame]) -> list[NativeFrame]:
+    """Return the frames that are neither the system's nor the interpreter's."""
+    return [f for f in frames if f.library and not f.library.startswith((*_SYSTEM, *_INTERPRETER))]
+
+
+def function_of(thread: ThreadNode) -> str | None:
+    """Return the library's function that best says what a thread does, or None if it is in none.
+
+    That is the one which the user called. In a library's own thread, it is the innermost.
+    """
+    frames = [frame for frame in thread.stack.library if not known.is_thread_start(frame)]
+    if frames and known.has_own_code(thread.frames):
+        return frames[0].function
+    packaged = [frame for frame in frames if known.package_of(frame.file)]
+    if frames:
+        return (packaged[-1] if packaged else frames[0]).function
+    named = [f.symbol for f in foreign(innermost_native(thread)) if f.symbol != _UNNAMED]
+    return named[-1] if named else None
+
+
+def calls_of(thread: ThreadNode) -> list[str]:
+    """Return the telling calls below the user's line: into each library, and down to its wait."""
+    frames = [frame for frame in thread.stack.library if not known.is_thread_start(frame)]
+    runs = [list(run) for _, run in groupby(frames, lambda frame: known.package_of(frame.file))]
+    last_packaged = max((i for i, r in enumerate(runs) if known.package_of(r[0].file)), default=0)
+    calls = [runs[0][0].function] if runs and (last_packaged or len(runs[0]) > 1) else []
+    calls += (f"{run[-1].function} ({place_of(run[-1])})" for run in runs[last_packaged:][:1])
+    calls += (run[0].function for run in runs[last_packaged + 1 :])
+    native = innermost_native(thread)
+    if own := foreign(native):
+        symbols = list(dict.fromkeys(f.symbol for f in own if f.symbol != _UNNAMED))
+        calls += symbols[-_MOST_NATIVE:] or ["native code"]
+        calls[-1] += f" ({own[-1].library.partition('.')[0]})"
+    system = takewhile(lambda frame: frame.library.startswith(_SYSTEM), reversed(native))
+    primitives = [f.symbol.lstrip("_") for f in system if f.symbol not in (_UNNAMED, "syscall")]
+    return calls + primitives[-1:] * bool(own)
+
+
+def place_of(frame: Frame) -> str:
+    return f"{known.import_path(frame.file)}:{frame.line}"

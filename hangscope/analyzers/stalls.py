@@ -1,0 +1,95 @@
+"""How long a job, and each of its threads, has stood still. Every figure is a lower bound."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hangscope.analyzers import clocks, motion
+from hangscope.analyzers.graph import Meeting, WaitGraph
+from hangscope.analyzers.initial_state import LONGEST_NAP
+from hangscope.analyzers.job import Job
+from hangscope.analyzers.liveness import State
+from hangscope.analyzers.motion import Motion
+from hangscope.analyzers.solver import Solution
+from hangscope.analyzers.thread import ThreadNode
+from hangscope.analyzers.wording import Suspect
+
+LONG_STALL = 120.0  # seconds; a wait that nothing has touched for this long is a hang
+
+
+def waited_for(thread: ThreadNode, graph: WaitGraph) -> float:
+    """Return the seconds for which a thread has stood where it stands."""
+    if thread.is_recorded or thread.shows_progress:
+        return 0.0
+    watched = 0.0 if thread.has_moved and not thread.loop else motion.span(thread.samples)
+    issued = None
+    if isinstance(meeting := graph.meeting_of(thread), Meeting) and thread in meeting.calls:
+        issued = meeting.calls[thread].group.quiet_for
+    return max(thread.still_for, watched, issued or 0.0)
+
+
+def shown_wait(suspects: Sequence[Suspect], graph: WaitGraph) -> float:
+    """Return the seconds for which all of a row have waited, or 0 where the kernel gave no ages."""
+    threads = [s for s in suspects if isinstance(s, ThreadNode) and s.frames]
+    has_ages = any((t.loop_thread or t).record.ran_at is not None for t in threads[:1])
+    return min(waited_for(thread, graph) for thread in threads) if has_ages else 0.0
+
+
+def stalled_for(solution: Solution) -> float | None:
+    """Return the seconds since a job that does not advance last made progress, if that is known."""
+    job, graph = solution.job, solution.graph
+    if job.is_post_mortem:
+        return _by_files(job)
+    threads = [n for n in graph.nodes if isinstance(n, ThreadNode) and n.record.samples]
+    bounds = [
+        job.incident.silence if job.incident else 0.0,
+        min((waited_for(thread, graph) for thread in threads if thread.frames), default=0.0),
+        min(map(_since_last_operation, job.main_threads)) if graph.meetings else 0.0,
+    ]
+    return round(max(bounds), 1) or None
+
+
+def _since_last_operation(rank: ThreadNode) -> float:
+    ages = [group.quiet_for for group in rank.process.groups if group.quiet_for is not None]
+    return min(ages, default=0.0)
+
+
+def _by_files(job: Job) -> float | None:
+    timeouts = (event.fields.get("timeout") for event in job.events("timeout", "gave up"))
+    idles = [p.history.idle for p in job.ranks.values() if p.history and p.history.idle]
+    bounds = [
+        int(next(filter(None, timeouts), "0")[:18]) / 1000,
+        quiet[1] if (quiet := clocks.silence(job)) else 0.0,
+        min(idles, default=0.0),
+    ]
+    return round(max(bounds), 1) or None
+
+
+def has_long_stood(thread: ThreadNode, solution: Solution) -> bool:
+    """Return whether nothing that could end a thread's wait has run for long, or is due to."""
+    is_polling = thread.motion is Motion.POLLING and not thread.has_moved
+    if not (is_polling or _is_long_asleep(thread)) or _may_be_idle_server(thread, solution.graph):
+        return False
+    liveness = solution.liveness([thread], is_permissive=True)
+    others = [n for n in liveness.own if isinstance(n, ThreadNode) and n is not thread]
+    # A thread that polls has no age of its own, so those whom it waits for must speak for it.
+    is_watched = motion.span(thread.samples) >= LONG_STALL
+    is_old = not is_polling or is_watched or bool(others and thread.record.handoff)
+    return is_old and liveness.state(thread) is State.STUCK and all(map(_is_long_asleep, others))
+
+
+def _is_long_asleep(thread: ThreadNode) -> bool:
+    is_due = thread.wakes_in is not None and thread.wakes_in <= LONGEST_NAP
+    return thread.still_for >= LONG_STALL and not is_due
+
+
+def _may_be_idle_server(thread: ThreadNode, graph: WaitGraph) -> bool:
+    """Return whether it may only be waiting for requests, which native code would take."""
+    job, process = thread.job, thread.process
+    if process.rank is not None or not (
+        process.listening or any(child.listening for child in job.descendants(process))
+    ):
+        return False
+    return not any(
+        t in job.pending_work or t.record.title for t in (thread, *graph.threads_behind(thread))
+    )

@@ -1,0 +1,82 @@
+"""What can be said of any thread at which the waiting ends, whatever library it stands in."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from hangscope import frames as known
+from hangscope.analyzers import alignment, libraries, wording
+from hangscope.analyzers.calls import current_call
+from hangscope.analyzers.graph import WaitGraph
+from hangscope.analyzers.motion import Motion
+from hangscope.analyzers.thread import ThreadNode
+from hangscope.model.capture import Frame
+
+_MOST_THREADS, _MOST_KINDS = 3, 4
+
+
+def describe_waits(threads: Sequence[ThreadNode], graph: WaitGraph) -> list[str]:
+    """Return evidence on what these threads wait for and where, once for those that stand alike."""
+    alike: dict[int, list[ThreadNode]] = defaultdict(list)
+    for thread in threads:
+        if thread.frames and thread.is_alive and not thread.is_recorded:
+            alike[thread.stack.shows(_lines)].append(thread)
+    groups = [own for own in [*alike.values()][:_MOST_THREADS] if not current_call(own[0])]
+    notes = [note for own in groups for rule in own[0].job.rules.notes for note in rule(own[0])]
+    notes += (note for own in groups for note in _calls(own))
+    notes += (note for own in groups[:1] for note in _colleagues(own[0], threads, graph))
+    return list(dict.fromkeys(notes))
+
+
+def _lines(frames: Sequence[Frame]) -> int:
+    return hash(tuple(frame.position for frame in frames[known.own_start(frames) :]))
+
+
+def _calls(threads: Sequence[ThreadNode]) -> Iterator[str]:
+    first = threads[0]
+    library = libraries.library_of(first)
+    is_plain = known.has_own_code(first.frames) and not libraries.foreign(
+        libraries.innermost_native(first)
+    )
+    if (library or not is_plain) and (calls := libraries.calls_of(first)):
+        who = wording.subject(threads, with_owner=False)
+        is_endless = first.motion is Motion.BLOCKED and first.syscall and first.wakes_in is None
+        timeout = ", with no timeout" if is_endless and not first.record.task else ""
+        yield f"{who.is_} in {f'{library}: ' if library else ''}{' > '.join(calls)}{timeout}"
+
+
+def _colleagues(thread: ThreadNode, told: Sequence[ThreadNode], graph: WaitGraph) -> Iterator[str]:
+    if not (library := libraries.library_of(thread)):
+        return
+    kinds: dict[str, list[ThreadNode]] = defaultdict(list)
+    for other in libraries.colleagues(thread):
+        if other not in graph and other not in told:
+            kinds[_doing(other, graph)].append(other)
+    ordered = sorted(kinds.items(), key=lambda kind: not kind[1][0].frames)
+    parts = [f"{_names(own)}, {doing}" for doing, own in ordered[:_MOST_KINDS]]
+    if parts:
+        more = "; and more" * (len(ordered) > _MOST_KINDS)
+        yield f"other threads of {library.partition(' ')[0]}: {'; '.join(parts)}{more}"
+
+
+def _doing(thread: ThreadNode, graph: WaitGraph) -> str:
+    age = f" for {wording.duration(thread.still_for)}" * (thread.motion is Motion.BLOCKED)
+    place = f" at {thread.location}" if thread.location else ""
+    return alignment.doing(thread, graph) + place + age * bool(thread.frames)
+
+
+def _names(threads: Sequence[ThreadNode]) -> str:
+    name = threads[0].record.name.partition(" (")[0]
+    return name if len(threads) == 1 else f"{name} and {len(threads) - 1} more"
+
+
+def library_advice(thread: ThreadNode) -> Iterator[str]:
+    """Yield the advice for a wait inside a library of which no more is known."""
+    if library := libraries.library_of(thread):
+        function = (libraries.function_of(thread) or "").rpartition(".")[2]
+        words = f" for `{function}`" if function.isidentifier() else ""
+        yield (
+            f"the wait is inside {library}; search its issues{words}, "
+            "or report it there with `--format markdown`"
+        )
