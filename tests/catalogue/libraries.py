@@ -285,6 +285,211 @@ DUCKDB = hang(
     settle=3,
 )
 
+# Cause: FastAPI runs endpoints, and the clean-up of their dependencies, under one limiter of 40
+# threads. All 40 are endpoints that wait for a database connection. The connections belong to
+# finished requests, whose sessions wait for a thread to be closed on. (With the pool's default
+# timeout, the requests would fail after 30 s.)
+# Must name: the endpoints' line, SQLAlchemy's exhausted pool (pool_size), and that its connections
+# are held by requests that wait for anyio's exhausted thread limiter.
+# Fix: fastapi 0.82.0, or close the session inside the endpoint.
+FASTAPI = hang(
+    "fastapi: sessions wait for a thread to be closed on (fastapi/fastapi#3205)",
+    "fastapi==0.81.0 anyio==4.0.0 pydantic==1.10.13 sqlalchemy==1.4.46 uvicorn==0.20.0",
+    """
+    import socket
+    import fastapi, sqlalchemy.orm, uvicorn
+    engine = sqlalchemy.create_engine(
+        "sqlite:///shop.db?check_same_thread=false",
+        poolclass=sqlalchemy.pool.QueuePool, pool_size=4, max_overflow=0, pool_timeout=None,
+    )
+    app = fastapi.FastAPI()
+    def database():
+        with sqlalchemy.orm.Session(engine) as session:
+            yield session
+    @app.get("/stock")
+    def stock(session=fastapi.Depends(database)):
+        count = session.scalar(sqlalchemy.text("select 7"))  # culprit
+        time.sleep(0.02)
+        return count
+    def shoppers(address):
+        for burst in range(3000):
+            clients = [socket.create_connection(address) for _ in range(100)]
+            for client in clients:
+                client.sendall(b"GET /stock HTTP/1.0\\r\\n\\r\\n")
+            for client in clients:
+                with client, client.makefile() as reply:
+                    reply.read()
+            time.sleep(0.2)
+    listener = socket.create_server(("127.0.0.1", 0), backlog=200)
+    if os.fork() == 0:  # remote clients, so outside the job's process tree
+        os.setsid()
+        if os.fork() == 0:
+            shoppers(listener.getsockname())
+        os._exit(0)
+    os.wait()
+    ready()
+    uvicorn.Server(uvicorn.Config(app)).run([listener])
+    """,
+    is_alone=True,
+    settle=3,
+)
+
+# Cause: each reply is left half read, in a reference cycle. The collector finalises one while its
+# thread is inside httpcore's pool with the pool's lock held, and closing the reply takes that lock.
+# Must name: the request's line, and that the thread waits for httpcore's lock, which it holds
+# itself further up its stack, in a generator that the collector is closing.
+# Fix: close each streamed response.
+HTTPCORE = hang(
+    "httpcore: the collector closes a stream under the pool's lock (encode/httpcore#996)",
+    "httpcore==1.0.7 httpx==0.28.1",
+    """
+    import http.server
+    import httpx
+    class Model(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b"token\\n" * 20)
+        def log_message(self, *words):
+            pass
+    with http.server.HTTPServer(("127.0.0.1", 0), Model) as model:
+        url = f"http://127.0.0.1:{model.server_port}/complete"
+        if os.fork() == 0:  # a remote service, so outside the job's process tree
+            os.setsid()
+            if os.fork() == 0:
+                model.serve_forever()
+            os._exit(0)
+        os.wait()
+    client = httpx.Client(trust_env=False, limits=httpx.Limits(max_connections=None))
+    class Completion:
+        def __init__(self):
+            self.reply = client.send(client.build_request("GET", url), stream=True)  # culprit
+            self.tokens = self.read()
+        def read(self):
+            yield from self.reply.iter_lines()
+    ready()
+    for number in range(100_000):
+        completion = Completion()
+        print(number, next(completion.tokens), flush=True)
+        time.sleep(0.002)
+    """,
+    is_alone=True,
+    settle=4,
+)
+
+# Cause: quiet=True gives ffmpeg a pipe for stderr, which nobody reads. Its messages fill the pipe,
+# so it stops reading frames, and the program's write to its stdin blocks too.
+# Must name: the write, and that the ffmpeg child is blocked on its full stderr pipe, whose other
+# end this process holds and does not read.
+# Fix: no quiet=True with run_async (use -loglevel quiet), or read stderr.
+FFMPEG = hang(
+    "ffmpeg-python: frames written to a quiet encoder (kkroening/ffmpeg-python#195)",
+    "ffmpeg-python==0.2.0 imageio-ffmpeg==0.5.1",
+    """
+    import ffmpeg, imageio_ffmpeg
+    frames = ffmpeg.input("pipe:", format="rawvideo", pix_fmt="gray", s="64x64")
+    video = frames.filter("showinfo").output("rollout.avi")  # logs each frame, so it hangs sooner
+    encoder = video.run_async(imageio_ffmpeg.get_ffmpeg_exe(), pipe_stdin=True, quiet=True)
+    ready()
+    for number in range(100_000):
+        encoder.stdin.write(bytes([number % 256]) * 64 * 64)  # culprit
+        if number % 100 == 0:
+            print("frame", number, flush=True)
+        time.sleep(0.002)
+    """,
+    settle=5,
+)
+
+# Cause: a thread begins a write transaction inside another of the same environment. LMDB allows
+# one writer, and the second waits for the writer's mutex, which its own thread holds.
+# Must name: the inner begin(), in lmdb, on a native mutex that this same thread holds.
+# Fix: use the outer transaction, or pass it as parent=.
+LMDB = hang(
+    "lmdb: a write transaction inside another (jnwatson/py-lmdb#39)",
+    "lmdb==1.4.1",
+    """
+    import lmdb
+    store = lmdb.open("samples", sync=False)
+    def save_length(length):
+        with store.begin(write=True) as transaction:  # culprit
+            transaction.put(b"length", b"%d" % length)
+    ready()
+    for number in range(3000):
+        with store.begin(write=True) as batch:
+            batch.put(b"%08d" % number, b"pixels")
+            save_length(number + 1)
+        print("stored", number, flush=True)
+        time.sleep(0.1)
+    """,
+)
+
+# Cause: start() is never awaited, so the producer has no task that fetches metadata. send() waits
+# for the topic's metadata, on a future that only that task would complete.
+# Must name: the task at send_and_wait(), in aiokafka's _wait_on_metadata, on a future that
+# nothing is left to complete. No connection was made, so the broker is innocent.
+# Fix: `await producer.start()` first.
+AIOKAFKA = hang(
+    "aiokafka: a send on a producer that was never started (aio-libs/aiokafka#759)",
+    "aiokafka==0.8.0 kafka-python==2.0.2",
+    """
+    import asyncio, socketserver, struct
+    import aiokafka
+    from kafka.protocol import metadata, produce
+    class Broker(socketserver.StreamRequestHandler):
+        def handle(self):
+            brokers = [(0, *self.server.server_address)]
+            topics = [(0, "clicks", [(0, 0, 0, [0], [0])])]
+            replies = {  # by API key
+                0: produce.ProduceResponse[1]([("clicks", [(0, 0, 1)])], 0),
+                3: metadata.MetadataResponse[0](brokers, topics),
+            }
+            while size := self.rfile.read(4):
+                request = self.rfile.read(*struct.unpack(">i", size))
+                reply = request[4:8] + replies[request[1]].encode()
+                self.wfile.write(struct.pack(">i", len(reply)) + reply)
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Broker) as broker:
+        address = "%s:%d" % broker.server_address
+        if os.fork() == 0:  # a remote service, so outside the job's process tree
+            os.setsid()
+            if os.fork() == 0:
+                broker.serve_forever()
+            os._exit(0)
+        os.wait()
+    async def main():
+        producer = aiokafka.AIOKafkaProducer(bootstrap_servers=address, api_version="0.9")
+        ready()
+        for number in range(3000):
+            await producer.send_and_wait("clicks", b"%d" % number)  # culprit
+            print("sent", number, flush=True)
+            await asyncio.sleep(0.1)
+    asyncio.run(main())
+    """,
+    is_alone=True,
+)
+
+# Cause: a document whose words are nested lists raises TypeError in gensim's worker thread, which
+# ends without saying that it is done. train() waits for its word on the progress queue.
+# Must name: train(), waiting on a queue in gensim, and that the worker thread which would feed it
+# has ended (of the TypeError).
+# Fix: give each document a flat list of words.
+GENSIM = hang(
+    "gensim: train() after a worker thread has raised (piskvorky/gensim#1701)",
+    "gensim==4.3.3 numpy==1.26.4 scipy==1.13.1",
+    """
+    from gensim.models.doc2vec import Doc2Vec, TaggedDocument
+    reviews = ["good tea. quick delivery", "stale jam. slow delivery"] * 50
+    documents = [TaggedDocument(text.split(), [n]) for n, text in enumerate(reviews)]
+    model = Doc2Vec(vector_size=16, min_count=1, workers=2)
+    model.build_vocab(documents)
+    documents.append(TaggedDocument([part.split() for part in reviews[0].split(".")], [0]))
+    ready()
+    for epoch in range(3000):
+        model.train(documents, total_examples=len(documents), epochs=1)  # culprit
+        print("epoch", epoch, flush=True)
+        time.sleep(0.1)
+    """,
+)
+
 CASES = [
     POLARS,
     POLARS.twin(('"fork"', '"spawn"')),
@@ -307,4 +512,16 @@ CASES = [
     replace(ASGIREF.twin(), packages="asgiref==3.8.1"),
     DUCKDB,
     DUCKDB.twin(("with ThreadPool", "total(1)\nwith ThreadPool")),
+    FASTAPI,
+    replace(FASTAPI.twin(), packages=FASTAPI.packages.replace("0.81.0", "0.82.0")),
+    HTTPCORE,
+    HTTPCORE.twin(("    time.sleep", "    completion.reply.close()\n    time.sleep")),
+    FFMPEG,
+    FFMPEG.twin((", quiet=True", ""), ('.avi")', '.avi", loglevel="quiet")')),
+    LMDB,
+    LMDB.twin(("write=True) as transaction", "write=True, parent=batch) as transaction")),
+    AIOKAFKA,
+    AIOKAFKA.twin(("    ready()", "    await producer.start()\n    ready()")),
+    GENSIM,
+    GENSIM.twin(('[part.split() for part in reviews[0].split(".")]', "reviews[0].split()")),
 ]
