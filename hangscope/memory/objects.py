@@ -161,9 +161,10 @@ class Interpreter:
 
     def kind_of(self, value: int) -> str:
         """Return the name of a value's type, or an empty string if it is not a readable object."""
-        with contextlib.suppress(Unreadable):
+        try:
             return self.type_name(value) if looks_like_pointer(value) else ""
-        return ""
+        except Unreadable:
+            return ""
 
     def size_of(self, address: int) -> int:
         """Return an object's size in bytes, without its items."""
@@ -201,7 +202,7 @@ class Interpreter:
         elif self.layout.attributes is Attributes.IN_PLACE_OF_DICT:
             mapping, values = (0, mapping + 1) if mapping & 1 else (mapping, 0)
         else:
-            values = address + 16 if flags & _INLINE_VALUES else 0
+            values = address + word(kind + _TP_BASICSIZE) if flags & _INLINE_VALUES else 0
         if mapping:
             return self.names(mapping)
         if not values or not self.layout.shared_keys:
