@@ -12,7 +12,7 @@ from hangscope.memory.objects import Interpreter
 from hangscope.memory.reader import UNEXPECTED
 from hangscope.model.capture import Handoff
 from hangscope.patterns import FramePattern
-from hangscope.plugins.asyncio.read_tasks import callbacks_of, has_failed
+from hangscope.plugins.asyncio.read_tasks import callbacks_of
 from hangscope.plugins.sample import ProcessSample
 from hangscope.plugins.sockets.read import descriptor_near
 from hangscope.plugins.threads.read_handoffs import Waits, handoff_in, library_call
@@ -39,14 +39,14 @@ _HANDOFFS: Waits = [
     (FramePattern("asyncio/queues.py", "join"), "queue tasks"),
     (FramePattern("asyncio/locks.py", "wait", "wait_for"), "event"),
 ]
-_DEEPEST = 4
+_DEEPEST, _MOST_FUTURES = 4, 1000
 
 
 @dataclass
 class Awaited:
     """What a suspended task waits for."""
 
-    tasks: list[int] = field(default_factory=list)
+    tasks: list[int] = field(default_factory=list)  # some may have ended, or be other futures
     is_any: bool = False
     offloaded: int | None = None  # the future that one of anyio's threads is to set
     needs_a_thread: bool = False  # all of anyio's threads are busy
@@ -112,8 +112,7 @@ def _read_collected(python: Interpreter, frames: Sequence[LiveFrame], found: Awa
                 found.is_any = "_wait_for_one" in live.frame.function or (
                     until is not None and python.string(until) == "FIRST_COMPLETED"
                 )
-                for future in python.members(held) or [held]:
-                    follow_future(python, future, found)
+                _follow_all(python, python.members(held) or [held], found, _DEEPEST)
                 return True
     return False
 
@@ -156,13 +155,13 @@ def follow_future(python: Interpreter, future: int, found: Awaited, depth: int =
     """
     with contextlib.suppress(*UNEXPECTED):
         if "Task" in (kind := python.type_name(future)):
-            found.tasks += [] if has_failed(python, future) else [future]
+            found.tasks.append(future)
             return
         if not (callbacks := callbacks_of(python, future)) or not depth:
             return
         if kind == "_GatheringFuture":
-            for child in python.elements(python.attributes(future)["_children"]):
-                follow_future(python, child, found, depth - 1)
+            children = python.elements(python.attributes(future)["_children"])
+            _follow_all(python, children, found, depth - 1)
             return
         for function in functions_among(python, callbacks):
             closure = closure_of(python, function)
@@ -177,6 +176,12 @@ def follow_future(python: Interpreter, future: int, found: Awaited, depth: int =
                 continue
             return
         found.futures.append(future)
+
+
+def _follow_all(python: Interpreter, futures: Sequence[int], found: Awaited, depth: int) -> None:
+    for future in futures[:_MOST_FUTURES]:
+        follow_future(python, future, found, depth)
+    found.tasks += futures[_MOST_FUTURES:]  # those that are known as tasks need no reading
 
 
 def functions_among(python: Interpreter, callbacks: Sequence[int]) -> Iterator[int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from hangscope import frames as known
 from hangscope.memory.frames import LiveFrame, closure_of
@@ -28,28 +28,33 @@ def thread_of(sample: ProcessSample, loop: int) -> Thread | None:
     return None
 
 
+def loop_values(sample: ProcessSample) -> Iterator[int]:
+    """Yield the objects in the calls that started the loops. The main tasks are among them."""
+    for _, frames in sample.read_callers():
+        yield from _start_values(frames)
+
+
+def _start_values(frames: Sequence[LiveFrame]) -> Iterator[int]:
+    start = known.loop_start([live.frame for live in frames])
+    for live in reversed(frames[: start or None][-4:]):
+        with contextlib.suppress(*UNEXPECTED):
+            if "/asyncio/" in live.frame.file or known.loop_start([live.frame]):
+                yield from live.variables.values()
+            elif live is frames[-1]:
+                yield from live.stack[:4]
+
+
 def main_tasks(
     python: Interpreter, frames: Sequence[LiveFrame], tasks: Mapping[int, TaskObject]
 ) -> list[int]:
     """Return the addresses of the tasks that the loop was started to complete."""
     by_coroutine = {task.coroutine: address for address, task in tasks.items()}
-    start = known.loop_start([live.frame for live in frames])
-    for live in reversed(frames[: start or None][-4:]):
-        with contextlib.suppress(*UNEXPECTED):
-            is_asyncio = "/asyncio/" in live.frame.file
-            values = (
-                live.variables.values()
-                if is_asyncio
-                else live.stack[:4]
-                if live is frames[-1]
-                else ()
-            )
-            for value in values:
-                if value in tasks or value in by_coroutine:
-                    return [by_coroutine.get(value, value)]
-                if python.kind_of(value) == "_GatheringFuture":
-                    follow_future(python, value, found := Awaited())
-                    return found.tasks
+    for value in _start_values(frames):
+        if value in tasks or value in by_coroutine:
+            return [by_coroutine.get(value, value)]
+        if python.kind_of(value) == "_GatheringFuture":
+            follow_future(python, value, found := Awaited())
+            return [a for a in found.tasks if a in tasks and not tasks[a].exception]
     return []
 
 

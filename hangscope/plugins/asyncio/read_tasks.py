@@ -1,6 +1,7 @@
 """Finding a program's tasks in its memory. CPython 3.9 to 3.15.
 
 No debugger's table says where a task keeps its coroutine before 3.14, so that is found by type.
+The Task and Future that are written in Python, which nest_asyncio swaps in, have attributes.
 """
 
 from __future__ import annotations
@@ -15,10 +16,11 @@ from hangscope.memory.objects import Interpreter
 from hangscope.memory.reader import UNEXPECTED, Unreadable
 from hangscope.plugins.sample import ProcessSample
 
-_MOST_TASKS = 200_000
+MOST_TASKS = 250_000
 _MOST_NEARBY = 2000
 _FIELDS = 24
-_LOOP, _CALLBACK, _CALLBACKS, _EXCEPTION = 2, 3, 5, 6  # the words of any future
+_LOOP, _CALLBACK, _EXCEPTION = 2, 3, 6  # the words of any future in C
+_ATTRIBUTES = ("_name", "_loop", "_coro", "_fut_waiter", "_exception", "_context")
 _LINKED_SINCE = 14  # each thread's state then heads a ring of its tasks
 _STATE_WORDS = 192
 _CONTAINERS = ("list", "tuple", "set")
@@ -34,16 +36,22 @@ class TaskObject(NamedTuple):
     context: int
 
 
+def _fields(python: Interpreter, future: int) -> dict[str, int]:
+    """Return the attributes of a future that is written in Python, and none for one in C."""
+    fields = python.attributes(future) if "." not in python.type_name(future) else {}
+    if "_loop" not in fields:
+        return {}
+    return {name: value for name, value in fields.items() if python.type_name(value) != "NoneType"}
+
+
 def callbacks_of(python: Interpreter, future: int) -> list[int]:
     """Return the addresses of a future's callbacks. A future that is done has none left."""
-    words = python.memory.words(future, _CALLBACKS + 1)
-    more = python.elements(words[_CALLBACKS]) if words[_CALLBACKS] else ()
-    first = [words[_CALLBACK]] if words[_CALLBACK] else []
-    return [*first, *(callback for pair in more for callback in python.elements(pair)[:1])]
-
-
-def has_failed(python: Interpreter, future: int) -> bool:
-    return bool(python.memory.word(future + 8 * _EXCEPTION))
+    if fields := _fields(python, future):
+        first, more = 0, fields["_callbacks"]
+    else:
+        first, _, more = python.memory.words(future + 8 * _CALLBACK, 3)
+    pairs = python.elements(more) if more else ()
+    return [*filter(None, [first]), *(call for pair in pairs for call in python.elements(pair)[:1])]
 
 
 class TaskFinder:
@@ -52,17 +60,12 @@ class TaskFinder:
         self._coroutine_at: dict[int, int] = {}  # by type
         self._heads: dict[int, int] = {}  # by thread state
 
-    def tasks(self, sample: ProcessSample) -> dict[int, TaskObject]:
-        found = {}
-        for address in self._addresses(sample):
-            with contextlib.suppress(Unreadable):
-                found[address] = self.read(address)
-        return found
-
     def read(self, address: int) -> TaskObject:
         """Read the task at `address`. Raise Unreadable if the object there is not a task."""
         python, kind = self._python, self._python.memory.word(address + 8)
         if (at := self._coroutine_at.get(kind)) is None:
+            if "_coro" in (fields := _fields(python, address)):
+                return TaskObject(address, *(fields.get(name, 0) for name in _ATTRIBUTES))
             kinds = map(python.kind_of, python.memory.words(address, _FIELDS))
             places = (
                 i for i, name in enumerate(kinds) if i > _EXCEPTION and name.endswith("coroutine")
@@ -83,21 +86,26 @@ class TaskFinder:
 
     def name(self, task: TaskObject) -> str:
         """Return the task's name. Since 3.12, a default name is just a number until it is used."""
-        number = self._python.integer(task.name)
-        return f"Task-{number}" if number is not None else self._python.string(task.name) or "task"
+        if text := self._python.string(task.name):
+            return text
+        return "task" if (number := self._python.integer(task.name)) is None else f"Task-{number}"
 
-    def _addresses(self, sample: ProcessSample) -> Iterator[int]:
-        python = self._python
+    def addresses(self, sample: ProcessSample) -> tuple[set[int], int]:
+        """Return the addresses of the tasks, and how many more there are beyond the limit."""
+        python, found, beyond = self._python, list[int](), 0
         with contextlib.suppress(*UNEXPECTED):
-            if not (module := python.module("asyncio.tasks")):
-                return
-            registry = module.get("_scheduled_tasks") or module["_all_tasks"]
-            for reference in python.members(python.attributes(registry)["data"])[:_MOST_TASKS]:
-                yield from python.memory.words_or_none(reference + 16, 1)
+            module = python.module("asyncio.tasks")
+            registry = python.attributes(module.get("_scheduled_tasks") or module["_all_tasks"])
+            references = python.members(registry["data"])[:MOST_TASKS]
+            if (count := python.length(registry["data"]) or 0) > MOST_TASKS:
+                beyond = count - len(references)
+            for reference in references:
+                found += python.memory.words_or_none(reference + 16, 1)
             if python.minor >= _LINKED_SINCE:
-                size = python.memory.word(module["Task"] + 32)
+                size = python.memory.word(python.module("_asyncio")["Task"] + 32)
                 for state in thread_states(python, list(sample.threads)).values():
-                    yield from self._ring(state, size - 16)
+                    found += self._ring(state, size - 16)
+        return set(found[:MOST_TASKS]), beyond + len(found[MOST_TASKS:])
 
     def _ring(self, state: int, link_at: int) -> Iterator[int]:
         memory = self._python.memory
@@ -111,14 +119,14 @@ class TaskFinder:
             link, seen = memory.word(head), {head}
             while (
                 link not in seen
-                and len(seen) < _MOST_TASKS
+                and len(seen) < 4 * MOST_TASKS
                 and (more := memory.words_or_none(link, 1))
             ):
                 seen.add(link)
                 yield link - link_at
                 link = more[0]
 
-    def failed_near(self, stacks: Iterable[list[LiveFrame]]) -> Iterator[TaskObject]:
+    def failed_near(self, stacks: Iterable[list[LiveFrame]]) -> Iterator[int]:
         """Yield the failed tasks that the user's variables in `stacks` lead to.
 
         Since 3.14, a task that ends leaves its thread's ring, so only such references find it.
@@ -139,9 +147,9 @@ class TaskFinder:
                 with contextlib.suppress(Unreadable):
                     if (
                         "Task" in (kind := python.type_name(address))
-                        and (task := self.read(address)).exception
+                        and self.read(address).exception
                     ):
-                        yield task
+                        yield address
                     elif kind in _CONTAINERS:
                         inner += python.members(address)[:64]
                     elif kind == "dict":

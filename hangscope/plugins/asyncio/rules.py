@@ -14,6 +14,7 @@ RULES = Rules(
     ],
     needs_no_native_stack=[idling.has_tasks],
     joint_waits=[waits.loop_waits],
+    pending_work=[waits.unread_tasks],
     dead_ends=[causes.orphaned],
     claims=[causes.held_loop],
     labels=[

@@ -96,6 +96,16 @@ def _loops(job: Job) -> Iterator[tuple[ThreadNode, list[ThreadNode]]]:
                 yield thread, mains
 
 
+def unread_tasks(job: Job) -> list[ThreadNode]:
+    """Return the stand-ins for tasks that were not read, unless their loop is seen to advance."""
+    unread = (task for task in job.threads_with("task") if not task.record.stacks)
+    return [task for task in unread if not _has_advanced(task.loop_thread)]
+
+
+def _has_advanced(thread: ThreadNode | None) -> bool:
+    return thread is not None and any(each.shows_progress for each in (thread, *thread.tasks))
+
+
 def loop_waits(job: Job) -> dict[Node, Wait]:
     """Return each loop thread's wait for its main tasks, or for the others if those are parked.
 
