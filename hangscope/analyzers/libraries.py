@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import re
+import sys
 from collections.abc import Sequence
 from itertools import groupby, takewhile
 
 from hangscope import frames as known
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.model.capture import Frame, NativeFrame
+from hangscope.patterns import bare_name
 
 _SYSTEM = ("libc.", "libc-", "ld-", "libpthread", "libstdc++", "libgcc", "libffi", "[vdso]")
 _INTERPRETER = ("libpython", "python", "_ctypes", "_cffi_backend")
 _UNNAMED = "???"
+_PRIMITIVE = re.compile(r"(pthread|cxa|sem)_[a-z_]*?(lock|wait|join|once|acquire)")
 _MOST_NATIVE = 2
 
 
@@ -57,8 +61,19 @@ def innermost_native(thread: ThreadNode) -> list[NativeFrame]:
 
 
 def foreign(frames: Sequence[NativeFrame]) -> list[NativeFrame]:
-    """Return the frames that are neither the system's nor the interpreter's."""
-    return [f for f in frames if f.library and not f.library.startswith((*_SYSTEM, *_INTERPRETER))]
+    """Return the frames that are not the system's, the interpreter's or its standard library's."""
+    return [frame for frame in frames if frame.library and not _is_standard(frame.library)]
+
+
+def _is_standard(library: str) -> bool:
+    is_builtin = library.partition(".cpython-")[0] in sys.stdlib_module_names
+    return is_builtin or library.startswith((*_SYSTEM, *_INTERPRETER))
+
+
+def _frames(thread: ThreadNode) -> list[Frame]:
+    """Return the frames below the user's line, without those that only start a thread or task."""
+    frames = [frame for frame in thread.stack.library if not known.is_thread_start(frame)]
+    return frames[known.loop_start(frames) :] or frames
 
 
 def function_of(thread: ThreadNode) -> str | None:
@@ -66,7 +81,7 @@ def function_of(thread: ThreadNode) -> str | None:
 
     That is the one which the user called. In a library's own thread, it is the innermost.
     """
-    frames = [frame for frame in thread.stack.library if not known.is_thread_start(frame)]
+    frames = _frames(thread)
     if frames and known.has_own_code(thread.frames):
         return frames[0].function
     packaged = [frame for frame in frames if known.package_of(frame.file)]
@@ -78,7 +93,7 @@ def function_of(thread: ThreadNode) -> str | None:
 
 def calls_of(thread: ThreadNode) -> list[str]:
     """Return the telling calls below the user's line: into each library, and down to its wait."""
-    frames = [frame for frame in thread.stack.library if not known.is_thread_start(frame)]
+    frames = _frames(thread)
     runs = [list(run) for _, run in groupby(frames, lambda frame: known.package_of(frame.file))]
     last_packaged = max((i for i, r in enumerate(runs) if known.package_of(r[0].file)), default=0)
     calls = [runs[0][0].function] if runs and (last_packaged or len(runs[0]) > 1) else []
@@ -90,9 +105,22 @@ def calls_of(thread: ThreadNode) -> list[str]:
         calls += symbols[-_MOST_NATIVE:] or ["native code"]
         calls[-1] += f" ({own[-1].library.partition('.')[0]})"
     system = takewhile(lambda frame: frame.library.startswith(_SYSTEM), reversed(native))
-    primitives = [f.symbol.lstrip("_") for f in system if f.symbol not in (_UNNAMED, "syscall")]
+    primitives = [found[0] for frame in system if (found := _PRIMITIVE.search(frame.symbol))]
     return calls + primitives[-1:] * bool(own)
 
 
 def place_of(frame: Frame) -> str:
     return f"{known.import_path(frame.file)}:{frame.line}"
+
+
+def advice(thread: ThreadNode) -> str | None:
+    """Return the advice for a wait inside a library, which the user can only look up or report."""
+    if not (library := library_of(thread)):
+        return None
+    names = (bare_name(frame) for frame in _frames(thread) if known.package_of(frame.file))
+    name = next((name for name in names if name[:1].isalpha()), None)
+    words = f" for `{name}`" if name and library == _package(thread, _frames(thread)[0]) else ""
+    return (
+        f"the wait is inside {library}; search its issues{words}, "
+        "or report it there with `--format markdown`"
+    )

@@ -54,7 +54,7 @@ def time_asleep(samples: Sequence[Sample]) -> float:
 
 
 def has_moved(samples: Sequence[Sample]) -> bool:
-    return _has_changed_stack(samples) or has_changed_variables(samples)
+    return has_changed_stack(samples) or has_changed_variables(samples)
 
 
 def has_changed_variables(samples: Sequence[Sample]) -> bool:
@@ -74,10 +74,10 @@ def has_counted(samples: Sequence[Sample]) -> bool:
 def has_changed_library_state(samples: Sequence[Sample]) -> bool:
     """Return whether its library's variables changed as it worked, and not as it polled."""
     counts = {sample.counts for sample in samples if sample.stack is not None}
-    return len(counts) > 1 and (_has_changed_stack(samples) or is_busy(samples))
+    return len(counts) > 1 and (has_changed_stack(samples) or is_busy(samples))
 
 
-def _has_changed_stack(samples: Sequence[Sample]) -> bool:
+def has_changed_stack(samples: Sequence[Sample]) -> bool:
     return len({sample.stack for sample in samples if sample.stack is not None}) > 1
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from hangscope.analyzers import claims
 from hangscope.analyzers.claims import Claim, Need
-from hangscope.analyzers.graph import Cycle, Meeting, MissingRank, WaitGraph
+from hangscope.analyzers.graph import Cycle, Meeting, MissingRank, Outside, WaitGraph
 from hangscope.analyzers.liveness import Basis, State
 from hangscope.analyzers.node import Node, Wait
 from hangscope.analyzers.obstacle import Obstacle, Weight
@@ -133,17 +133,25 @@ def _fails(thread: ThreadNode, claim: Claim) -> bool:
 
 
 def _still_threads(solution: Solution) -> Iterator[Root]:
-    """Yield the stuck threads at which the job's waits end, though nothing is known of why."""
+    """Yield the stuck threads at which the job's waits end, though nothing is known of why.
+
+    One that only something beyond the threads may yet release is among them, with that hope.
+    """
     job, graph, strict = solution.job, solution.graph, solution.strict
 
-    def stuck_wait(node: Node) -> Wait | None:
-        return graph.wait_of(node) if strict.state(node) is State.STUCK else None
+    def is_still(node: Node) -> bool:
+        is_doubtful = strict.state(node) is State.UNKNOWN and strict.own[node] is State.STUCK
+        return strict.state(node) is State.STUCK or (
+            is_doubtful and isinstance(strict.source(node), Outside)
+        )
 
-    needed = (*solution.main_threads, *job.pending_work)
-    stuck = WaitGraph((t for t in needed if strict.state(t) is State.STUCK), stuck_wait)
+    def stuck_wait(node: Node) -> Wait | None:
+        return graph.wait_of(node) if is_still(node) else None
+
+    stuck = WaitGraph(filter(is_still, (*solution.main_threads, *job.pending_work)), stuck_wait)
     for end in _threads(stuck.ends()):
-        if strict.state(end) is State.STUCK and end.is_alive and end.frames:
-            yield Root(end, State.STUCK, [end], Weight.VAGUE)
+        if is_still(end) and end.is_alive and end.frames:
+            yield Root(end, strict.state(end), [end], Weight.VAGUE, strict.source(end))
 
 
 def _threads(nodes: Sequence[Node]) -> list[ThreadNode]:

@@ -308,7 +308,7 @@ class ThreadNode(Node):
     def _sampled_motion(self) -> Motion:
         if not self.has_run:  # most threads, and cheap
             return motion.without_running(self.samples)
-        if self._is_in_polling_code:
+        if self._is_in_polling_code or self._only_ticks:
             return Motion.POLLING
         return motion.classify(
             self.samples,
@@ -333,6 +333,16 @@ class ThreadNode(Node):
             return False
         is_watched = motion.span(self.samples) > 0
         return is_watched and not (self.issued_collectives or motion.moves_data(self.samples))
+
+    @property
+    def _only_ticks(self) -> bool:
+        """Whether it is a library's own thread that wakes at one line, and does next to nothing."""
+        samples = self.samples
+        is_helper = bool(self.frames) and not (self.is_main or known.has_own_code(self.frames))
+        if not (is_helper and known.has_own_code(self.job.main(self.process).frames)):
+            return False
+        is_light = not (motion.is_busy(samples) or self._has_output) and motion.span(samples) > 0
+        return is_light and not motion.has_changed_stack(samples) and self.wakes_in is not None
 
     @property
     def _is_newborn(self) -> bool:

@@ -184,6 +184,14 @@ class Loops:
         return None if is_changed or (tested | steps) & self._source.shared_names else sorted(steps)
 
 
+def exit_tests(loop: Loop) -> list[ast.expr]:
+    """Return the tests by which a loop ends well, leaving out those that watch a clock."""
+    body = list(walk(loop.body))
+    tests = _parts(loop.test) if isinstance(loop, ast.While) else []
+    tests += (test for way in _exits(loop.body) if not way.raises for test in way.tests)
+    return [test for test in tests if not _is_counting(test, set(), body)]
+
+
 def _names(test: ast.expr) -> set[str]:
     nodes = list(ast.walk(test))
     variables = {node.id for node in nodes if isinstance(node, ast.Name)}

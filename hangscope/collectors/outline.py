@@ -10,11 +10,13 @@ from collections.abc import Sequence
 from functools import cached_property
 from importlib.util import decode_source
 
-from hangscope.collectors.loops import LOOPS, Loops
+from hangscope.collectors.loops import LOOPS, Loops, exit_tests
+from hangscope.collectors.redact import is_secret_name
 from hangscope.collectors.redact.code import mask_file
 from hangscope.collectors.spelling import SCOPES, Function, Source, called_name, walk
 from hangscope.collectors.stores import stores_of
-from hangscope.model.capture import Block, Purpose, Site
+from hangscope.model.capture import Block, Frame, Purpose, Site
+from hangscope.plugins.threads.flag_sites import FlagSite, flag_sites
 from hangscope.plugins.threads.lock_sites import LockSites, lock_sites
 
 _LONGEST_LINE = 300
@@ -59,6 +61,17 @@ class Outline:
     def calls_at(self, line: int) -> list[ast.Call]:
         nodes = (node for top in self._body if _spans(top, line) for node in ast.walk(top))
         return [node for node in nodes if isinstance(node, ast.Call) and _spans(node, line)]
+
+    def flags_at(self, frame: Frame) -> list[FlagSite]:
+        """Return what the innermost loop around a frame's line tests, if it waits or retries."""
+        with contextlib.suppress(RecursionError):
+            path = _enclosing(self._body, frame.line, frame.function)[1]
+            for loop in [node for node in path if isinstance(node, LOOPS)][-1:]:
+                block = self._loops.block(loop, frame.line)
+                if block.retries or block.only_waits or (block.is_light and not block.is_bounded):
+                    sites = flag_sites(self._body, loop.lineno, exit_tests(loop))
+                    return [site for site in sites if _is_telling(site, block)]
+        return []
 
     def site(self, line: int, function: str) -> Site | None:
         if not 1 <= line <= len(self._lines):
@@ -137,6 +150,12 @@ class Outline:
                 if isinstance(target, ast.Name) and _gives_rank(value, found, into_calls=False):
                     found.add(target.id)
         return found
+
+
+def _is_telling(site: FlagSite, loop: Block) -> bool:
+    """Return whether a tested value says why the loop goes on, and is no secret."""
+    text = ast.unparse(site.expression)
+    return text not in loop.counters and not any(map(is_secret_name, re.findall(r"\w+", text)))
 
 
 def _assignments(node: ast.AST) -> list[tuple[ast.expr, ast.expr]]:

@@ -122,10 +122,13 @@ class LiveFrame:
         slots = self._python.memory.words_or_none(start, _STACK_SLOTS)
         return [slot & UNTAGGED for slot in slots if looks_like_pointer(slot & UNTAGGED)]
 
+    def used_globals(self) -> list[tuple[str, int]]:
+        return [(name, value) for name, value in self.globals.items() if name in self.code.names]
+
     def nearby(self) -> Iterator[int]:
         """The objects that this function names, with their attributes and elements."""
         used = self.code.names
-        for value in [*self.variables.values(), *(v for n, v in self.globals.items() if n in used)]:
+        for value in [*self.variables.values(), *(value for _, value in self.used_globals())]:
             yield value
             with contextlib.suppress(Unreadable):
                 if self._python.type_name(value) in ("module", "type", "function"):

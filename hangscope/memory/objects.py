@@ -212,9 +212,12 @@ class Interpreter:
     def _flags(self, address: int) -> int:
         return self.memory.word(self.memory.word(address + 8) + _TP_FLAGS)
 
+    def is_class(self, address: int) -> bool:
+        return bool(self._flags(address) & _IS_TYPE)
+
     def class_members(self, address: int) -> dict[str, int] | None:
         """Return what a class itself defines, by name, or None if the object is not a class."""
-        if not self._flags(address) & _IS_TYPE:
+        if not self.is_class(address):
             return None
         members = self.memory.word(address + _TP_DICT)
         return self.names(members) if members else {}

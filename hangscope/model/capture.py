@@ -429,6 +429,7 @@ class Process(Record, HasFacts):
     listening: list[str] = []  # addresses on which it accepts connections
     unanswered: list[str] = []  # peers that have stopped acknowledging its TCP data
     is_connected: bool = False  # it has made a TCP connection that is still open
+    only_calls_itself: bool = False  # all such connections lead to its own listeners
     owes_for: float | None = None  # seconds since the oldest request that it has not answered
     handles_alarm: bool = False  # it catches SIGALRM; whether one is set cannot be read
     handles_termination: bool = False  # it catches SIGTERM
@@ -439,6 +440,7 @@ class Process(Record, HasFacts):
     has_started_threads: bool = False
     has_unflushed_output: bool = False  # in the buffer of `sys.stdout`
     ended_workers: list[EndedWorker] = []
+    thread_errors: dict[str, Crash] = {}  # by the name of the thread that each ended
     versions: dict[str, str] = {}  # of the frameworks that it has loaded, by package
     # The distribution and version of each package folder and native library that its stacks show.
     packages: dict[str, str] = {}

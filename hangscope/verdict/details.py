@@ -69,14 +69,3 @@ def _doing(thread: ThreadNode, graph: WaitGraph) -> str:
 def _names(threads: Sequence[ThreadNode]) -> str:
     name = threads[0].record.name.partition(" (")[0]
     return name if len(threads) == 1 else f"{name} and {len(threads) - 1} more"
-
-
-def library_advice(thread: ThreadNode) -> Iterator[str]:
-    """Yield the advice for a wait inside a library of which no more is known."""
-    if library := libraries.library_of(thread):
-        function = (libraries.function_of(thread) or "").rpartition(".")[2]
-        words = f" for `{function}`" if function.isidentifier() else ""
-        yield (
-            f"the wait is inside {library}; search its issues{words}, "
-            "or report it there with `--format markdown`"
-        )

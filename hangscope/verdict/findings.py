@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from hangscope.analyzers import alignment, stalls, wording
+from hangscope.analyzers import alignment, libraries, stalls, wording
 from hangscope.analyzers.activity import activity_of, hope_from, observation
 from hangscope.analyzers.graph import MissingRank, WaitGraph
 from hangscope.analyzers.judgement import Judgement
@@ -36,7 +36,7 @@ _MOST_LAYERS = 4
 _MOST_FINDINGS = 16  # with more, causes that differ only in their lines are one finding
 _OF_CODE = """collective-mismatch uneven-work collective-cycle lock-deadlock lock-held gil-held
 fork-inherited-lock exit-blocked busy-loop pipe-full terminal-wait xla-threads-share-group
-event-loop-blocked"""
+event-loop-blocked pool-exhausted"""
 _OF_ENVIRONMENT = """gpu-binding tpu-in-use tpu-init-wait process-stopped filesystem-wait file-lock
 network-wait time-limit"""
 _FAULTS: dict[str, Fault] = {
@@ -203,12 +203,14 @@ def _introductions(culprits: Sequence[ThreadNode], victims: Sequence[ThreadNode]
 
 def _stand_in(thread: ThreadNode, graph: WaitGraph) -> ThreadNode:
     """Return the thread whose line to show: the culprit, or its waiter if it runs no user code."""
-    if thread.user_frames or wording.is_whole_rank(thread):
+    if _runs_users_code(thread) or wording.is_whole_rank(thread):
         return thread
-    waiting = graph.threads_behind(thread)
-    return next(
-        (other for other in waiting if other.user_frames and other.rank == thread.rank), thread
-    )
+    waiting = filter(_runs_users_code, graph.threads_behind(thread))
+    return next((other for other in waiting if other.rank == thread.rank), thread)
+
+
+def _runs_users_code(thread: ThreadNode) -> bool:
+    return bool(thread.user_frames) and not libraries.is_helper(thread)
 
 
 def _observation(

@@ -20,7 +20,7 @@ from hangscope.analyzers.thread import ThreadNode
 from hangscope.analyzers.wording import Suspect
 from hangscope.plugins.mpi.facts import MPI_CALL
 from hangscope.verdict import post_mortem
-from hangscope.verdict.details import describe_waits, library_advice
+from hangscope.verdict.details import describe_waits
 
 _LONG_WATCH = 30.0  # seconds; whoever has watched for this long is not told to watch for longer
 
@@ -152,7 +152,10 @@ def _what_would_settle(
     if not main.frames or main.motion is Motion.UNKNOWN or main.job.unseen:
         return  # a gap says what to do
     ends = [end for end in graph.ends_behind(main) if isinstance(end, ThreadNode)]
-    for end in sorted(ends, key=lambda end: liveness.state(end) is not State.STUCK)[:1]:
+    ends = sorted(
+        ends, key=lambda end: (libraries.is_helper(end), liveness.state(end) is not State.STUCK)
+    )
+    for end in ends[:1]:
         yield from _about_the_end(end, graph)
     yield from _if_meant(main.job, ends)
 
@@ -192,12 +195,12 @@ def _about_the_end(end: ThreadNode, graph: WaitGraph) -> Iterator[str]:
         )
     elif idling.owes_an_answer(end):
         yield "see what that request's handler waits for; `--stacks` shows the workers too"
-    elif loop and end.enclosing_loop and not loop.is_bounded:
+    elif loop and end.enclosing_loop and not (loop.is_bounded or libraries.is_helper(end)):
         where = f"{end.enclosing_loop[0].file.rpartition('/')[2]}:{loop.start}"
         what = "gets anything done" if loop.endless else "can end"
         yield f"check that the loop at {where} {what}: {who} stayed within it"
-    elif libraries.library_of(end):
-        yield from library_advice(end)
+    elif advice := libraries.advice(end):
+        yield advice
     elif end.record.handoff:
         yield f"find the code that should end the wait at {end.location}, and see if it still runs"
 

@@ -22,6 +22,7 @@ from hangscope.system.helpers import Helpers
 from hangscope.watchdog.agent import agent
 
 _LARGEST_MESSAGE = 64 << 20
+_MOST_THREAD_ERRORS = 8
 _MOST_STACK_LINES = 12_000  # faulthandler stops at 100 threads of 100 frames
 
 
@@ -34,6 +35,7 @@ class Membership(msgspec.Struct):
 class Message(msgspec.Struct):
     kind: str
     command: str = ""  # as /proc has it, in hexadecimal
+    name: str = ""  # of a thread
     rank: int | None = None
     total: int = 0
     step: int | None = None
@@ -64,6 +66,7 @@ class Peer:
     allowance: float = 0.0
     timeout: float | None = None
     error: Crash | None = None
+    thread_errors: dict[str, Crash] = field(default_factory=dict)  # the latest, by thread name
     has_left: bool = False
 
 
@@ -216,6 +219,9 @@ class Channel:
                 peer.records += 1
             case "stacks":
                 peer.thread_names = message.threads
+            case "thread" if message.error:
+                earlier = list(peer.thread_errors.items())[1 - _MOST_THREAD_ERRORS :]
+                peer.thread_errors = dict([*earlier, (message.name, message.error)])
             case "heartbeat":
                 self.heartbeat_at, self.step = time.monotonic(), message.step
             case "allow":

@@ -169,6 +169,10 @@ class Evidence:
         for process in capture.processes:
             if crashes and process.pid in crashes:
                 process.crash = self._live.describe_crash(process.pid, crashes[process.pid])
+            if teller := self._channel.peer(process.pid):
+                process.thread_errors = self._live.describe_errors(
+                    process.pid, teller.thread_errors
+                )
         capture.hosts[0].sites = self._live.sites()
         return without_bystanders(capture)
 

@@ -250,6 +250,7 @@ class Observer:
                 describe=self._describe,
                 site=lambda frame: shared.sources.site(frame, pid, since),
                 calls_at=lambda frame: shared.sources.calls_at(frame, pid, since),
+                flags_at=lambda frame: shared.sources.flags_at(frame, pid, since),
             )
             self.program = read_waits(
                 member,

@@ -65,6 +65,7 @@ def process_record(
             replace(w, name=redactor.text(w.name)) for w in observer.program.ended_workers
         ],
         is_connected=len(sockets.connections) > len(sockets.accepted_by(sockets.listening)),
+        only_calls_itself=sockets.only_calls_itself,
         owes_for=observer.owes_for,
         handles_alarm=member.is_python and signal.SIGALRM in observer.caught_signals,
         pipes=observer.pipes,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections import defaultdict
+from collections.abc import Mapping
 
 from msgspec.structs import replace
 
@@ -152,6 +153,11 @@ class LiveCapture:
         return Crash(
             crash.kind, message, [replace(f, file=redactor.path(f.file)) for f in crash.frames]
         )
+
+    def describe_errors(self, pid: int, errors: Mapping[str, Crash]) -> dict[str, Crash]:
+        """Do the same for the errors of threads, which are keyed by their names."""
+        mask = self._shared.redactor.text
+        return {mask(name): self.describe_crash(pid, error) for name, error in errors.items()}
 
     def sites(self) -> dict[str, dict[int, Site]]:
         return self._shared.sources.masked(self._shared.redactor)

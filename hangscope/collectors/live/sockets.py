@@ -29,6 +29,13 @@ class Sockets:
     def listening(self) -> list[str]:
         return list(self.listeners.values())
 
+    @property
+    def only_calls_itself(self) -> bool:
+        """Whether it has made connections, and has the other end of each of them too."""
+        accepted = {self.connections[inode][0] for inode in self.accepted_by(self.listening)}
+        made = [peer for own, peer, _ in self.connections.values() if own not in accepted]
+        return bool(made) and accepted.issuperset(made)
+
     def has_accepted(self, inode: int) -> bool:
         return _port(self.connections[inode][0]) in map(_port, self.listening)
 

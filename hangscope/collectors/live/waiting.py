@@ -16,9 +16,10 @@ from hangscope.plugins.asyncio.watch import TaskWatch
 from hangscope.plugins.files.read import polled_lock
 from hangscope.plugins.sample import ProcessSample
 from hangscope.plugins.threads.read import note_waits
-from hangscope.plugins.threads.read_handoffs import ended_workers
 from hangscope.plugins.threads.read_locks import LockReader
 from hangscope.plugins.threads.read_reach import note_reach
+from hangscope.plugins.threads.read_workers import ended_workers
+from hangscope.system import procfs
 
 
 def read_waits(
@@ -40,7 +41,9 @@ def read_waits(
     sites_of = partial(sources.lock_sites, pid=member.pid, started_at=member.stat.started_at)
     tids = {ident: thread.tid for ident, thread in threads.items()}
     parent = member.stat.parent if member.stat.is_fork else None
-    locks = LockReader(python, tids, sample.tids, parent, sites_of)
+    locks = LockReader(
+        python, tids, sample.tids, parent, sites_of, partial(_stack_pointer, member.pid)
+    )
     with contextlib.suppress(*UNEXPECTED):  # a frame may be freed as it is read
         tasks.sample(sample, locks)
     note_waits(stacks, locks, wants_holds=wants_holds)
@@ -55,6 +58,11 @@ def read_waits(
     polled = _polled_names([*threads.values(), *tasks.records], sources)
     note_reach(python, stacks, polled, pipe_ends, is_awaited=is_awaited)
     return program
+
+
+def _stack_pointer(pid: int, tid: int) -> int | None:
+    shown = procfs.read(f"/proc/{pid}/task/{tid}/syscall").split()
+    return int(shown[-2], 16) if len(shown) > 2 else None
 
 
 def _polled_names(threads: Iterable[Thread], sources: Sources) -> set[str]:

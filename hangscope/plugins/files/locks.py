@@ -84,10 +84,21 @@ def _held_by_job(waiter: ThreadNode) -> Label:
     assert lock
     process = waiter.job.process(waiter.process.host, lock.holder) or waiter.process
     holder, wanting = wording.subject([waiter.job.main(process)]), wording.subject([waiter])
+    if process is waiter.process and not any(other.user_frames for other in waiter.siblings):
+        return Label(
+            "file-lock",
+            f"{wanting.waits} for the lock {lock.path}, which it holds itself",
+            evidence=["a lock belongs to one opening of its file, and it has opened that twice"],
+            fault="code",
+            help=["take it once, or use one lock object for the file in both places"],
+        )
     return Label(
         "file-lock",
         f"{holder} keeps the lock {lock.path}, for which {wanting.waits}",
         evidence=[f"pid {lock.holder} holds it"],
         fault="code",
-        help=["release the lock before waiting for anything else, above all for other ranks"],
+        help=[
+            "release the lock before waiting for anything else"
+            + ", above all for other ranks" * bool(waiter.job.ranks)
+        ],
     )

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from hangscope.analyzers import claims, idling, releasers, wording
+from hangscope import frames as known
+from hangscope.analyzers import claims, idling, libraries, motion, releasers, wording
 from hangscope.analyzers.graph import DeadEnd, Outside, WaitGraph
 from hangscope.analyzers.label import Label
 from hangscope.analyzers.liveness import Basis, Kind
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.thread import GONE, ThreadNode
-from hangscope.model.capture import Handoff
+from hangscope.model.capture import Handoff, Process
 from hangscope.plugins.processes.pools import POOL_RESULT, pool_workers
+from hangscope.plugins.threads.facts import WORKERS, Worker
 
 _REPLACED_SECONDS = 0.1  # a pool's first workers all start within moments of each other
 _STANDARD_HANDOFFS = ("/queue.py", "/threading.py", "/futures/_base.py")
@@ -40,13 +43,16 @@ def lost_result(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
 
 def _loss(thread: ThreadNode, graph: WaitGraph) -> _Loss | None:
     is_waiting = thread.motion is Motion.BLOCKED or (
-        thread.motion is Motion.POLLING and thread.innermost_loop
+        thread.motion is Motion.POLLING and (thread.innermost_loop or libraries.library_of(thread))
     )
-    if not is_waiting or thread.ends_soon or idling.is_serving(thread):
+    if not is_waiting or idling.is_serving(thread):
         return None
+    if thread.ends_soon:  # unless a library waits in short turns, again and again
+        return _lost_helper(thread) if motion.keeps_waking(thread.samples) else None
+    finders: dict[Kind | None, Callable[[ThreadNode], _Loss | None]]
     finders = {Kind.POOL: _lost_task, Kind.MESSAGE: _lost_sender}
     kind = claims.own_wait(thread, graph)
-    return finders[kind](thread) if kind in finders else _lost_thread(thread)
+    return finders.get(kind, _lost_thread)(thread) or _lost_helper(thread)
 
 
 def explain_lost_result(thread: ThreadNode, graph: WaitGraph) -> Label | None:
@@ -131,9 +137,7 @@ def _lost_thread(thread: ThreadNode) -> _Loss | None:
         others or handoff.kind in ("event", "condition") or not thread.process.has_started_threads
     ):
         return None
-    evidence = [
-        f"thread {name} has ended; an error of its would be in the log" for name in threads[:2]
-    ]
+    evidence = [_end_of(thread, name) for name in threads[:2]]
     advice = "pass the thread's exception on to its waiter, as concurrent.futures does"
     return _Loss(
         "a thread",
@@ -151,8 +155,71 @@ def _lost_setter(thread: ThreadNode) -> _Loss | None:
     if releasers.named_releasers(thread):
         return None
     evidence = [
-        f"thread {ended[0]} has ended; an error of its would be in the log",
+        _end_of(thread, ended[0]),
         f"no other thread's code names what the loop at line {loop.start} tests",
     ]
     advice = "end the loop too when that thread is not alive"
     return _Loss("a thread", False, evidence, advice, is_of_thread=True)
+
+
+def _lost_helper(thread: ThreadNode) -> _Loss | None:
+    """Return the loss of the workers that a library keeps nearest to its wait, if all have ended."""
+    record, workers = thread.record, thread.record.fact(WORKERS, [])
+    if not (workers and thread.stack.library and all(_has_ended(thread, w) for w in workers)):
+        return None
+    first, is_signal = workers[0], bool(record.handoff or (record.lock and record.lock.is_signal))
+    is_piped = any(descriptor.kind in ("pipe", "socket") for descriptor in record.descriptors)
+    if not (is_signal or (first.pid and is_piped)):
+        return None
+    if any(other.frames and not idling.is_parked(other) for other in libraries.colleagues(thread)):
+        return None  # the library has others that may serve it
+    library = libraries.library_of(thread)
+    if first.is_loop:
+        advice = "keep that loop running, with `run_forever` on a thread, while others call into it"
+        return _Loss("an event loop", True, [], advice, is_of_thread=True)
+    if library is None:
+        return None
+    kind = "process" if first.pid else "thread"
+    advice = f"fix what ended that {kind}; {library} goes on waiting for it"
+    is_sure = thread.motion is Motion.BLOCKED or not thread.siblings
+    return _Loss(f"a {kind} of {library.partition(' ')[0]}", is_sure, [], advice, not first.pid)
+
+
+def _zombie(thread: ThreadNode, worker: Worker) -> Process | None:
+    children = thread.job.children(thread.process) if worker.pid else []
+    return next(
+        (c for c in children if (c.inner_pid or c.pid) == worker.pid and c.state in GONE), None
+    )
+
+
+def _has_ended(thread: ThreadNode, worker: Worker) -> bool:
+    return worker.has_ended or _zombie(thread, worker) is not None
+
+
+def _end_of(thread: ThreadNode, name: str) -> str:
+    """Say that a thread has ended, and of which exception if the watchdog saw that."""
+    if (error := thread.process.thread_errors.get(name)) is None:
+        return f"thread {name} has ended; an error of its would be in the log"
+    frames = known.user_frames(error.frames) or error.frames
+    place = f", at {thread.locate(frames[-1])}" if frames else ""
+    return f"thread {name} died of {error.text.removesuffix(': ')}{place}"
+
+
+def notes(thread: ThreadNode) -> Iterator[str]:
+    """Yield what has become of the workers around a wait, and of threads that have raised."""
+    errors = dict(thread.process.thread_errors)
+    workers = thread.record.fact(WORKERS, []) if thread.stack.library else []
+    for worker in [w for w in workers if _has_ended(thread, w)][:1]:
+        if worker.pid:
+            status = (
+                zombie.exit_status if (zombie := _zombie(thread, worker)) else worker.exit_status
+            )
+            yield f"`{worker.reference}` refers to pid {worker.pid}, which {wording.ended(status)}"
+        elif thread.process.is_fork and worker.name not in errors:
+            continue  # it may never have been there
+        elif worker.is_loop:
+            yield f"`{worker.reference}` is an event loop that has callbacks to run, and no thread"
+        else:
+            yield f"{_end_of(thread, worker.name)}; `{worker.reference}` refers to it"
+            errors.pop(worker.name, None)
+    yield from (_end_of(thread, name) for name in list(errors)[-2:])

@@ -21,6 +21,7 @@ RULES = Rules(
         Rule(Clue.PRIMITIVE, pipes.pipe_wait),
         Rule(Clue.REACH, children.wrapper_wait),
     ],
+    notes=[forks.notes, lost_workers.notes],
     obstacles=[silent_children.unflushed_output],
     dead_ends=[
         forks.lost_in_fork,
@@ -30,7 +31,7 @@ RULES = Rules(
     ],
     labels=[
         Rule(Depth.ORIGIN, lost_workers.explain_dead_worker, ThreadNode),
-        Rule(Depth.ORIGIN, forks.explain_inherited_lock, ThreadNode),
+        Rule(Depth.ORIGIN, forks.explain_fork, ThreadNode),
         Rule(Depth.OWN_WAIT, pipes.explain_pipe_cycle, Cycle),
         Rule(Depth.FUTILITY, lost_workers.explain_lost_result, ThreadNode),
         Rule(Depth.HOLDING, silent_children.explain_idle_turning, ThreadNode),

@@ -1,5 +1,11 @@
-"""Python's threads, with their locks, queues, events and futures, and the GIL."""
+"""Python's threads, with their locks, queues, events, futures and pools, and the GIL."""
 
 from hangscope.plugins.plugin import Plugin
+from hangscope.plugins.threads.facts import EXECUTOR, FLAGS, LIMITER, WORKERS
 
-PLUGIN = Plugin("threads", rules=f"{__name__}.rules:RULES")
+PLUGIN = Plugin(
+    "threads",
+    facts=[EXECUTOR, FLAGS, LIMITER, WORKERS],
+    readers=f"{__name__}.read:READERS",
+    rules=f"{__name__}.rules:RULES",
+)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import chain
 
 from hangscope import frames as known
-from hangscope.analyzers import claims, idling, wording
+from hangscope.analyzers import claims, idling, libraries, wording
 from hangscope.analyzers.exits import THREADS_SHUTDOWN, is_exiting
 from hangscope.analyzers.graph import Cycle, DeadEnd, Outside, WaitGraph
 from hangscope.analyzers.label import Label
@@ -87,6 +87,8 @@ def _exit_blocked(main: ThreadNode, keepers: Sequence[ThreadNode]) -> Label:
     elif keeper.process is main.process:
         what = str(wording.subject(keepers, with_owner=False))
         advice = "stop that thread in a `finally`, or start it with daemon=True"
+        if libraries.is_helper(keeper) and (library := libraries.library_of(keeper)):
+            advice = f"{library} started that thread: close what you opened with it, before the end"
     else:
         what = str(wording.subject(keepers, with_owner=False))
         advice = "end that child in a `finally`, or start it with daemon=True"

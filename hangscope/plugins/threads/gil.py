@@ -57,9 +57,7 @@ def explain_gil(thread: ThreadNode, graph: WaitGraph) -> Label | None:
     if not keeps_gil(thread) or thread.ends_soon:
         return None
     starved = [other for other in thread.all_siblings if wants_gil(other)]
-    own = libraries.foreign(thread.record.native)
-    evidence = [f"it is blocked in {frame.symbol} of {frame.library}" for frame in own[-1:]]
-    evidence += (
+    evidence = (
         [f"{wording.subject(starved, with_owner=False).waits} for the GIL"] if starved else []
     )
     if thread.motion.is_work:  # which may end; it matters only to a thread that waits for the GIL
@@ -68,7 +66,7 @@ def explain_gil(thread: ThreadNode, graph: WaitGraph) -> Label | None:
         return Label(
             "gil-held",
             lambda culprits, _: f"{culprits.is_} computing in native code, holding the GIL",
-            evidence=[*evidence[-1:], "samples cannot tell whether this call will end"],
+            evidence=[*evidence, "samples cannot tell whether this call will end"],
             help=["if it does not, look for a runaway input, or run it in a process of its own"],
         )
     return Label(
@@ -76,7 +74,8 @@ def explain_gil(thread: ThreadNode, graph: WaitGraph) -> Label | None:
         lambda culprits, _: f"{culprits.is_} blocked in native code, holding the GIL",
         evidence=evidence,
         help=[
-            "release the GIL around that call (py::gil_scoped_release, or CDLL in place of PyDLL)"
+            libraries.advice(thread)
+            or "release the GIL around that call (py::gil_scoped_release, or CDLL in place of PyDLL)"
         ],
     )
 

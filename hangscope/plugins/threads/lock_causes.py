@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from hangscope.analyzers import claims, wording
+from hangscope.analyzers import claims, libraries, wording
 from hangscope.analyzers.activity import activity_of
 from hangscope.analyzers.graph import Cycle, DeadEnd, WaitGraph
 from hangscope.analyzers.label import Label
 from hangscope.analyzers.liveness import Basis, Kind
 from hangscope.analyzers.thread import ThreadNode
+from hangscope.frames import package_of
 from hangscope.model.capture import Lock, Process
+from hangscope.plugins.threads import dormant
 from hangscope.plugins.threads.lock_waits import (
     hold_of,
     holders,
@@ -60,12 +62,36 @@ def explain_deadlock(cycle: Cycle, graph: WaitGraph) -> Label | None:
         advice = (
             "let one of these waits end: by a sentinel on the queue, `task_done()` or a timeout"
         )
+    if any(map(dormant.is_collecting, wants)):
+        advice = (
+            "keep the collector from freeing those objects there: close them yourself, break the "
+            "reference cycle that holds them, or call `gc.disable()` around this work"
+        )
+    elif foreign := [t for t, lock in wants.items() if _is_of_library(t, lock)]:
+        advice = _for_a_librarys_lock(foreign[0], members) or advice
+    elif not wants and not cycle.waiting_for(Kind.TASK):
+        advice = next(filter(None, map(libraries.advice, members)), advice)
     return Label(
         "lock-deadlock",
         lambda culprits, _: f"{culprits} {what}",
         evidence=list(dict.fromkeys(evidence))[:_MOST_NOTES],
         help=[advice],
     )
+
+
+def _is_of_library(thread: ThreadNode, lock: Lock) -> bool:
+    return not lock.name and libraries.library_of(thread) is not None
+
+
+def _for_a_librarys_lock(waiter: ThreadNode, members: list[ThreadNode]) -> str | None:
+    """Return the advice for a deadlock on a lock that is not the user's to change."""
+    library = libraries.library_of(waiter)
+    callers = [f for f in waiter.frames[: -len(waiter.stack.library) or None] if package_of(f.file)]
+    if len(members) == 1 and (interruption := dormant.interruption_of(waiter)):
+        return f"{library} is not reentrant: do not call it from {interruption}"
+    if len(members) == 1 and callers:
+        return f"{library} is not reentrant: do not call it from code that it calls"
+    return libraries.advice(waiter)
 
 
 def ownerless_lock(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
@@ -117,7 +143,8 @@ def explain_ownerless_lock(thread: ThreadNode, graph: WaitGraph) -> Label | None
         lambda culprits, _: f"{culprits.waits} for {name}, {who}",
         evidence=evidence,
         help=[
-            "take it with `with`, so that an error releases it; do not kill a process that holds it"
+            libraries.advice(thread)
+            or "take it with `with`, so that an error releases it; do not kill a process that holds it"
         ],
     )
 
@@ -134,5 +161,9 @@ def explain_stuck_holder(thread: ThreadNode, graph: WaitGraph) -> Label | None:
         "lock-held",
         lambda culprits, _: f"{culprits.is_} {doing}, and {name} stays locked meanwhile",
         evidence=[holding(holder, lock)],
-        help=["release the lock before this wait, or give the wait a timeout"],
+        help=[
+            f"the lock is {library}'s, so make this wait end, or give it a timeout"
+            if not lock.name and (library := libraries.library_of(waiter))
+            else "release the lock before this wait, or give the wait a timeout"
+        ],
     )

@@ -23,6 +23,8 @@ def wanted_lock(thread: ThreadNode) -> Lock | None:
 def lock_name(lock: Lock) -> str:
     if lock.kind == "import lock":
         return f"the import lock of {lock.name}"
+    if "." in lock.kind:  # the type of an extension's object
+        return f"the lock of a {lock.kind.removeprefix('native ')}"
     if lock.name == "logging":
         return "logging's lock"
     return f"`{lock.name}`" if lock.name else f"{'an' if lock.kind[0] in 'Ra' else 'a'} {lock.kind}"

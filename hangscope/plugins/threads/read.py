@@ -7,14 +7,21 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from hangscope import frames as known
 from hangscope.memory.frames import LiveFrame, live_frames, thread_states
 from hangscope.memory.objects import Interpreter
 from hangscope.memory.reader import UNEXPECTED
 from hangscope.model.capture import Thread
+from hangscope.plugins.plugin import Readers
+from hangscope.plugins.sample import ProcessSample
 from hangscope.plugins.threads import read_handoffs
+from hangscope.plugins.threads.read_flags import note_flags
 from hangscope.plugins.threads.read_locks import LockReader
+from hangscope.plugins.threads.read_pools import note_executors, note_limiter
+from hangscope.plugins.threads.read_workers import note_workers
 
 MOST_THREADS = 512
+_MOST_SURROUNDINGS = 8
 
 Stacks = list[tuple[Thread, list[LiveFrame]]]
 
@@ -69,6 +76,8 @@ def note_waits(stacks: Stacks, locks: LockReader, *, wants_holds: bool = False) 
                 thread.lock = locks.wanted(frames, thread.syscall)
                 if thread.lock is None:
                     thread.handoff = read_handoffs.awaited(locks.python, frames)
+                if not (thread.lock or thread.handoff):
+                    thread.lock = locks.of_extension(thread, thread.syscall)
     keys = {thread.handoff.key for thread, _ in stacks if thread.handoff}
     wants_holds |= any(thread.lock for thread, _ in stacks)
     for thread, frames in stacks:
@@ -77,3 +86,35 @@ def note_waits(stacks: Stacks, locks: LockReader, *, wants_holds: bool = False) 
             thread.holds = locks.held(frames, thread.lock) if may_hold else []
             thread.serves = read_handoffs.served(frames, keys)
             read_handoffs.note_tasks(locks.python, thread, frames, keys)
+
+
+def note_surroundings(sample: ProcessSample) -> None:
+    """Note the workers, pools and flags around the waits of a few threads that stand still."""
+    standing = [pair for pair in sample.stacks if _stands_in_a_wait(pair[0], sample.pid)]
+    turns: Counter[object] = Counter()
+
+    def turn(pair: tuple[Thread, list[LiveFrame]]) -> int:
+        turns[place := tuple(frame.position for frame in pair[0].frames)] += 1
+        return turns[place]
+
+    for thread, frames in sorted(standing, key=turn)[:_MOST_SURROUNDINGS]:
+        for note in (note_limiter, note_flags, note_workers):
+            with contextlib.suppress(*UNEXPECTED):
+                note(sample, thread, frames)
+
+
+def _stands_in_a_wait(thread: Thread, pid: int) -> bool:
+    """Return whether the user's thread waits where it did before, and not in torch or the like."""
+    stacks = [sample.stack for sample in thread.samples[-2:]]
+    is_needed = (
+        thread.tid == pid
+        or known.has_own_code(thread.frames)
+        or bool(thread.handoff and thread.task)
+    )
+    if not (is_needed and thread.syscall and len(stacks) == 2 and stacks[0] == stacks[1]):
+        return False
+    innermost = thread.frames[-1].file
+    return not (known.is_library(innermost) and known.package_of(innermost))
+
+
+READERS = Readers(threads=[note_executors, note_surroundings], ignored_errors=UNEXPECTED)

@@ -1,15 +1,15 @@
-"""Queues, events and futures: which one a thread waits on, who else uses it, and who has died."""
+"""Queues, events and futures: which one a thread waits on, and who else uses it."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 
 from hangscope import frames as known
 from hangscope.memory.frames import LiveFrame
 from hangscope.memory.objects import Interpreter
 from hangscope.memory.reader import Unreadable
-from hangscope.model.capture import EndedWorker, Handoff, HandoffKind, Thread
+from hangscope.model.capture import Handoff, HandoffKind, Thread
 from hangscope.patterns import FramePattern
 
 Waits = list[tuple[FramePattern, HandoffKind]]
@@ -49,14 +49,14 @@ def awaited(python: Interpreter, frames: Sequence[LiveFrame]) -> Handoff | None:
     return None
 
 
-def _own(frames: Sequence[LiveFrame]) -> list[LiveFrame]:
+def own_frames(frames: Sequence[LiveFrame]) -> list[LiveFrame]:
     own = {id(frame) for frame in known.user_frames([live.frame for live in frames])}
     return [live for live in frames if id(live.frame) in own]
 
 
 def served(frames: Sequence[LiveFrame], keys: Collection[str]) -> list[str]:
     """Return those of `keys` that this thread's own code refers to."""
-    nearby = (hex(address) for live in _own(frames) for address in live.nearby())
+    nearby = (hex(address) for live in own_frames(frames) for address in live.nearby())
     return sorted({key for key in nearby if key in keys}) if keys else []
 
 
@@ -82,28 +82,3 @@ def note_tasks(
         elif known.EXECUTOR_THREAD.matches(live.frame):
             tasks = python.contents(live.variables["work_queue"])
             thread.queued = sorted({key for task in tasks for key in served_by(task)})
-
-
-def ended_workers(
-    python: Interpreter, frames: Sequence[LiveFrame], idents: Collection[int]
-) -> Iterator[EndedWorker]:
-    """The threads and processes that a waiting thread's code refers to, and that are over."""
-    for address in {address for live in _own(frames) for address in live.nearby()}:
-        with contextlib.suppress(Unreadable):
-            if python.type_name(address) in ("module", "type", "int", "str"):
-                continue
-            attributes = python.attributes(address)
-            name = python.string(attributes["_name"]) if "_name" in attributes else None
-            if name and "_daemonic" in attributes:
-                ident = python.integer(attributes["_ident"])
-                # A later thread may have been given its ident.
-                running = dict(python.items(python.module("threading")["_active"])).values()
-                if ident and (ident not in idents or address not in running):
-                    yield EndedWorker(name)
-            elif name and "_popen" in attributes:
-                child = python.attributes(attributes["_popen"])
-                if (
-                    "returncode" in child
-                    and (code := python.integer(child["returncode"])) is not None
-                ):
-                    yield EndedWorker(name, python.integer(child["pid"]), code)

@@ -14,7 +14,7 @@ from hangscope.memory.frames import LiveFrame, generator_slots
 from hangscope.memory.objects import Interpreter
 from hangscope.memory.process import ProcessMemory
 from hangscope.memory.reader import Unreadable, looks_like_pointer
-from hangscope.model.capture import Frame, Hold, Lock, Syscall
+from hangscope.model.capture import Frame, Hold, Lock, Syscall, Thread
 from hangscope.patterns import FramePattern, bare_name
 from hangscope.plugins.threads.lock_sites import LockSites
 
@@ -33,6 +33,7 @@ _CONDITION_WAITS = FramePattern("threading.py", "wait"), FramePattern("asyncio/l
 _EXIT_STACKS = frozenset({"ExitStack", "AsyncExitStack"})
 _IMPORTLIB = "<frozen importlib._bootstrap>"
 _CONTENDED_MUTEX = 2
+_STACK_WORDS, _LOCK_WORDS = 160, 24
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ class LockReader:
     inner_tids: Mapping[int, int]
     forked_from: int | None
     sites_of: Callable[[Frame], LockSites | None]
+    stack_pointer: Callable[[int], int | None] = lambda _: None  # of a thread, by its id
+    _searches_left: int = 16
     adopted: set[int] = field(default_factory=set)  # of no known type, and seen to act as locks
 
     def wanted(self, frames: Sequence[LiveFrame], syscall: Syscall) -> Lock | None:
@@ -70,6 +73,32 @@ class LockReader:
                 )
                 return self._with_owner(lock, found)
         return self._mutex(syscall)
+
+    def of_extension(self, thread: Thread, syscall: Syscall) -> Lock | None:
+        """Return the lock of an extension module's for which a thread waits, if it has an owner.
+
+        No Python frame refers to it, but the thread's native stack does. Such an object points to
+        what the thread sleeps on, and keeps the id of its owner beside that.
+        """
+        words, futex = self.python.memory.words_or_none, syscall.argument
+        if not self._searches_left or known.EXECUTOR_THREAD.matches(thread.frames[-1]):
+            return None
+        self._searches_left -= 1
+        pointer = self.stack_pointer(thread.tid)
+        nearby = dict.fromkeys(words(pointer, _STACK_WORDS) if pointer else ())
+        for address in filter(looks_like_pointer, nearby):
+            fields = words(address, _LOCK_WORDS)
+            if futex not in fields[2:] or not (kind := self.python.kind_of(address)).isprintable():
+                continue
+            at = fields.index(futex, 2)
+            beside = (
+                fields[max(2, at - 2) : min(at + 3, self.python.size_of(address) // 8)]
+                if kind
+                else ()
+            )
+            if len(owners := self.tids.keys() & beside) == 1:
+                return Lock(hex(address), f"native {kind}", owner=self.tids[owners.pop()])
+        return None
 
     def named(self, frames: Sequence[LiveFrame], address: int | None) -> Lock | None:
         found = self._find(address)

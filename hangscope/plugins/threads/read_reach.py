@@ -17,6 +17,7 @@ from hangscope.memory.objects import Interpreter
 from hangscope.memory.reader import Unreadable
 from hangscope.model.capture import Thread, by_pipe
 from hangscope.patterns import FramePattern
+from hangscope.plugins.threads.facts import FLAGS, Flag
 
 # The methods that end each kind of wait.
 _RELEASES = {
@@ -64,6 +65,8 @@ def note_reach(
     if not (awaited or polled or awaits_pipe or is_awaited):
         return
     left = _MOST_OBJECTS
+    flags = [flag for thread, _ in threads for flag in thread.fact(FLAGS, []) if flag.is_plain]
+    polled = polled | {flag.name for flag in flags}
     alike = Counter(thread.frames[-1].position for thread, _ in threads if thread.task)
 
     def promise(pair: tuple[Thread, list[LiveFrame]]) -> tuple[bool, int, bool]:
@@ -81,7 +84,7 @@ def note_reach(
             thread.is_reach_known = is_whole and not dispatches
         left -= len(search.seen)
         thread.may_release = sorted(search.releases(awaited))
-        thread.mentions = sorted(polled & search.own_names)
+        thread.mentions = sorted((polled & search.own_names) - search.only_reads(flags))
         thread.pipes = by_pipe(pipe_ends[n] for n in search.descriptors if n in pipe_ends)
 
 
@@ -103,6 +106,7 @@ class _Search:
         self.seen: set[int] = set()
         self.bound: set[int] = set()  # objects of which a method is kept, as a callback
         self.own_names: set[str] = set()  # those in code that is no library's
+        self._own_code: list[Code] = []
         self.descriptors: set[int] = set()
         self._semaphores: list[int] = []
         self._names = set(_IMPLICIT)
@@ -139,6 +143,18 @@ class _Search:
             files = map(self._python.memory.file_at, self._semaphores)
             yield from (f"shared {file}" for file in files if file)
 
+    def only_reads(self, flags: Iterable[Flag]) -> set[str]:
+        """Return the names of the flags that the code which was reached cannot change."""
+
+        def may_change(code: Code, flag: Flag) -> bool:
+            writers = (function for function, _ in flag.writers)
+            is_writer = code.file != flag.file or code.title.rpartition(".")[2] in writers
+            return flag.name in code.names and is_writer
+
+        with contextlib.suppress(Unreadable):
+            return {f.name for f in flags if not any(may_change(c, f) for c in self._own_code)}
+        return set()
+
     def _note_descriptors(self, addresses: Iterable[int]) -> None:
         numbers = map(self._python.integer, addresses)
         self.descriptors.update(number for number in numbers if number is not None)
@@ -151,6 +167,7 @@ class _Search:
         is_own = not known.is_library(code.file)
         self._use(code.names)
         if is_own:
+            self._own_code.append(code)
             # One that takes a lock before it releases it cannot end another's wait for it.
             self.own_names |= code.names - ({"release"} if "acquire" in code.names else set())
             self._found += (v for n, v in self._python.names(namespace).items() if n in code.names)

@@ -5,24 +5,46 @@ from __future__ import annotations
 from hangscope.analyzers.graph import Cycle
 from hangscope.analyzers.rules import Clue, Depth, Rule, Rules
 from hangscope.analyzers.thread import ThreadNode
-from hangscope.plugins.threads import busy, exiting, gil, lock_causes, lock_waits, waits
+from hangscope.plugins.threads import (
+    busy,
+    dormant,
+    exiting,
+    flags,
+    gil,
+    lock_causes,
+    lock_waits,
+    pools,
+    waits,
+)
 
 RULES = Rules(
     waits=[
         Rule(Clue.GIL, gil.gil_wait),
         Rule(Clue.LOCK, lock_waits.lock_wait),
         Rule(Clue.LIBRARY, exiting.exit_wait),
+        Rule(Clue.LIBRARY, pools.place_wait),
+        Rule(Clue.LIBRARY, pools.own_server_wait),
         Rule(Clue.WORKERS, waits.join_wait),
         Rule(Clue.PRIMITIVE, waits.future_wait),
         Rule(Clue.REACH, waits.handoff_wait),
         Rule(Clue.GUESS, waits.unnamed_wait),
     ],
-    dead_ends=[busy.idle_loop, exiting.kept_exit, gil.blocked_with_gil, lock_causes.ownerless_lock],
+    dead_ends=[
+        busy.idle_loop,
+        exiting.kept_exit,
+        gil.blocked_with_gil,
+        lock_causes.ownerless_lock,
+        dormant.nobody_left,
+        pools.leaked_places,
+    ],
+    notes=[dormant.notes, pools.notes, flags.notes],
     labels=[
         Rule(Depth.ORIGIN, exiting.explain_failed_exit, ThreadNode),
         Rule(Depth.GIL, gil.explain_gil, ThreadNode),
         Rule(Depth.GIL, gil.explain_gil_cycle, Cycle),
         Rule(Depth.OWN_WAIT, lock_causes.explain_ownerless_lock, ThreadNode),
+        Rule(Depth.OWN_WAIT, pools.explain_leak, ThreadNode),
+        Rule(Depth.OWN_WAIT, pools.explain_pool_cycle, Cycle),
         Rule(Depth.EXIT, exiting.explain_blocked_exit, ThreadNode),
         Rule(Depth.EXIT, exiting.explain_exit_cycle, Cycle),
         Rule(Depth.FUTILITY, busy.explain_busy_loop, ThreadNode),

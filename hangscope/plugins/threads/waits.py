@@ -5,7 +5,7 @@ from __future__ import annotations
 from operator import attrgetter
 
 from hangscope import frames as known
-from hangscope.analyzers import idling, releasers
+from hangscope.analyzers import idling, libraries, releasers
 from hangscope.analyzers.activity import activity_of
 from hangscope.analyzers.calls import held_call
 from hangscope.analyzers.initial_state import is_between_rounds, is_on_its_way
@@ -134,6 +134,8 @@ def unnamed_wait(thread: ThreadNode) -> Wait | None:
         return releasers.any_of(named, Basis.INFERRED, activity_of(thread))
     if thread.is_main and not working:
         working = [other for other in thread.relatives if _is_held_up(other, can_end)]
+    if not working and (record.handoff or is_native):  # a library may be waiting for its own work
+        working = [other for other in libraries.colleagues(thread) if _is_queued(other)]
     return releasers.any_of(working, Basis.GUESSED, activity_of(thread) if working else "")
 
 
@@ -147,6 +149,13 @@ def _may_be_late(setter: ThreadNode, poller: ThreadNode) -> bool:
     is_idle = setter.is_python and idling.is_idle(setter) and setter.innermost_loop is not None
     is_apart = not any(tested.intersection(loop.tested) for loop in loops)
     return bool(tested) and is_apart and not is_idle
+
+
+def _is_queued(other: ThreadNode) -> bool:
+    """Return whether it waits for a lock, or for a thread of an executor to come free."""
+    wait = future_wait(other) if other.motion is Motion.BLOCKED else None
+    is_locked_out = (lock := wanted_lock(other)) is not None and not lock.is_shared
+    return is_locked_out or (wait is not None and wait.kind is Kind.TASK)
 
 
 def _is_held_up(other: ThreadNode, is_needed: bool) -> bool:

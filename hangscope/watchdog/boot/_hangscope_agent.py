@@ -42,6 +42,7 @@ _HEARTBEAT_SECONDS = 0.2
 _SEND_SECONDS = 2.0
 _EXIT_SECONDS = 3.0
 _HIGH_DESCRIPTOR = 600  # out of the way of programs that close and reuse low ones
+_THREAD_ERROR_FRAMES = 20  # few enough to be sent without waiting
 _LONGEST_COMMAND = 16_000  # bytes that are told of it
 
 
@@ -90,6 +91,7 @@ def install() -> bool:
             _is_hooked = True
             os.register_at_fork(after_in_child=_after_fork)
             atexit.register(say_goodbye)
+            _watch_threads()
             if _C10D not in sys.modules:
                 sys.meta_path.insert(0, _TorchWatcher)
         if _C10D in sys.modules and not _was_rank:
@@ -189,6 +191,24 @@ def _admit_supervisor() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PTRACER, *map(ctypes.c_ulong, (supervisor, 0, 0, 0)))
     except (ImportError, OSError, ValueError):
         pass
+
+
+def _watch_threads() -> None:
+    """Have each exception that ends a thread told, and then handled as it would have been."""
+    threading = sys.modules.get("threading")  # which takes its hook from `_thread` when imported
+    owner, name = (threading, "excepthook") if threading else (_thread, "_excepthook")
+    original = getattr(owner, name)
+
+    def excepthook(raised: Any) -> None:
+        try:
+            if not isinstance(raised.exc_value, SystemExit):
+                error = _describe(raised.exc_value, _THREAD_ERROR_FRAMES)
+                note(kind="thread", name=raised.thread.name, error=error)
+        except Exception:
+            pass
+        original(raised)
+
+    setattr(owner, name, excepthook)
 
 
 def _after_fork() -> None:
@@ -297,7 +317,7 @@ def _stacks() -> bytes:
     return b""
 
 
-def _describe(error: BaseException | None) -> dict[str, object] | None:
+def _describe(error: BaseException | None, most: int = 200) -> dict[str, object] | None:
     if error is None or isinstance(error, KeyboardInterrupt):
         return None
     frames, trace = [], error.__traceback__
@@ -305,7 +325,7 @@ def _describe(error: BaseException | None) -> dict[str, object] | None:
         code = trace.tb_frame.f_code
         frames.append({"file": code.co_filename, "line": trace.tb_lineno, "function": code.co_name})
         trace = trace.tb_next
-    return {"kind": type(error).__name__, "message": str(error)[:2000], "frames": frames[-200:]}
+    return {"kind": type(error).__name__, "message": str(error)[:2000], "frames": frames[-most:]}
 
 
 def _spawn_error() -> dict[str, object] | None:

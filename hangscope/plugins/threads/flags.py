@@ -1,0 +1,30 @@
+"""A loop that polls a flag: its value, and who could change it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from hangscope import frames as known
+from hangscope.analyzers import wording
+from hangscope.analyzers.thread import ThreadNode
+from hangscope.plugins.threads.facts import FLAGS, Flag
+
+_MOST_WRITERS = 3
+
+
+def notes(thread: ThreadNode) -> Iterator[str]:
+    for flag in thread.record.fact(FLAGS, []):
+        place = f"{known.import_path(flag.file)}:{flag.line}"
+        tested = f"the loop at {place} tests `{flag.expression}`, which is {flag.value}"
+        yield "; ".join([tested, *_writers(thread, flag)])
+
+
+def _writers(thread: ThreadNode, flag: Flag) -> Iterator[str]:
+    if flag.writers:
+        named = (f"`{function}` (line {line})" for function, line in flag.writers[:_MOST_WRITERS])
+        more = " and others" * (len(flag.writers) > _MOST_WRITERS)
+        yield f"{', '.join(named)}{more} can change that"
+    elif flag.is_plain:
+        yield "no function of that file changes it"
+    if setters := [other for other in thread.siblings if flag.name in other.record.mentions]:
+        yield f"the code of {wording.subject(setters, with_owner=False)} can reach it"

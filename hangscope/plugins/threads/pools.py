@@ -1,0 +1,137 @@
+"""A pool or limiter whose threads, connections or tokens are all taken."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from hangscope import frames as known
+from hangscope.analyzers import libraries, wording
+from hangscope.analyzers.activity import activity_of
+from hangscope.analyzers.graph import Cycle, DeadEnd, WaitGraph
+from hangscope.analyzers.label import Label
+from hangscope.analyzers.liveness import Basis, Kind
+from hangscope.analyzers.motion import Motion
+from hangscope.analyzers.node import Wait
+from hangscope.analyzers.thread import ThreadNode
+from hangscope.model.capture import Thread
+from hangscope.plugins.threads.facts import EXECUTOR, LIMITER, Executor, Limiter
+
+_MOST_HOLDERS = 3
+
+
+def _executor_key(thread: Thread) -> list[str]:
+    return [executor.key] if (executor := thread.fact(EXECUTOR)) else []
+
+
+def full_executor(thread: ThreadNode) -> tuple[Executor, list[ThreadNode]] | None:
+    """Return a thread's executor and its threads, if all stand still while tasks are queued."""
+    if (executor := thread.record.fact(EXECUTOR)) is None:
+        return None
+    busy = thread.job.threads_by(thread.process, _executor_key, executor.key)
+    is_full = len(busy) >= executor.size and not any(other.motion.is_work for other in busy)
+    return (executor, busy) if is_full else None
+
+
+def own_server_wait(thread: ThreadNode) -> Wait | None:
+    """Infer that a handler waits for its own server, whose executor it helps to fill.
+
+    It is in a call to the server's own library, and its process is connected to nothing else.
+    """
+    if not (thread.record.is_request and thread.process.only_calls_itself):
+        return None
+    if not (full := full_executor(thread)) or thread.record.lock or thread.syscall == "sleep":
+        return None
+    callers = thread.frames[: len(thread.frames) - len(thread.stack.library)]
+    servers = {known.package_of(frame.file) for frame in callers} - {None}
+    if servers.isdisjoint(known.package_of(frame.file) for frame in thread.stack.library):
+        return None
+    reason = "a call to its own server"
+    return Wait(full[1], reason, basis=Basis.INFERRED, needs_all=False, kind=Kind.TASK)
+
+
+def _places(limiter: Limiter) -> int:
+    return min(limiter.sizes.values(), default=1)
+
+
+def _holders(thread: ThreadNode, limiter: Limiter) -> Counter[tuple[ThreadNode, str]]:
+    found = ((thread.job.thread(thread.process, tid), name) for tid, name in limiter.holders)
+    return Counter((holder, name) for holder, name in found if holder)
+
+
+def place_wait(thread: ThreadNode) -> Wait | None:
+    """Return the wait for a place in a library's pool, which any of its holders can give back."""
+    if (limiter := thread.record.fact(LIMITER)) is None:
+        return None
+    is_complete = len(limiter.holders) >= _places(limiter)
+    return Wait(
+        list(dict.fromkeys(holder for holder, _ in _holders(thread, limiter))),
+        f"a place in a full {limiter.kind}",
+        basis=Basis.INFERRED if is_complete else Basis.GUESSED,
+        needs_all=False,
+        is_closed=is_complete,
+        is_timed=thread.is_due,
+        kind=Kind.PLACE,
+    )
+
+
+def leaked_places(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
+    """Return a dead end for a wait on a pool of whose places no thread is seen to have any."""
+    if thread.record.fact(LIMITER) is None or thread.motion is not Motion.BLOCKED or thread.is_due:
+        return None
+    is_alone = all(libraries.is_helper(o) or o is thread.loop_thread for o in thread.siblings)
+    return DeadEnd(Basis.INFERRED) if is_alone else None
+
+
+def notes(thread: ThreadNode) -> Iterator[str]:
+    if full := full_executor(thread):
+        size, queued = full[0].size, full[0].queued
+        threads = "the one thread of its" if size == 1 else f"all {size} threads of its"
+        tasks = "1 task is" if queued == 1 else f"{queued:,} tasks are"
+        yield (
+            f"{threads} ThreadPoolExecutor (max_workers={size}) "
+            f"{'waits' if size == 1 else 'wait'}, and {tasks} queued"
+        )
+    if limiter := thread.record.fact(LIMITER):
+        sizes = ", ".join(f"{name}={size}" for name, size in limiter.sizes.items())
+        parts = [
+            f"{wording.thread_name(holder)} has {count}"
+            + (f" in `{name}`" if name else f", and is {activity_of(holder)}")
+            for (holder, name), count in _holders(thread, limiter).most_common(_MOST_HOLDERS)
+        ]
+        held = "; ".join(parts) or "no thread's variables lead to any of its places"
+        yield f"its {limiter.kind} ({sizes}) is used up: {held}"
+
+
+def explain_leak(thread: ThreadNode, graph: WaitGraph) -> Label | None:
+    limiter = thread.record.fact(LIMITER)
+    return _used_up(limiter, "none is given back") if limiter else None
+
+
+def explain_pool_cycle(cycle: Cycle, graph: WaitGraph) -> Label | None:
+    if (waiter := cycle.waiting_for(Kind.PLACE)) and (limiter := waiter.record.fact(LIMITER)):
+        is_alone = len(cycle.threads) == 1
+        return _used_up(limiter, "has them itself" if is_alone else "its holders wait too")
+    waiter = cycle.waiting_for(Kind.TASK)
+    if not (waiter and waiter.record.is_request and not waiter.awaits_future):
+        return None
+    return Label(
+        "pool-exhausted",
+        lambda who, _: (
+            f"{who.waits} for {who.verb('its', 'their')} own server, which has no thread left"
+        ),
+        evidence=["the process is connected to no other server"],
+        help=["call the function directly, or give the server more threads than there are callers"],
+    )
+
+
+def _used_up(limiter: Limiter, why: str) -> Label:
+    settings = " or ".join(f"`{name}`" for name in limiter.settings or limiter.sizes)
+    return Label(
+        "pool-exhausted",
+        lambda who, _: f"{who.waits} for a place in a full {limiter.kind}, and {why}",
+        help=[
+            "close or release what is taken from the pool before asking for more, "
+            f"as a `with` does; or raise {settings}"
+        ],
+    )

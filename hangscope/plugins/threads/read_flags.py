@@ -1,0 +1,73 @@
+"""The present values of what a waiting loop tests."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Sequence
+
+from hangscope import frames as known
+from hangscope.memory.frames import LiveFrame
+from hangscope.memory.objects import Interpreter
+from hangscope.model.capture import Thread
+from hangscope.plugins.sample import ProcessSample
+from hangscope.plugins.threads.facts import FLAGS, Flag
+from hangscope.plugins.threads.flag_sites import UNKNOWN
+
+_NEAREST_FRAMES, _MOST_FLAGS, _MOST_WRITERS = 3, 3, 8
+_WORD = re.compile(r"[a-z_ ]{1,16}|[A-Z_]{1,16}")  # a state's name; other text may be private
+_LARGEST_NUMBER = 10**9
+
+
+def note_flags(sample: ProcessSample, thread: Thread, frames: Sequence[LiveFrame]) -> None:
+    """Note what the innermost loop around a thread's wait tests, if it is one that only waits."""
+    callers = [live for live in frames if not known.is_library(live.frame.file)]
+    for live in callers[::-1][:_NEAREST_FRAMES]:
+        flags = []
+        for site in sample.flags_at(live.frame):
+            if not (address := live.evaluate(site.expression)):
+                continue
+            value = _scalar(sample.python, address)
+            if words := _describe(sample.python, address) if value is UNKNOWN else repr(value):
+                changes = (w for w in site.writes if value is UNKNOWN or w.value != value)
+                writers = [(write.function, write.line) for write in changes]
+                flag = Flag(ast.unparse(site.expression), words, live.frame.file, site.line)
+                flag.writers = writers[:_MOST_WRITERS]
+                flag.is_plain = value is not UNKNOWN and isinstance(site.expression, ast.Attribute)
+                flag.is_plain &= flag.writers == writers
+                flags.append(flag)
+        if flags:
+            thread.note(FLAGS, flags[:_MOST_FLAGS])
+            return
+
+
+def _scalar(python: Interpreter, address: int) -> object:
+    """Return the value of None, a bool, a small integer or a single word, and else UNKNOWN."""
+    if (kind := python.type_name(address)) in ("NoneType", "bool"):
+        return None if kind == "NoneType" else python.is_true(address)
+    if (number := python.integer(address)) is not None and abs(number) < _LARGEST_NUMBER:
+        return number
+    text = python.string(address) if kind == "str" else None
+    return text if text and _WORD.fullmatch(text) else UNKNOWN
+
+
+def _describe(python: Interpreter, address: int) -> str | None:
+    """Put the state of a container, an event, a future or a member of an enum into words."""
+    kind = python.type_name(address)
+    attributes = {} if kind == "module" or python.is_class(address) else python.attributes(address)
+    if "_name_" in attributes:
+        return f"{kind}.{python.string(attributes['_name_'])}"
+    if kind == "Event" and (flag := attributes.get("_flag") or attributes.get("_value")):
+        return (
+            ("set" if python.is_true(flag) else "not set")
+            if python.kind_of(flag) == "bool"
+            else None
+        )
+    if "_done_callbacks" in attributes:
+        return (python.string(attributes["_state"]) or "").lower()
+    items = attributes.get("queue") or attributes.get("_queue") if kind.endswith("Queue") else None
+    if (count := python.length(items or address)) is None:
+        return None
+    return (
+        f"a {kind.rpartition('.')[2]} of {count:,} item{'s' * (count != 1)}" if count else "empty"
+    )
