@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from hangscope import frameworks
-from hangscope.model.capture import Frame
+from hangscope.model.capture import Frame, NativeFrame
 from hangscope.patterns import FramePattern
 
 SPAWNED_RANK = FramePattern("torch/multiprocessing/spawn.py", "_wrap")
@@ -33,6 +33,8 @@ _STARTS = [
     FramePattern("multiprocessing/process.py", "_bootstrap", "run"),
     FramePattern("multiprocessing/spawn.py"),
 ]
+
+_TEARDOWN = {"Py_FinalizeEx", "__run_exit_handlers", "exit", "__GI_exit"}
 
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
 _STANDARD_LIBRARY = re.compile(r"/lib(64)?/python\d(\.\d+t?)?/")
@@ -102,6 +104,11 @@ def package_of(file: str) -> str | None:
 def is_thread_start(frame: Frame) -> bool:
     """Return whether a frame is one of those with which every thread or child process begins."""
     return any(pattern.matches(frame) for pattern in _STARTS)
+
+
+def is_past_python(native: Sequence[NativeFrame]) -> bool:
+    """Return whether a native stack is that of a process which is tearing itself down."""
+    return any(frame.symbol in _TEARDOWN for frame in native)
 
 
 def own_start(frames: Sequence[Frame]) -> int:

@@ -31,7 +31,7 @@ def activity_of(suspect: Suspect) -> str:
     if (
         suspect.motion is Motion.UNKNOWN
         or not suspect.samples
-        or (process.is_python and suspect.is_main and not suspect.frames)
+        or (process.is_python and suspect.is_main and not suspect.has_stack)
     ):
         return "not readable"
     if suspect.motion.is_work:

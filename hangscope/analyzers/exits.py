@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from hangscope.analyzers.thread import ThreadNode
+from hangscope.frames import is_past_python
 from hangscope.patterns import FramePattern
 
 THREADS_SHUTDOWN = FramePattern("threading.py", "_shutdown")
@@ -15,8 +16,10 @@ def is_exiting(thread: ThreadNode) -> bool:
 
     An atexit handler or a finalizer shows as a stack with no program under it.
     """
-    if not (thread.is_main and thread.frames and thread.process.is_python) or thread.process.crash:
+    if not (thread.is_main and thread.process.is_python) or thread.process.crash:
         return False
+    if not thread.frames:
+        return not thread.is_recorded and is_past_python(thread.record.native)
     # Not so in a greenlet, the fork of a thread, a program that embeds Python, or its start-up.
     outermost, process = thread.frames[0], thread.process
     has_no_program = outermost.function not in _ENTRY_POINTS and not (

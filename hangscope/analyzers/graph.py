@@ -283,7 +283,8 @@ class Cycle:
         if waiter := self.waiting_for(Kind.ORDER) or self.waiting_for(Kind.GIL):
             return kept_from(waiter)
         if writers := [t for t in self.threads if graph.waits[t].kind is Kind.FULL_PIPE]:
-            writer = next((w for w in writers if not set(kept_from(w)) & set(writers)), writers[0])
+            youngest = min(writers, key=lambda thread: thread.process.age)
+            writer = next((w for w in writers if not set(kept_from(w)) & set(writers)), youngest)
             return [*kept_from(writer), writer]
         exiting = next(filter(is_exiting, self.threads), None)
         if exiting and not self.waiting_for(Kind.FILE_LOCK):

@@ -14,9 +14,10 @@ from hangscope.frames import (
     has_own_code,
     is_library,
     loop_start,
+    package_of,
 )
 from hangscope.model.capture import Purpose
-from hangscope.patterns import FramePattern
+from hangscope.patterns import FramePattern, bare_name
 
 _SERVER_LOOPS = [
     FramePattern("socketserver.py", "serve_forever", "handle_request"),
@@ -25,6 +26,7 @@ _SERVER_LOOPS = [
 ]
 _DEBUGGERS = [FramePattern("bdb.py"), FramePattern("pdb.py")]
 _TIMER = FramePattern("threading.py", "run", calling="wait")
+_UNTIL_STOPPED = re.compile(r"serve|^run|^start|launch|block|forever|^join|^wait|main|idle")
 _LONG_REQUEST = 1.0  # seconds
 _PARKED = [FramePattern("queue.py", "get"), FramePattern("threading.py", "wait")]
 # Where a capture keeps only a line's text, as those of earlier formats do, this says its purpose.
@@ -62,10 +64,10 @@ def is_serving(thread: ThreadNode) -> bool:
     if thread.awaits_future and (future := thread.record.handoff):
         return any(future.key in server.record.runs for server in servers)
     is_owed = any(_owes(other, thread) for other in thread.siblings if other not in servers)
-    return bool(servers) and _may_await_a_server(thread) and not is_owed
+    return bool(servers) and _may_await_a_server(thread, servers) and not is_owed
 
 
-def _may_await_a_server(thread: ThreadNode) -> bool:
+def _may_await_a_server(thread: ThreadNode, servers: list[ThreadNode]) -> bool:
     """Return whether it is in a wait that a request may end, and not one for a certain result."""
     if _is_in_own_pause(thread):
         return True
@@ -74,7 +76,13 @@ def _may_await_a_server(thread: ThreadNode) -> bool:
         return False
     # A library that waits on a queue or an event of its own does so for work that it has begun.
     callers = [f for f in thread.stack.library if not any(p.matches(f) for p in _PARKED)]
-    return thread.is_in(*_PARKED) and not (callers and is_library(callers[-1].file))
+    if not thread.is_in(*_PARKED) or (callers and is_library(callers[-1].file)):
+        return False
+    if not (callers and has_own_code(thread.frames) and (package := package_of(callers[0].file))):
+        return True
+    # Unless it is the server's own, and was asked to wait for as long as that runs.
+    is_own = any(package_of(frame.file) == package for server in servers for frame in server.frames)
+    return is_own and _UNTIL_STOPPED.search(bare_name(callers[0])) is not None
 
 
 def _owes(other: ThreadNode, waiter: ThreadNode) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from hangscope.analyzers import idling, motion
 from hangscope.analyzers.calls import current_call
+from hangscope.analyzers.exits import is_exiting
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.liveness import Kind, State
 from hangscope.analyzers.motion import Motion
@@ -27,7 +28,7 @@ def state_of(thread: ThreadNode, wait: Wait | None) -> State:
     if not thread.is_alive:
         return State.STUCK
     if thread.motion is Motion.UNKNOWN or (
-        thread.is_main and not thread.frames and thread.is_python
+        thread.is_main and thread.is_python and not (thread.frames or is_exiting(thread))
     ):
         is_in_step = thread.is_main and thread.rank is not None and thread.rank in _in_step(job)
         is_working = thread.process.role == "worker" and thread.shows_progress

@@ -10,10 +10,11 @@ from itertools import groupby, takewhile
 from hangscope import frames as known
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.model.capture import Frame, NativeFrame
-from hangscope.patterns import bare_name
+from hangscope.patterns import FramePattern, bare_name
 
 _SYSTEM = ("libc.", "libc-", "ld-", "libpthread", "libstdc++", "libgcc", "libffi", "[vdso]")
 _INTERPRETER = ("libpython", "python", "_ctypes", "_cffi_backend")
+_CALLBACK = FramePattern("asyncio/events.py", "_run")
 _UNNAMED = "???"
 _PRIMITIVE = re.compile(r"(pthread|cxa|sem)_[a-z_]*?(lock|wait|join|once|acquire)")
 _MOST_NATIVE = 2
@@ -42,10 +43,11 @@ def libraries_in(thread: ThreadNode) -> set[str]:
 
 def is_helper(thread: ThreadNode) -> bool:
     """Return whether a library runs this thread for itself, beside the user's program."""
-    has_program = known.has_own_code(thread.job.main(thread.process).frames)
-    return not (thread.is_main or known.has_own_code(thread.frames)) and (
-        has_program or not thread.user_frames
-    )
+    if thread.is_main or known.has_own_code(thread.frames):
+        return False
+    main = thread.job.main(thread.process)
+    # Where the program is itself an installed package, a package's thread may be the user's.
+    return known.has_own_code(main.frames) or not (thread.user_frames and main.user_frames)
 
 
 def colleagues(thread: ThreadNode) -> list[ThreadNode]:
@@ -73,7 +75,8 @@ def _is_standard(library: str) -> bool:
 def _frames(thread: ThreadNode) -> list[Frame]:
     """Return the frames below the user's line, without those that only start a thread or task."""
     frames = [frame for frame in thread.stack.library if not known.is_thread_start(frame)]
-    return frames[known.loop_start(frames) :] or frames
+    called = frames[known.loop_start(frames) :]
+    return called[1:] if called[1:] and _CALLBACK.matches(called[0]) else called or frames
 
 
 def function_of(thread: ThreadNode) -> str | None:
@@ -103,7 +106,9 @@ def calls_of(thread: ThreadNode) -> list[str]:
     if own := foreign(native):
         symbols = list(dict.fromkeys(f.symbol for f in own if f.symbol != _UNNAMED))
         calls += symbols[-_MOST_NATIVE:] or ["native code"]
-        calls[-1] += f" ({own[-1].library.partition('.')[0]})"
+        calls[-1] += f" ({own[-1].library.partition('.')[0]})" * (
+            not symbols or not library_of(thread)
+        )
     system = takewhile(lambda frame: frame.library.startswith(_SYSTEM), reversed(native))
     primitives = [found[0] for frame in system if (found := _PRIMITIVE.search(frame.symbol))]
     return calls + primitives[-1:] * bool(own)

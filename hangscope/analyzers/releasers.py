@@ -134,7 +134,8 @@ def named_releasers(thread: ThreadNode) -> list[ThreadNode]:
         found = own_relatives(thread)
     else:
         tested = set(loop.tested if loop else ())
-        found = [other for other in thread.siblings if tested.intersection(other.record.mentions)]
+        others = (other for other in thread.siblings if other is not thread.loop_thread)
+        found = [other for other in others if tested.intersection(other.record.mentions)]
     return [other for other in found if not idling.only_stays_alive(other)]
 
 

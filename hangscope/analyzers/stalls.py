@@ -12,7 +12,7 @@ from hangscope.analyzers.liveness import State
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.solver import Solution
 from hangscope.analyzers.thread import ThreadNode
-from hangscope.analyzers.wording import Suspect
+from hangscope.analyzers.wording import Suspect, duration
 
 LONG_STALL = 120.0  # seconds; a wait that nothing has touched for this long is a hang
 
@@ -28,11 +28,20 @@ def waited_for(thread: ThreadNode, graph: WaitGraph) -> float:
     return max(thread.still_for, watched, issued or 0.0)
 
 
-def shown_wait(suspects: Sequence[Suspect], graph: WaitGraph) -> float:
-    """Return the seconds for which all of a row have waited, or 0 where the kernel gave no ages."""
-    threads = [s for s in suspects if isinstance(s, ThreadNode) and s.frames]
-    has_ages = any((t.loop_thread or t).record.ran_at is not None for t in threads[:1])
-    return min(waited_for(thread, graph) for thread in threads) if has_ages else 0.0
+def has_age(thread: ThreadNode) -> bool:
+    """Return whether the kernel says since when a thread has waited. One that polls has run."""
+    sleeper = thread.loop_thread or thread
+    return sleeper.record.ran_at is not None and sleeper.motion is Motion.BLOCKED
+
+
+def since(suspects: Sequence[Suspect], graph: WaitGraph) -> str:
+    """Return the words for how long all of a row have waited, or "" if the capture has no ages."""
+    threads = [s for s in suspects if isinstance(s, ThreadNode) and s.record.samples]
+    if not any((t.loop_thread or t).record.ran_at is not None for t in threads[:1]):
+        return ""
+    seconds = min(waited_for(thread, graph) for thread in threads)
+    is_exact = has_age(threads[0]) or seconds > motion.span(threads[0].samples)
+    return f", for {'' if is_exact else 'over '}{duration(seconds)}" if seconds else ""
 
 
 def stalled_for(solution: Solution) -> float | None:

@@ -188,6 +188,12 @@ class ThreadNode(Node):
         return motion.has_changed_library_state(self.samples)
 
     @property
+    def is_in_one_call(self) -> bool:
+        """Whether it works, and neither moves data nor changes the user's line or variables."""
+        has_own_progress = self._has_changed_lines or motion.has_changed_variables(self.samples)
+        return self.motion.is_work and not (self._has_output or has_own_progress)
+
+    @property
     def _is_judged_by_samples(self) -> bool:
         return not self.is_recorded and self._known_motion is None
 

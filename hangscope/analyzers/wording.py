@@ -153,11 +153,6 @@ def duration(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds < 9.95 else f"{seconds:.0f} s"
 
 
-def for_(seconds: float) -> str:
-    """Return the end of a row that says for how long, or nothing for zero."""
-    return f", for {duration(seconds)}" if seconds else ""
-
-
 def size(count: int) -> str:
     return f"{count / 1e6:.0f} MB" if count >= 2e6 else f"{count / 1e3:.0f} kB"
 

@@ -99,6 +99,7 @@ class Syscall(Record):
     library: str | None = None  # from which a futex call was made
     path: str | None = None  # of a call that takes one
     is_mutex_wait: bool = False
+    joins: int | None = None  # the thread for whose end a futex call waits
     is_private: bool = False  # a futex that only a thread of the same process can wake
     depth: int = 0  # bytes of its stack in use
 

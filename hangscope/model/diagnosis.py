@@ -88,7 +88,7 @@ class StackGroup(Struct):
     is_main: bool = True  # they speak for their ranks, or the program; others have no `ranks`
     is_target: bool = False  # the process to which the user attached is among them
     is_blamed: bool = False  # a finding has a row for them
-    waited: float = 0.0  # the seconds for which all have stood there, where that is worth saying
+    since: str = ""  # the words for how long all have stood there, to follow `activity`
     library_frames: list[Location] = []  # of the first of them, under the user's innermost
     native_frames: list[NativeFrame] = []  # and under those
 

@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 from rich.cells import cell_len
 from rich.text import Text
 
-from hangscope.analyzers.wording import for_
 from hangscope.frames import import_path
 from hangscope.model.diagnosis import Diagnosis, Finding, Link, Location, Moment, StackGroup, Status
 from hangscope.report import explain
@@ -174,8 +173,7 @@ def source(location: Location, observation: str, width: int, colour: str) -> Ite
 
 def group_links(groups: Sequence[StackGroup]) -> list[Link]:
     links = [
-        Link(0, g.who, g.activity + for_(g.waited), g.frames[-1] if g.frames else None)
-        for g in groups
+        Link(0, g.who, g.activity + g.since, g.frames[-1] if g.frames else None) for g in groups
     ]
     if len(links) > _MOST_GROUPS:
         return [*links[: _MOST_GROUPS - 1], Link(0, "…", f"{len(links) - _MOST_GROUPS + 1} more")]
@@ -189,7 +187,7 @@ def stack_tree(groups: Sequence[StackGroup], width: int) -> Iterator[Text]:
     """
 
     def heading(group: StackGroup, branch: str) -> Text:
-        return line((branch, "dim"), (group.who, "bold"), f"  {group.activity}{for_(group.waited)}")
+        return line((branch, "dim"), (group.who, "bold"), f"  {group.activity}{group.since}")
 
     def frames(locations: Sequence[Location], indent: str) -> Iterator[Text]:
         for at in locations:

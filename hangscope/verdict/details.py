@@ -20,7 +20,7 @@ def describe_waits(threads: Sequence[ThreadNode], graph: WaitGraph) -> list[str]
     """Return evidence on what these threads wait for and where, once for those that stand alike."""
     alike: dict[int, list[ThreadNode]] = defaultdict(list)
     for thread in threads:
-        if thread.frames and thread.is_alive and not thread.is_recorded:
+        if thread.has_stack and thread.is_alive and not thread.is_recorded:
             alike[thread.stack.shows(_lines)].append(thread)
     groups = [own for own in [*alike.values()][:_MOST_THREADS] if not current_call(own[0])]
     notes = [note for own in groups for rule in own[0].job.rules.notes for note in rule(own[0])]

@@ -8,7 +8,6 @@ from hangscope.analyzers.job import Job
 from hangscope.analyzers.judgement import judge
 from hangscope.analyzers.rules import Rules
 from hangscope.analyzers.solver import Solution, solve
-from hangscope.analyzers.wording import duration
 from hangscope.model.capture import Capture
 from hangscope.model.diagnosis import Diagnosis
 from hangscope.plugins.registry import guarded_rules
@@ -43,7 +42,7 @@ def describe(solution: Solution) -> Diagnosis:
     stalled_for = stalls.stalled_for(solution) if is_stalled else None
     evidence = findings[0].evidence if findings else summary.evidence(judgement, solution)
     if stalled_for and not (job.incident or job.is_post_mortem):  # whose reports say so already
-        evidence.insert(0, f"no progress has been seen for at least {duration(stalled_for)}")
+        evidence.insert(0, summary.of_stall(stalled_for, judgement))
     diagnosis = Diagnosis(
         status=judgement.status,
         summary=words,

@@ -36,7 +36,7 @@ _MOST_LAYERS = 4
 _MOST_FINDINGS = 16  # with more, causes that differ only in their lines are one finding
 _OF_CODE = """collective-mismatch uneven-work collective-cycle lock-deadlock lock-held gil-held
 fork-inherited-lock exit-blocked busy-loop pipe-full terminal-wait xla-threads-share-group
-event-loop-blocked pool-exhausted"""
+event-loop-blocked pool-exhausted pipe-held-open"""
 _OF_ENVIRONMENT = """gpu-binding tpu-in-use tpu-init-wait process-stopped filesystem-wait file-lock
 network-wait time-limit"""
 _FAULTS: dict[str, Fault] = {
@@ -277,7 +277,7 @@ def _rows(layer: Sequence[Suspect], depth: int, is_culprit: bool, graph: WaitGra
 
     def link(suspects: Sequence[Suspect], what: str, location: Location | None) -> Link:
         who, ranks = str(wording.subject(suspects, with_owner=False)), wording.ranks_of(suspects)
-        what += wording.for_(stalls.shown_wait(suspects, graph))
+        what += stalls.since(suspects, graph)
         return Link(depth, who, what, location, is_culprit, ranks, alignment.address(suspects[0]))
 
     links = [

@@ -67,7 +67,8 @@ def share_native_stacks(capture: Capture) -> None:
 def _is_stuck(main: ThreadNode) -> bool:
     return (
         main.process.state == "alive"
-        and bool(main.frames)
+        # Without frames it may have finished Python, and be held up in a library's exit handler.
+        and bool(main.frames or (main.is_python and main.syscall and not main.has_run))
         and main.motion not in (Motion.ADVANCING, Motion.UNKNOWN)
         and not any(rule(main) for rule in RULES.needs_no_native_stack)
     )

@@ -44,7 +44,7 @@ def stack_groups(solution: Solution, judgement: Judgement) -> list[StackGroup]:
             is_main=is_main,
             is_target=any(map(_is_target, threads)),
             is_blamed=first in blamed,
-            waited=stalls.shown_wait(threads, graph) if is_still else 0.0,
+            since=stalls.since(threads, graph) if is_still else "",
             library_frames=[Location(f.file, f.line, f.function) for f in below][::-1],
             native_frames=libraries.innermost_native(first),
         )

@@ -19,6 +19,7 @@ from hangscope.analyzers.solver import Solution
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.analyzers.wording import Suspect
 from hangscope.plugins.mpi.facts import MPI_CALL
+from hangscope.plugins.threads.facts import FLAGS
 from hangscope.verdict import post_mortem
 from hangscope.verdict.details import describe_waits
 
@@ -48,10 +49,33 @@ def of_job(judgement: Judgement, solution: Solution) -> tuple[str, list[str]]:
     return _health(advancing or solution.main_threads, liveness), []
 
 
+def of_stall(seconds: float, judgement: Judgement) -> str:
+    """Say for how long a job has stalled, and who stopped first if that was much earlier."""
+    words = f"no progress has been seen for at least {wording.duration(seconds)}"
+    culprits = (s for root in judgement.causes for s in root.culprits if isinstance(s, ThreadNode))
+    first = max(culprits, key=lambda thread: thread.still_for, default=None)
+    if first and first.still_for > 2 * seconds:
+        age = wording.duration(first.still_for)
+        return f"{words}, and {wording.subject([first], with_owner=False)} stopped {age} ago"
+    return words
+
+
 def evidence(judgement: Judgement, solution: Solution) -> list[str]:
-    """Return what is known of the waits of an inconclusive job that has no finding."""
+    """Return what is known of where a job that has no finding stands."""
+    if judgement.status == "healthy":
+        return [*_long_calls(solution.main_threads)]
     threads = doubtful(solution) if judgement.status == "inconclusive" else []
     return describe_waits(_ends(threads, solution.graph), solution.graph)
+
+
+def _long_calls(threads: Sequence[ThreadNode]) -> Iterator[str]:
+    """Yield a note if the program's only progress was within one call to a library."""
+    for thread in threads if len(threads) == 1 else ():
+        if thread.is_in_one_call and (library := libraries.library_of(thread)):
+            yield (
+                f"it stayed within one call to {library}, whose state changed, and which may yet "
+                f"be in an endless loop: {' > '.join(libraries.calls_of(thread))}"
+            )
 
 
 def _ends(threads: Sequence[ThreadNode], graph: WaitGraph) -> list[ThreadNode]:
@@ -126,7 +150,7 @@ def _doubt(threads: Sequence[ThreadNode], job: Job, graph: WaitGraph) -> str:
     if first.tasks and len(threads) == 1 and not idling.is_serving(first):
         ends = [end for end in graph.ends_behind(first) if isinstance(end, ThreadNode)]
         who = wording.subject(ends or threads)
-    if unread := [main for main in threads if not main.frames or main.motion is Motion.UNKNOWN]:
+    if unread := [main for main in threads if not main.has_stack or main.motion is Motion.UNKNOWN]:
         return f"{wording.subject(unread)} could not be read"
     if job.unseen and graph.meetings:
         return f"{who.waits} for {job.unseen.phrase()}, which could not be seen"
@@ -134,7 +158,10 @@ def _doubt(threads: Sequence[ThreadNode], job: Job, graph: WaitGraph) -> str:
         age = wording.duration(first.process.owes_for or 0)
         return f"{who.is_} a server with a request that has gone unanswered for {age}"
     if first.record.is_request:
-        return f"{who.has} a request to answer, and {who.verb('is', 'are')} not advancing"
+        owing = (
+            "" if "request" in who.name else f"{who.verb('has', 'have')} a request to answer, and "
+        )
+        return f"{who} {owing}{who.verb('is', 'are')} not advancing"
     if first.spins_in_wait and any(group.is_recorded for group in first.process.groups):
         return f"{who.waits} for the GPU, with no unfinished collective on record"
     behind = (end for end in graph.ends_behind(first) if isinstance(end, ThreadNode))
@@ -149,7 +176,7 @@ def _doubt(threads: Sequence[ThreadNode], job: Job, graph: WaitGraph) -> str:
 def _what_would_settle(
     main: ThreadNode, graph: WaitGraph, liveness: Liveness[Node]
 ) -> Iterator[str]:
-    if not main.frames or main.motion is Motion.UNKNOWN or main.job.unseen:
+    if not main.has_stack or main.motion is Motion.UNKNOWN or main.job.unseen:
         return  # a gap says what to do
     ends = [end for end in graph.ends_behind(main) if isinstance(end, ThreadNode)]
     ends = sorted(
@@ -165,9 +192,7 @@ def _if_meant(job: Job, ends: Sequence[Suspect]) -> Iterator[str]:
     threads = [end for end in ends if isinstance(end, ThreadNode)]
     if job.incident:
         yield "if this wait is meant to be long, put it in `with hangscope.allow(seconds):`"
-    elif threads and all(
-        t.motion is Motion.BLOCKED and t.record.ran_at is not None for t in threads
-    ):
+    elif threads and all(map(stalls.has_age, threads)):
         if (left := stalls.LONG_STALL - min(thread.still_for for thread in threads)) > 0:
             yield (
                 "if it should have gone on by now, this is a hang; "
@@ -198,7 +223,10 @@ def _about_the_end(end: ThreadNode, graph: WaitGraph) -> Iterator[str]:
     elif loop and end.enclosing_loop and not (loop.is_bounded or libraries.is_helper(end)):
         where = f"{end.enclosing_loop[0].file.rpartition('/')[2]}:{loop.start}"
         what = "gets anything done" if loop.endless else "can end"
-        yield f"check that the loop at {where} {what}: {who} stayed within it"
+        if flags := end.record.fact(FLAGS):
+            yield f"find out why `{flags[0].expression}` stays {flags[0].value}, and give the loop a limit"
+        else:
+            yield f"check that the loop at {where} {what}: {who} stayed within it"
     elif advice := libraries.advice(end):
         yield advice
     elif end.record.handoff:

@@ -19,7 +19,7 @@ from hangscope.collectors.live.neighbours import Neighbours
 from hangscope.collectors.live.observer import Observer, Shared
 from hangscope.collectors.live.profiler import Profiler
 from hangscope.collectors.live.records import process_record
-from hangscope.frames import has_own_code, user_frames
+from hangscope.frames import has_own_code, is_past_python, user_frames
 from hangscope.model.capture import Capture, Crash, Gap, Site, Thread
 from hangscope.plugins.loading import installed
 from hangscope.plugins.sockets.facts import ZEROMQ_PEERS
@@ -227,6 +227,9 @@ class LiveCapture:
         is_transient = member.is_guest or (member.ray is not None and member.role == "worker")
         if member.has_finished_python or (is_transient and observer.state == "ended"):
             return []
+        main = observer.threads.get(member.pid)
+        if main and is_past_python(main.native):
+            return []
         if observer.state == "ended":
             return [Gap("it ended during the capture", "see the job's log for why")]
         if observer.state == "zombie":
@@ -237,7 +240,6 @@ class LiveCapture:
         if observer.is_unresponsive:
             problem = f"reading it got no answer in {_SAMPLE_DEADLINE:g} s"
             return [Gap(problem, f"see why with `sudo cat /proc/{member.pid}/stack`")]
-        main = observer.threads.get(member.pid)
         if observer.state == "alive" and main and main.was_just_paused:
             return [Gap("another capture or a tracer had it paused", "attach again")]
         if not member.is_python:

@@ -34,6 +34,7 @@ _NAMES = {
     "aarch64": {number: name for name, _, number in _CALLS if number is not None},
 }.get(platform.machine(), {})
 _TIMER_ABSTIME, _FUTEX_WAIT_BITSET, _FUTEX_PRIVATE, _FUTEX_CLOCK_REALTIME = 1, 9, 128, 256
+_FUTEX_LOCK_PI, _FUTEX_WAITERS = 6, 1 << 31
 _ON_ONE_DESCRIPTOR = {
     *("read", "write", "pread", "pwrite", "readv", "writev", "ioctl", "fsync", "fdatasync"),
     *(
@@ -98,9 +99,20 @@ def _read_syscall(pid: int, tid: int, memory: Memory | None) -> Syscall | None:
             time.CLOCK_REALTIME if arguments[1] & _FUTEX_CLOCK_REALTIME else time.CLOCK_MONOTONIC
         )
         left = seconds(arguments[3], clock if arguments[1] & 0x7F == _FUTEX_WAIT_BITSET else None)
-        is_mutex_wait = arguments[1] & 0x7F == 0 and arguments[2] == 2  # FUTEX_WAIT while contended
+        # A contended mutex holds 2, or if it is robust, its owner's id and the highest bit.
+        is_contended = arguments[2] == 2 or bool(arguments[2] & _FUTEX_WAITERS)
+        is_mutex_wait = (arguments[1] & 0x7F == 0 and is_contended) or arguments[
+            1
+        ] & 0x7F == _FUTEX_LOCK_PI
         futex = Syscall(name, arguments[0], left, kernel_function, is_mutex_wait=is_mutex_wait)
         futex.is_private = bool(arguments[1] & _FUTEX_PRIVATE)
+        # `pthread_join` sleeps while the word holds the other thread's id.
+        if (
+            not futex.is_private
+            and arguments[2] > 2
+            and os.path.isdir(f"/proc/{pid}/task/{arguments[2]}")
+        ):
+            futex.joins = arguments[2]
         if tid == pid and arguments[1] & 0x7F == 0 and len(values) > 8:  # not through glibc's waits
             futex.library = procfs.library_at(pid, int(values[8], 16))
         return futex

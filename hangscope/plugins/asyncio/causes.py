@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hangscope import frames as known
-from hangscope.analyzers import claims, idling, releasers, wording
+from hangscope.analyzers import claims, idling, libraries, releasers, wording
 from hangscope.analyzers.activity import activity_of
 from hangscope.analyzers.claims import Claim, Need
 from hangscope.analyzers.graph import Cycle, DeadEnd, WaitGraph
@@ -117,7 +117,8 @@ def explain_orphan(task: ThreadNode, graph: WaitGraph) -> Label | None:
         lambda culprits, _: f"{culprits.waits} on {what} that nothing is left to serve",
         evidence=["no task, thread or timer can reach it; one that has ended may have logged why"],
         help=[
-            "await the task that should serve it, as a TaskGroup does, and serve it on every path"
+            libraries.advice(task)
+            or "await the task that should serve it, as a TaskGroup does; serve it on every path"
         ],
         fault="code",
     )

@@ -60,7 +60,7 @@ def explain_lost_result(thread: ThreadNode, graph: WaitGraph) -> Label | None:
         return None
     return Label(
         "worker-lost",
-        lambda culprits, _: f"{culprits.waits} for {loss.what} that has ended",
+        lambda culprits, _: f"{culprits.waits} for {loss.what}",
         evidence=loss.evidence,
         help=[loss.advice],
         fault="code" if loss.is_of_thread else None,
@@ -95,12 +95,17 @@ def _lost_task(thread: ThreadNode) -> _Loss | None:
     evidence += ["the pool has replaced a worker; how that one died is not recorded"] * was_replaced
     if thread.is_in(POOL_RESULT):
         return _Loss(
-            "a pool worker",
+            "a pool worker that has ended",
             was_replaced,
             evidence,
             "use ProcessPoolExecutor, which raises when a worker dies",
         )
-    return _Loss("a pool worker", False, evidence, "find out why it ended, and wait with a timeout")
+    return _Loss(
+        "a pool worker that has ended",
+        False,
+        evidence,
+        "find out why it ended, and wait with a timeout",
+    )
 
 
 def _lost_sender(thread: ThreadNode) -> _Loss | None:
@@ -111,7 +116,7 @@ def _lost_sender(thread: ThreadNode) -> _Loss | None:
     ):
         return None  # a socket may lead out of the job
     return _Loss(
-        "a process",
+        "a process that has ended",
         bool(children),
         evidence or ["no other process has the sending end"],
         _WATCH_WORKERS,
@@ -140,7 +145,7 @@ def _lost_thread(thread: ThreadNode) -> _Loss | None:
     evidence = [_end_of(thread, name) for name in threads[:2]]
     advice = "pass the thread's exception on to its waiter, as concurrent.futures does"
     return _Loss(
-        "a thread",
+        "a thread that has ended",
         bool(threads) and not others,
         evidence or ["no thread is left to serve it"],
         advice,
@@ -159,11 +164,11 @@ def _lost_setter(thread: ThreadNode) -> _Loss | None:
         f"no other thread's code names what the loop at line {loop.start} tests",
     ]
     advice = "end the loop too when that thread is not alive"
-    return _Loss("a thread", False, evidence, advice, is_of_thread=True)
+    return _Loss("a thread that has ended", False, evidence, advice, is_of_thread=True)
 
 
 def _lost_helper(thread: ThreadNode) -> _Loss | None:
-    """Return the loss of the workers that a library keeps nearest to its wait, if all have ended."""
+    """Return the loss of the workers that a library keeps near its wait, if all have ended."""
     record, workers = thread.record, thread.record.fact(WORKERS, [])
     if not (workers and thread.stack.library and all(_has_ended(thread, w) for w in workers)):
         return None
@@ -176,13 +181,19 @@ def _lost_helper(thread: ThreadNode) -> _Loss | None:
     library = libraries.library_of(thread)
     if first.is_loop:
         advice = "keep that loop running, with `run_forever` on a thread, while others call into it"
-        return _Loss("an event loop", True, [], advice, is_of_thread=True)
+        return _Loss("an event loop that is not running", True, [], advice, is_of_thread=True)
     if library is None:
         return None
     kind = "process" if first.pid else "thread"
     advice = f"fix what ended that {kind}; {library} goes on waiting for it"
     is_sure = thread.motion is Motion.BLOCKED or not thread.siblings
-    return _Loss(f"a {kind} of {library.partition(' ')[0]}", is_sure, [], advice, not first.pid)
+    return _Loss(
+        f"a {kind} of {library.partition(' ')[0]} that has ended",
+        is_sure,
+        [],
+        advice,
+        not first.pid,
+    )
 
 
 def _zombie(thread: ThreadNode, worker: Worker) -> Process | None:
@@ -207,19 +218,18 @@ def _end_of(thread: ThreadNode, name: str) -> str:
 
 def notes(thread: ThreadNode) -> Iterator[str]:
     """Yield what has become of the workers around a wait, and of threads that have raised."""
-    errors = dict(thread.process.thread_errors)
-    workers = thread.record.fact(WORKERS, []) if thread.stack.library else []
-    for worker in [w for w in workers if _has_ended(thread, w)][:1]:
-        if worker.pid:
-            status = (
-                zombie.exit_status if (zombie := _zombie(thread, worker)) else worker.exit_status
-            )
-            yield f"`{worker.reference}` refers to pid {worker.pid}, which {wording.ended(status)}"
-        elif thread.process.is_fork and worker.name not in errors:
-            continue  # it may never have been there
-        elif worker.is_loop:
-            yield f"`{worker.reference}` is an event loop that has callbacks to run, and no thread"
-        else:
-            yield f"{_end_of(thread, worker.name)}; `{worker.reference}` refers to it"
-            errors.pop(worker.name, None)
+    errors = thread.process.thread_errors
     yield from (_end_of(thread, name) for name in list(errors)[-2:])
+    workers = thread.record.fact(WORKERS, []) if thread.stack.library else []
+    ended = [worker for worker in workers if _has_ended(thread, worker)]
+    for child in [worker for worker in ended if worker.pid][:1]:
+        status = zombie.exit_status if (zombie := _zombie(thread, child)) else child.exit_status
+        yield f"`{child.reference}` refers to pid {child.pid}, which {wording.ended(status)}"
+    if thread.process.is_fork:  # the rest may never have been there
+        return
+    for loop in [worker for worker in ended if worker.is_loop][:1]:
+        yield f"`{loop.reference}` is an event loop that has callbacks to run, and no thread"
+    if (threads := [w for w in ended if not (w.pid or w.is_loop)]) and not errors:
+        names = ", ".join(worker.name for worker in threads[:3])
+        what = f"threads {names}, which have" if threads[1:] else f"thread {names}, which has"
+        yield f"`{threads[-1].reference}` refers to {what} ended; an error would be in the log"

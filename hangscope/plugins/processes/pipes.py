@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 from hangscope import frames as known
-from hangscope.analyzers import claims, wording
+from hangscope.analyzers import claims, libraries, wording
 from hangscope.analyzers.activity import activity_of
 from hangscope.analyzers.graph import Cycle, DeadEnd, WaitGraph
+from hangscope.analyzers.initial_state import is_on_its_way
 from hangscope.analyzers.label import Label
 from hangscope.analyzers.liveness import Basis, Kind
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.node import Wait
 from hangscope.analyzers.releasers import any_of, other_readers
-from hangscope.analyzers.thread import ThreadNode
+from hangscope.analyzers.thread import GONE, ThreadNode
 from hangscope.frames import PROCESS_MESSAGE
-from hangscope.model.capture import Process
+from hangscope.model.capture import SHORT_WAIT, Process
 from hangscope.plugins.processes.children import child_wait
 from hangscope.plugins.processes.pools import is_helper, lost_children
+
+_ITSELF = "its own process"
+_STREAMS = {1: "stdout", 2: "stderr"}
 
 
 def _is_writing_to_pipe(thread: ThreadNode) -> bool:
@@ -108,7 +112,7 @@ def pipe_wait(thread: ThreadNode) -> Wait | None:
         writers = [writer for writer in writers if _may_write(writer, pipes)] or writers
     if is_message and not any(writer.motion.is_work for writer in writers):
         writers = lost_children(thread, others_remain=bool(writers)) or writers
-    if not writers and not is_message:
+    if not is_message and (not writers or _keepers(thread)):
         return None
     reason = "a message from another process" if is_message else "output from another process"
     return Wait(
@@ -121,6 +125,58 @@ def pipe_wait(thread: ThreadNode) -> Wait | None:
     )
 
 
+def _keepers(reader: ThreadNode) -> list[str]:
+    """Name those who keep open a pipe that a thread reads, though none of them is its writer.
+
+    They are the reader itself, or what a child that has ended has left behind.
+    """
+    record, job = reader.record, reader.job
+    pipes = [d.target for d in record.descriptors if d.kind == "pipe" and d.number != 0]
+    is_reading = reader.motion is Motion.BLOCKED and not (reader.is_in_write or reader.is_due)
+    if (
+        not (pipes and is_reading)
+        or len(pipes) < len(record.descriptors)
+        or libraries.is_helper(reader)
+    ):
+        return []
+    writers = [process for process in _other_ends(reader, "w") if process.state not in GONE]
+    mains = list(map(job.main, writers))
+    if reader.is_in(PROCESS_MESSAGE) or not all(process.is_orphan for process in writers):
+        return []
+    if not (writers or record.peer):
+        is_own = all("w" in reader.process.pipes.get(pipe, "") for pipe in pipes)
+        return [_ITSELF] * (is_own and not reader.siblings and not reader.stack.library)
+    is_over = any(child.state == "zombie" for child in job.children(reader.process))
+    if not is_over or any(map(is_on_its_way, mains)):
+        return []
+    others = [(p.pid, p.name) for p in writers] + [(p.pid, p.name) for p in [record.peer] if p]
+    return [f"pid {pid} ({name})" for pid, name in dict.fromkeys(others)]
+
+
+def held_open(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
+    """Return a dead end for a read that waits for the end of a pipe which is only kept open."""
+    if not (keepers := _keepers(thread)):
+        return None
+    is_sure = keepers == [_ITSELF] or thread.still_for > SHORT_WAIT
+    return DeadEnd(Basis.INFERRED if is_sure else Basis.GUESSED)
+
+
+def explain_open_pipe(thread: ThreadNode, graph: WaitGraph) -> Label | None:
+    if not (keepers := _keepers(thread)):
+        return None
+    evidence = ["a pipe ends only once every copy of its writing end is closed"]
+    advice = "close this process's copy of the writing end, once the child has it"
+    if keepers != [_ITSELF]:
+        evidence.insert(0, f"its child has ended, and has left {keepers[0]} behind with the pipe")
+        advice = "have the child start that program with its output sent to a file or /dev/null"
+    return Label(
+        "pipe-held-open",
+        lambda who, _: f"{who.waits} for the end of a pipe that {keepers[0]} keeps open",
+        evidence=evidence,
+        help=[advice],
+    )
+
+
 def explain_pipe_cycle(cycle: Cycle, graph: WaitGraph) -> Label | None:
     if not cycle.waiting_for(Kind.FULL_PIPE):
         return None
@@ -128,16 +184,21 @@ def explain_pipe_cycle(cycle: Cycle, graph: WaitGraph) -> Label | None:
     is_queue = any(PROCESS_MESSAGE.matches(frame) for frame in writer.frames)
     child = wording.subject([writer.job.main(writer.process)])
     parent = wording.subject(readers)
+    stream = _STREAMS.get(writer.record.descriptors[0].number, "output")
     advice = "read the output while waiting: `communicate()` or `subprocess.run`, not `wait()`"
-    return Label(
-        "pipe-full",
-        f"{child} cannot write to a full pipe, while {parent.waits} for it and does not read",
-        help=[
-            "get everything from the queue before joining the process that fills it"
-            if is_queue
-            else advice
-        ],
-    )
+    summary = f"{child} cannot write to a full pipe, while {parent.waits} for it and does not read"
+    if is_queue:
+        advice = "get everything from the queue before joining the process that fills it"
+    elif all(graph.waits[reader].kind is Kind.FULL_PIPE for reader in readers):
+        summary = f"{child} and {parent} each write to a full pipe that the other should read"
+        advice = f"read the {stream} of {child} on another thread, or send it to a file"
+    elif all(graph.waits[reader].kind is Kind.MESSAGE for reader in readers):
+        advice = (
+            f"read its {stream} at the same time, as `communicate()` does, or send it to a file"
+        )
+    elif library := libraries.library_of(readers[0]):
+        advice = f"{library} does not read that pipe; have the child send its {stream} to a file"
+    return Label("pipe-full", summary, help=[advice])
 
 
 def foreign_reader(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:

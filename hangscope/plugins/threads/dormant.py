@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 
 from hangscope.analyzers import idling, libraries, wording
+from hangscope.analyzers.activity import activity_of
 from hangscope.analyzers.graph import DeadEnd, WaitGraph
 from hangscope.analyzers.liveness import Basis
 from hangscope.analyzers.motion import Motion
@@ -24,7 +25,9 @@ def is_dormant(thread: ThreadNode) -> bool:
 
     def sleeps(other: ThreadNode) -> bool:
         call = other.record.syscall
-        is_private = call is not None and call.is_private and call.wakes_in is None
+        is_private = (
+            call is not None and (call.is_private or bool(call.joins)) and call.wakes_in is None
+        )
         return is_private and other.motion is Motion.BLOCKED
 
     def work_out() -> bool:
@@ -80,7 +83,13 @@ def notes(thread: ThreadNode) -> Iterator[str]:
     if interruption := interruption_of(thread):
         name = wording.thread_name(thread)
         yield f"{name} waits in {interruption}; the code above that was only interrupted"
-    if is_dormant(thread) and not (thread.record.lock or thread.record.handoff):
+    if joined := thread.job.thread(
+        thread.process, call.joins if (call := thread.record.syscall) else None
+    ):
+        calls = " > ".join(libraries.calls_of(joined))
+        doing = f"{activity_of(joined)}{f': {calls}' * bool(calls)}"
+        yield f"it waits for the end of thread {joined.record.name} ({joined.record.tid}), which is {doing}"
+    if is_dormant(thread) and libraries.foreign(libraries.innermost_native(thread)):
         count = len(thread.process.threads)
         others = "it has no other" if count == 1 else f"all {count} are in such waits"
         yield f"only a thread of the same process can end this wait, and {others}"

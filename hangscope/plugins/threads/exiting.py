@@ -84,11 +84,13 @@ def _exit_blocked(main: ThreadNode, keepers: Sequence[ThreadNode]) -> Label:
     keeper = keepers[0]
     if keeper is main:
         what, advice = "an exit handler", "make the handler return, or give its wait a timeout"
+        if library := libraries.library_of(main):
+            what, advice = f"an exit handler of {library.partition(' ')[0]}", _close_first(library)
     elif keeper.process is main.process:
         what = str(wording.subject(keepers, with_owner=False))
         advice = "stop that thread in a `finally`, or start it with daemon=True"
         if libraries.is_helper(keeper) and (library := libraries.library_of(keeper)):
-            advice = f"{library} started that thread: close what you opened with it, before the end"
+            advice = _close_first(library)
     else:
         what = str(wording.subject(keepers, with_owner=False))
         advice = "end that child in a `finally`, or start it with daemon=True"
@@ -99,6 +101,10 @@ def _exit_blocked(main: ThreadNode, keepers: Sequence[ThreadNode]) -> Label:
         * bool(error),
         help=[advice],
     )
+
+
+def _close_first(library: str) -> str:
+    return f"close or shut down what you opened with {library} before the program ends"
 
 
 def exit_wait(thread: ThreadNode) -> Wait | None:

@@ -26,5 +26,10 @@ def _writers(thread: ThreadNode, flag: Flag) -> Iterator[str]:
         yield f"{', '.join(named)}{more} can change that"
     elif flag.is_plain:
         yield "no function of that file changes it"
-    if setters := [other for other in thread.siblings if flag.name in other.record.mentions]:
+    others = [
+        other for other in thread.siblings if other.frames and other is not thread.loop_thread
+    ]
+    if setters := [other for other in others if flag.name in other.record.mentions]:
         yield f"the code of {wording.subject(setters, with_owner=False)} can reach it"
+    elif flag.writers and flag.is_plain and all(other.record.is_reach_known for other in others):
+        yield f"no other {'task or ' * bool(thread.record.task)}thread can come to call it"

@@ -75,7 +75,7 @@ def explain_gil(thread: ThreadNode, graph: WaitGraph) -> Label | None:
         evidence=evidence,
         help=[
             libraries.advice(thread)
-            or "release the GIL around that call (py::gil_scoped_release, or CDLL in place of PyDLL)"
+            or "release the GIL around that call (py::gil_scoped_release, or CDLL for PyDLL)"
         ],
     )
 

@@ -69,7 +69,7 @@ def explain_deadlock(cycle: Cycle, graph: WaitGraph) -> Label | None:
         )
     elif foreign := [t for t, lock in wants.items() if _is_of_library(t, lock)]:
         advice = _for_a_librarys_lock(foreign[0], members) or advice
-    elif not wants and not cycle.waiting_for(Kind.TASK):
+    elif not wants and all(map(libraries.library_of, members)):
         advice = next(filter(None, map(libraries.advice, members)), advice)
     return Label(
         "lock-deadlock",
@@ -91,6 +91,8 @@ def _for_a_librarys_lock(waiter: ThreadNode, members: list[ThreadNode]) -> str |
         return f"{library} is not reentrant: do not call it from {interruption}"
     if len(members) == 1 and callers:
         return f"{library} is not reentrant: do not call it from code that it calls"
+    if len(members) == 1 and not waiter.record.holds:
+        return f"an earlier call to {library} on this thread has left it locked; finish that first"
     return libraries.advice(waiter)
 
 
@@ -128,7 +130,7 @@ def explain_ownerless_lock(thread: ThreadNode, graph: WaitGraph) -> Label | None
         )
     elif lock.is_shared:
         who = "which no live process is seen to hold"
-        evidence = [
+        evidence = [f"it records thread {lock.owner} as its owner"] * bool(lock.owner) + [
             f"pid {p.pid}, which may have held it, {wording.ended(p.exit_status)}"
             for p in _zombies(thread)[:2]
         ]
@@ -144,7 +146,7 @@ def explain_ownerless_lock(thread: ThreadNode, graph: WaitGraph) -> Label | None
         evidence=evidence,
         help=[
             libraries.advice(thread)
-            or "take it with `with`, so that an error releases it; do not kill a process that holds it"
+            or "take it with `with`, so that an error releases it; do not kill its holder"
         ],
     )
 

@@ -60,7 +60,9 @@ def _held(thread: Thread) -> list[str]:
 def holders(thread: ThreadNode, lock: Lock) -> list[ThreadNode]:
     job, process = thread.job, thread.process
     if lock.owner is not None or lock.has_owner_ended:
-        return list(filter(None, [job.thread(process, lock.owner)]))
+        others = (p for p in job.capture.processes if p.host == process.host)
+        found = (job.thread(p, lock.owner) for p in (others if lock.is_shared else [process]))
+        return list(filter(None, found))
     threads = (
         job.lock_holders(process.host, lock.key)
         if lock.is_shared

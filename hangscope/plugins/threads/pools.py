@@ -95,7 +95,7 @@ def notes(thread: ThreadNode) -> Iterator[str]:
     if limiter := thread.record.fact(LIMITER):
         sizes = ", ".join(f"{name}={size}" for name, size in limiter.sizes.items())
         parts = [
-            f"{wording.thread_name(holder)} has {count}"
+            f"{wording.subject([holder], with_owner=False)} has {count}"
             + (f" in `{name}`" if name else f", and is {activity_of(holder)}")
             for (holder, name), count in _holders(thread, limiter).most_common(_MOST_HOLDERS)
         ]
@@ -111,7 +111,9 @@ def explain_leak(thread: ThreadNode, graph: WaitGraph) -> Label | None:
 def explain_pool_cycle(cycle: Cycle, graph: WaitGraph) -> Label | None:
     if (waiter := cycle.waiting_for(Kind.PLACE)) and (limiter := waiter.record.fact(LIMITER)):
         is_alone = len(cycle.threads) == 1
-        return _used_up(limiter, "has them itself" if is_alone else "its holders wait too")
+        return _used_up(
+            limiter, "it has all the places itself" if is_alone else "its holders wait too"
+        )
     waiter = cycle.waiting_for(Kind.TASK)
     if not (waiter and waiter.record.is_request and not waiter.awaits_future):
         return None

@@ -15,6 +15,7 @@ from hangscope.model.capture import Thread
 from hangscope.plugins.plugin import Readers
 from hangscope.plugins.sample import ProcessSample
 from hangscope.plugins.threads import read_handoffs
+from hangscope.plugins.threads.facts import LIMITER
 from hangscope.plugins.threads.read_flags import note_flags
 from hangscope.plugins.threads.read_locks import LockReader
 from hangscope.plugins.threads.read_pools import note_executors, note_limiter
@@ -97,10 +98,16 @@ def note_surroundings(sample: ProcessSample) -> None:
         turns[place := tuple(frame.position for frame in pair[0].frames)] += 1
         return turns[place]
 
+    limiters = {}
     for thread, frames in sorted(standing, key=turn)[:_MOST_SURROUNDINGS]:
         for note in (note_limiter, note_flags, note_workers):
             with contextlib.suppress(*UNEXPECTED):
                 note(sample, thread, frames)
+        if (awaited := thread.handoff or thread.lock) and (limiter := thread.fact(LIMITER)):
+            limiters[awaited.key] = limiter
+    for thread, _ in standing:
+        if (awaited := thread.handoff or thread.lock) and awaited.key in limiters:
+            thread.note(LIMITER, limiters[awaited.key])
 
 
 def _stands_in_a_wait(thread: Thread, pid: int) -> bool:

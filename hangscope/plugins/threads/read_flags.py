@@ -11,7 +11,7 @@ from hangscope.memory.frames import LiveFrame
 from hangscope.memory.objects import Interpreter
 from hangscope.model.capture import Thread
 from hangscope.plugins.sample import ProcessSample
-from hangscope.plugins.threads.facts import FLAGS, Flag
+from hangscope.plugins.threads.facts import FLAGS, LIMITER, Flag
 from hangscope.plugins.threads.flag_sites import UNKNOWN
 
 _NEAREST_FRAMES, _MOST_FLAGS, _MOST_WRITERS = 3, 3, 8
@@ -21,11 +21,19 @@ _LARGEST_NUMBER = 10**9
 
 def note_flags(sample: ProcessSample, thread: Thread, frames: Sequence[LiveFrame]) -> None:
     """Note what the innermost loop around a thread's wait tests, if it is one that only waits."""
+    if thread.fact(LIMITER):
+        return
+    awaited = thread.handoff.key if thread.handoff else None
     callers = [live for live in frames if not known.is_library(live.frame.file)]
     for live in callers[::-1][:_NEAREST_FRAMES]:
         flags = []
         for site in sample.flags_at(live.frame):
-            if not (address := live.evaluate(site.expression)):
+            # A library's local variable mostly says what it was asked for, and not how that stands.
+            is_state = known.has_own_code([live.frame]) or not isinstance(site.expression, ast.Name)
+            if (
+                not (is_state and (address := live.evaluate(site.expression)))
+                or hex(address) == awaited
+            ):
                 continue
             value = _scalar(sample.python, address)
             if words := _describe(sample.python, address) if value is UNKNOWN else repr(value):

@@ -32,7 +32,7 @@ _SIGNAL_WAIT = FramePattern("threading.py", "wait", "_wait_for_tstate_lock", "jo
 _CONDITION_WAITS = FramePattern("threading.py", "wait"), FramePattern("asyncio/locks.py", "wait")
 _EXIT_STACKS = frozenset({"ExitStack", "AsyncExitStack"})
 _IMPORTLIB = "<frozen importlib._bootstrap>"
-_CONTENDED_MUTEX = 2
+_CONTENDED_MUTEX, _OWNER_BITS = 2, (1 << 30) - 1
 _STACK_WORDS, _LOCK_WORDS = 160, 24
 
 
@@ -269,9 +269,14 @@ class LockReader:
         state, _, owner, users = struct.unpack(
             "=iIiI", self.python.memory.read(syscall.argument, 16)
         )
-        if state != _CONTENDED_MUTEX or not 0 < owner < 1 << 22 or not 0 < users < 1 << 16:
+        is_contended = state == _CONTENDED_MUTEX or state & _OWNER_BITS == owner
+        if not is_contended or not 0 < owner < 1 << 22 or not 0 < users < 1 << 16:
             return None
         tid = self.inner_tids.get(owner)
+        if tid is None and not syscall.is_private and self.python.memory.file_at(syscall.argument):
+            # Another process may have it. In a container, that one's id means nothing here.
+            is_plain = all(inner == outer for inner, outer in self.inner_tids.items())
+            return Lock(f"shared {owner}", "native mutex", owner=owner) if is_plain else None
         lock = Lock(hex(syscall.argument), "native mutex", owner=tid, has_owner_ended=tid is None)
         lock.is_inherited = self.forked_from is not None and owner < min(self.inner_tids)
         return lock

@@ -108,6 +108,7 @@ class _Search:
         self.own_names: set[str] = set()  # those in code that is no library's
         self._own_code: list[Code] = []
         self.descriptors: set[int] = set()
+        self._classes: set[int] = set()
         self._semaphores: list[int] = []
         self._names = set(_IMPLICIT)
         self._unnamed: dict[str, list[int]] = defaultdict(list)
@@ -212,4 +213,14 @@ class _Search:
             self._offer(python.attributes(address))
         else:
             self._offer(python.attributes(address))
-            self._found += [*python.contents(address), word(address + 8)]
+            self._found += python.contents(address)
+            self._offer_methods(word(address + 8))
+
+    def _offer_methods(self, kind: int) -> None:
+        """Offer what an object's class defines, but not `__init__`, which has run already."""
+        if kind not in self._classes:
+            self._classes.add(kind)
+            members = self._python.class_members(kind) or {}
+            self._offer({name: value for name, value in members.items() if name != "__init__"})
+            for base in self._python.base_classes(kind):
+                self._offer_methods(base)

@@ -31,10 +31,12 @@ def note_workers(sample: ProcessSample, thread: Thread, frames: Sequence[LiveFra
         for near in references(python, named, deepest=_DEEPEST, most=_MOST_OBJECTS):
             with contextlib.suppress(*UNEXPECTED):
                 if worker := _worker(python, near.address, near.attributes, others, selves):
-                    worker.reference = near.name
+                    worker.reference = near.kind if near.name == "self" else near.name
                     found.setdefault(near.depth, []).append(worker)
         if found:
-            thread.note(WORKERS, found[min(found)][:_MOST_WORKERS])
+            thread.note(
+                WORKERS, [*found[min(found)], *found.get(min(found) + 1, ())][:_MOST_WORKERS]
+            )
             return
 
 
