@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 
 from hangscope import frames as known
 from hangscope.analyzers import alignment, libraries, wording
@@ -13,20 +14,27 @@ from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.model.capture import Frame
 
-_MOST_THREADS, _MOST_KINDS = 3, 4
+_MOST_GROUPS, _MOST_KINDS, _MOST_BEHIND = 3, 4, 128
 
 
 def describe_waits(threads: Sequence[ThreadNode], graph: WaitGraph) -> list[str]:
-    """Return evidence on what these threads wait for and where, once for those that stand alike."""
+    """Return evidence on what these threads wait for and where, and on the waits behind them."""
+    groups = _alike(threads)
+    behind = _alike(w for own in groups for w in islice(graph.nearby_waiters(own[0]), _MOST_BEHIND))
+    notes = [note for own in groups for rule in own[0].job.rules.notes for note in rule(own[0])]
+    notes += (note for own in groups for note in _calls(own))
+    notes += (note for own in behind for rule in own[0].job.rules.notes for note in rule(own[0]))
+    notes += (note for own in groups[:1] for note in _colleagues(own[0], threads, graph))
+    return list(dict.fromkeys(notes))
+
+
+def _alike(threads: Iterable[ThreadNode]) -> list[list[ThreadNode]]:
+    """Return a few groups of live threads that stand at the same lines, outside collectives."""
     alike: dict[int, list[ThreadNode]] = defaultdict(list)
     for thread in threads:
         if thread.has_stack and thread.is_alive and not thread.is_recorded:
             alike[thread.stack.shows(_lines)].append(thread)
-    groups = [own for own in [*alike.values()][:_MOST_THREADS] if not current_call(own[0])]
-    notes = [note for own in groups for rule in own[0].job.rules.notes for note in rule(own[0])]
-    notes += (note for own in groups for note in _calls(own))
-    notes += (note for own in groups[:1] for note in _colleagues(own[0], threads, graph))
-    return list(dict.fromkeys(notes))
+    return [own for own in islice(alike.values(), _MOST_GROUPS) if not current_call(own[0])]
 
 
 def _lines(frames: Sequence[Frame]) -> int:

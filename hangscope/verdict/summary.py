@@ -224,7 +224,7 @@ def _about_the_end(end: ThreadNode, graph: WaitGraph) -> Iterator[str]:
         where = f"{end.enclosing_loop[0].file.rpartition('/')[2]}:{loop.start}"
         what = "gets anything done" if loop.endless else "can end"
         if flags := end.record.fact(FLAGS):
-            yield f"find out why `{flags[0].expression}` stays {flags[0].value}, and give the loop a limit"
+            yield f"find out why `{flags[0].expression}` does not change, and give the loop a limit"
         else:
             yield f"check that the loop at {where} {what}: {who} stayed within it"
     elif advice := libraries.advice(end):

@@ -80,16 +80,13 @@ def interruption_of(thread: ThreadNode) -> str | None:
 
 
 def notes(thread: ThreadNode) -> Iterator[str]:
+    who, call = wording.subject([thread], with_owner=False), thread.record.syscall
     if interruption := interruption_of(thread):
-        name = wording.thread_name(thread)
-        yield f"{name} waits in {interruption}; the code above that was only interrupted"
-    if joined := thread.job.thread(
-        thread.process, call.joins if (call := thread.record.syscall) else None
-    ):
-        calls = " > ".join(libraries.calls_of(joined))
-        doing = f"{activity_of(joined)}{f': {calls}' * bool(calls)}"
-        yield f"it waits for the end of thread {joined.record.name} ({joined.record.tid}), which is {doing}"
-    if is_dormant(thread) and libraries.foreign(libraries.innermost_native(thread)):
+        yield f"{who} waits in {interruption}; the code above that was only interrupted"
+    if call and call.joins and (joined := thread.job.thread(thread.process, call.joins)):
+        name = f"{joined.record.name} ({joined.record.tid})"
+        yield f"{who} waits for the end of thread {name}, which is {activity_of(joined)}"
+    elif is_dormant(thread) and libraries.foreign(libraries.innermost_native(thread)):
         count = len(thread.process.threads)
         others = "it has no other" if count == 1 else f"all {count} are in such waits"
-        yield f"only a thread of the same process can end this wait, and {others}"
+        yield f"only a thread of its own process can wake {who}, and {others}"

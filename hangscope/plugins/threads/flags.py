@@ -32,4 +32,4 @@ def _writers(thread: ThreadNode, flag: Flag) -> Iterator[str]:
     if setters := [other for other in others if flag.name in other.record.mentions]:
         yield f"the code of {wording.subject(setters, with_owner=False)} can reach it"
     elif flag.writers and flag.is_plain and all(other.record.is_reach_known for other in others):
-        yield f"no other {'task or ' * bool(thread.record.task)}thread can come to call it"
+        yield f"no other {'task or ' * bool(thread.record.task)}thread runs code that leads there"

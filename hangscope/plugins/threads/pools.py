@@ -61,7 +61,7 @@ def _holders(thread: ThreadNode, limiter: Limiter) -> Counter[tuple[ThreadNode, 
 
 def place_wait(thread: ThreadNode) -> Wait | None:
     """Return the wait for a place in a library's pool, which any of its holders can give back."""
-    if (limiter := thread.record.fact(LIMITER)) is None:
+    if (limiter := thread.record.fact(LIMITER)) is None or thread.record.awaits:
         return None
     is_complete = len(limiter.holders) >= _places(limiter)
     return Wait(
@@ -86,7 +86,7 @@ def leaked_places(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
 def notes(thread: ThreadNode) -> Iterator[str]:
     if full := full_executor(thread):
         size, queued = full[0].size, full[0].queued
-        threads = "the one thread of its" if size == 1 else f"all {size} threads of its"
+        threads = "the one thread of a" if size == 1 else f"all {size} threads of a"
         tasks = "1 task is" if queued == 1 else f"{queued:,} tasks are"
         yield (
             f"{threads} ThreadPoolExecutor (max_workers={size}) "
@@ -99,8 +99,8 @@ def notes(thread: ThreadNode) -> Iterator[str]:
             + (f" in `{name}`" if name else f", and is {activity_of(holder)}")
             for (holder, name), count in _holders(thread, limiter).most_common(_MOST_HOLDERS)
         ]
-        held = "; ".join(parts) or "no thread's variables lead to any of its places"
-        yield f"its {limiter.kind} ({sizes}) is used up: {held}"
+        parts = parts or ["no thread's variables lead to its places"] * (not thread.record.awaits)
+        yield "; ".join([f"the {limiter.kind} ({sizes}) is used up", *parts])
 
 
 def explain_leak(thread: ThreadNode, graph: WaitGraph) -> Label | None:

@@ -116,7 +116,7 @@ def _stands_in_a_wait(thread: Thread, pid: int) -> bool:
     is_needed = (
         thread.tid == pid
         or known.has_own_code(thread.frames)
-        or bool(thread.handoff and thread.task)
+        or bool(thread.task and (thread.handoff or thread.awaits))
     )
     if not (is_needed and thread.syscall and len(stacks) == 2 and stacks[0] == stacks[1]):
         return False

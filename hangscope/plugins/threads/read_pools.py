@@ -10,7 +10,7 @@ from hangscope.memory.frames import LiveFrame, function_parts
 from hangscope.memory.objects import Interpreter
 from hangscope.memory.references import references
 from hangscope.model.capture import Thread
-from hangscope.patterns import bare_name
+from hangscope.patterns import FramePattern, bare_name
 from hangscope.plugins.sample import ProcessSample
 from hangscope.plugins.threads.facts import EXECUTOR, LIMITER, Executor, Limiter
 from hangscope.plugins.threads.read_handoffs import library_call
@@ -22,6 +22,9 @@ _SIZE = re.compile(
     r"max_?(size|conn(ection)?s?|pool_size|overflow|clients|concurrency)|limit(_per_host)?"
     r"|pool_size|total_tokens|capacity|initial_value"
 )
+_LIMITER = FramePattern(
+    "anyio/", "acquire_on_behalf_of"
+)  # whose holders the task is known to await
 _NEAREST_FRAMES, _MOST_OBJECTS, _DEEPEST, _MOST_THREADS, _MOST_BASES = 4, 600, 6, 64, 8
 
 
@@ -40,7 +43,9 @@ def note_executors(sample: ProcessSample) -> None:
 
 def note_limiter(sample: ProcessSample, thread: Thread, frames: Sequence[LiveFrame]) -> None:
     """Note the library's pool in which a thread waits for a place, if it does."""
-    if not (thread.handoff or (thread.lock and thread.lock.kind == "Semaphore")):
+    is_semaphore = thread.lock is not None and thread.lock.kind == "Semaphore"
+    is_thread_pool = bool(thread.task and thread.awaits) and _LIMITER.find(thread.frames[-2:])
+    if not (thread.handoff or is_semaphore or is_thread_pool):
         return
     python = sample.python
     library = [live for live in library_call(frames) if known.package_of(live.frame.file)]
@@ -50,7 +55,7 @@ def note_limiter(sample: ProcessSample, thread: Thread, frames: Sequence[LiveFra
         if not (_POOL.search(python.kind_of(pool)) and _ASKING.search(bare_name(live.frame))):
             continue
         if sizes := _sizes(python, pool):
-            holders = list(_holders(sample, thread, pool, owners))
+            holders = [] if thread.awaits else list(_holders(sample, thread, pool, owners))
             limiter = Limiter(python.kind_of(pool), sizes, _settings(python, pool), holders)
             thread.note(LIMITER, limiter)
             return
