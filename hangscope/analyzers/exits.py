@@ -25,5 +25,8 @@ def is_exiting(thread: ThreadNode) -> bool:
     has_no_program = outermost.function not in _ENTRY_POINTS and not (
         process.is_in_program or process.is_fork or outermost.file.startswith("<frozen")
     )
+    has_no_program &= not any(
+        task.frames[0].function in _ENTRY_POINTS for task in thread.tasks if task.frames
+    )
     is_leaving = thread.stack.has(THREADS_SHUTDOWN) or thread.stack.has(_EXIT_FUNCTION)
     return is_leaving or (has_no_program and any("python" in w for w in process.command[:1]))

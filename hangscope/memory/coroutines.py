@@ -1,8 +1,7 @@
-"""The frames that no thread runs: those of a suspended coroutine, and of a traceback."""
+"""The frames that no thread runs: a suspended coroutine's or greenlet's, and a traceback's."""
 
 from __future__ import annotations
 
-import struct
 from typing import NamedTuple
 
 from hangscope.memory.frames import UNTAGGED, Code, LiveFrame
@@ -19,7 +18,7 @@ _WRAPPERS = {
     "anext_awaitable",
 }
 _COMPILED = (".coroutine", ".generator", "coroutine_wrapper")  # by Cython; they have no frame
-_DEEPEST, _LARGEST_FRAME = 128, 1 << 16
+_DEEPEST, _MOST_CALLS, _LARGEST_FRAME = 128, 1000, 1 << 16
 
 
 class Place(NamedTuple):
@@ -42,8 +41,19 @@ class Coroutines:
             return False
         if offset is None:
             return not memory.word(coroutine + 16)
-        (state,) = struct.unpack("b", memory.read(coroutine + offset - 5, 1))
-        return bool(state >= self._layout.finished_generator)
+        return self._state(coroutine + offset) >= self._layout.finished_generator
+
+    def is_suspended(self, coroutine: int) -> bool:
+        """Return whether it has begun, and neither runs nor has ended."""
+        layout, word = self._layout, self._python.memory.word
+        if layout.generator_frame:
+            return self._state(coroutine + layout.generator_frame) in layout.suspended_generator
+        if not (frame := word(coroutine + 16)):
+            return False
+        return not (word(frame + layout.instruction) & 1 << 31 or word(frame + layout.previous))
+
+    def _state(self, frame: int) -> int:
+        return int.from_bytes(self._python.memory.read(frame - 5, 1), signed=True)
 
     def chain(self, awaitable: int) -> list[Place]:
         """Return where an awaitable and all that it awaits are suspended, outermost first."""
@@ -62,6 +72,17 @@ class Coroutines:
             else:
                 break
         return places
+
+    def callers(self, frame: int) -> list[Place]:
+        """Return the places of a frame object and of its callers, outermost first."""
+        python, layout, places = self._python, self._layout, list[Place]()
+        frame = python.memory.word(frame + 24) if layout.generator_frame else frame
+        while looks_like_pointer(frame) and len(places) < _MOST_CALLS:
+            if python.kind_of(python.memory.word(frame + layout.code) & UNTAGGED) != "code":
+                break
+            places.append(self._suspended(frame)[0])
+            frame = python.memory.word(frame + layout.previous)
+        return places[::-1]
 
     def traceback(self, exception: int) -> list[Place]:
         python, layout = self._python, self._layout

@@ -173,6 +173,22 @@ def generator_slots(python: Interpreter, generator: int) -> list[int]:
     return [slot & UNTAGGED for slot in slots if looks_like_pointer(slot & UNTAGGED)]
 
 
+def native_method(python: Interpreter, slot: int) -> tuple[str, int] | None:
+    """Return the name of the native method at `slot`, and the object it is bound to or 0."""
+    memory, kind, owner = python.memory, python.kind_of(slot), 0
+    if kind == "method":
+        slot, owner = memory.words(slot + 16, 2)
+        kind = python.kind_of(slot)
+    if kind == "method_descriptor":
+        return python.string(memory.word(slot + 24)) or "", 0
+    if kind == "builtin_function_or_method":
+        owner = memory.word(slot + 24)
+    elif not kind.endswith("cython_function_or_method"):
+        return None
+    name = memory.read(memory.word(memory.word(slot + 16)), 32).partition(b"\0")[0]
+    return name.decode(errors="replace"), owner
+
+
 def function_parts(python: Interpreter, function: int) -> tuple[Code, int, list[int]]:
     """Return a function's code, its globals, and the containers of its defaults and closure."""
     if (layout := LAYOUTS.get(python.minor)) is None:

@@ -42,6 +42,7 @@ class Layout:
     variables: int = 360
     generator_frame: int | None = None  # where the frame is part of its generator
     finished_generator: int = 1  # the least of its states in which it has ended
+    suspended_generator: tuple[int, ...] = (-1,)  # its states
     instruction: int = 104
     instruction_size: int | None = 1  # None where the frame points at its instruction
     stack_top: int = 72
@@ -116,7 +117,12 @@ LAYOUTS[12] = replace(
     shared_keys=880,
 )
 LAYOUTS[13] = replace(
-    LAYOUTS[12], current=(72,), split_values=8, attributes=Attributes.INLINE, has_ring_queues=True
+    LAYOUTS[12],
+    current=(72,),
+    suspended_generator=(-2, -1),
+    split_values=8,
+    attributes=Attributes.INLINE,
+    has_ring_queues=True,
 )
 LAYOUTS[14] = replace(
     LAYOUTS[13],
@@ -125,6 +131,8 @@ LAYOUTS[14] = replace(
     tuple_items=32,
     has_unbound_exits=True,
 )
-LAYOUTS[15] = replace(LAYOUTS[14], shared_keys=888, finished_generator=5)
+LAYOUTS[15] = replace(
+    LAYOUTS[14], shared_keys=888, finished_generator=5, suspended_generator=(1, 2, 3)
+)
 # Of a later version, only what is checked as it is read can be trusted.
 UNKNOWN = replace(LAYOUTS[15], shared_keys=0)

@@ -56,9 +56,9 @@ class Interpreter:
             self.layout = LAYOUTS[self.minor]
 
     def type_name(self, address: int) -> str:
-        return self._name_of_type(self.memory.word(address + 8))
+        return self.name_of_type(self.memory.word(address + 8))
 
-    def _name_of_type(self, kind: int) -> str:
+    def name_of_type(self, kind: int) -> str:
         if kind not in self._type_names:
             name = self.memory.read(self.memory.word(kind + 24), 64).partition(b"\0")[0]
             self._type_names[kind] = name.decode(errors="replace")
@@ -83,7 +83,7 @@ class Interpreter:
     def string(self, address: int) -> str | None:
         kind, length, _, state = self.memory.words(address + 8, 4)
         is_compact, is_ascii, width = state & 0x20, state & 0x40, state >> 2 & 7
-        if self._name_of_type(kind) != "str" or not is_compact or length > _LONGEST_STRING:
+        if self.name_of_type(kind) != "str" or not is_compact or length > _LONGEST_STRING:
             return None
         start = address + (self.layout.ascii_data if is_ascii else self.layout.wide_data)
         encoding = {2: "utf-16-le", 4: "utf-32-le"}.get(width, "latin-1")
@@ -284,7 +284,7 @@ class Interpreter:
                     kind, length, state = _STRING_HEAD.unpack_from(block, key - start)
                     text = block[(first := key - start + data_at) : first + length]
                     is_plain = state & 0x60 == 0x60 and len(text) == length
-                    if is_plain and self._name_of_type(kind) == "str":
+                    if is_plain and self.name_of_type(kind) == "str":
                         self._names[key] = text.decode("latin-1")
         for key in keys:
             self.name(key)

@@ -1,4 +1,4 @@
-"""asyncio's tasks and event loops, including uvloop's. A task is recorded like a thread."""
+"""The tasks of asyncio, uvloop and any other scheduler. A task is recorded like a thread."""
 
 from hangscope.plugins.plugin import Plugin
 

@@ -4,17 +4,20 @@ from hangscope.analyzers import idling
 from hangscope.analyzers.graph import Cycle
 from hangscope.analyzers.rules import Clue, Depth, Rule, Rules
 from hangscope.analyzers.thread import ThreadNode
-from hangscope.plugins.asyncio import causes, waits
+from hangscope.plugins.asyncio import causes, schedulers, waits
 
 RULES = Rules(
     waits=[
         Rule(Clue.GIL, waits.loop_wait),
         Rule(Clue.WORKERS, waits.result_wait),
+        Rule(Clue.WORKERS, schedulers.joining_wait),
         Rule(Clue.REACH, waits.relayed_wait),
     ],
     needs_no_native_stack=[idling.has_tasks],
-    joint_waits=[waits.loop_waits],
-    pending_work=[waits.unread_tasks],
+    joint_waits=[waits.loop_waits, schedulers.scheduler_waits],
+    activities=[schedulers.activity],
+    serves=[schedulers.accepts],
+    pending_work=[waits.unread_tasks, schedulers.waiting_tasks],
     dead_ends=[causes.orphaned],
     claims=[causes.held_loop],
     labels=[

@@ -19,6 +19,7 @@ from hangscope.patterns import FramePattern
 from hangscope.plugins.asyncio import read_loops, read_trails
 from hangscope.plugins.asyncio.read_awaits import SLEEP, Awaited, read_awaited, worker_threads
 from hangscope.plugins.asyncio.read_census import Census, Seen, places_of
+from hangscope.plugins.asyncio.read_schedulers import SchedulerWatch
 from hangscope.plugins.asyncio.read_tasks import callbacks_of
 from hangscope.plugins.asyncio.read_trails import FEWEST_ALIKE, MOST_FOLLOWED
 from hangscope.plugins.sample import ProcessSample
@@ -34,6 +35,7 @@ class TaskWatch:
         self.gaps: list[Gap] = []
         self._census: Census | None = None
         self._tids = count(-1, -1)
+        self._others = SchedulerWatch(self._tids)
         self._awaited: dict[int, Awaited] = {}  # by each record of this sample
         self._running: dict[int, tuple[Hashable, float]] = {}  # what each thread is in, since when
 
@@ -59,6 +61,9 @@ class TaskWatch:
             self.records.append(
                 read_trails.unread_record(next(self._tids), look.at, looping[0].tid, census.unread)
             )
+        taken = {each.first_frame for each in placed.values()}
+        self.records += self._others.sample(look, locks, {t.tid for t in looping}, taken)
+        self.gaps += self._others.gaps
 
     def _sample_loops(
         self,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 
-from hangscope.memory.frames import LiveFrame
+from hangscope.memory.frames import LiveFrame, native_method
 from hangscope.memory.objects import Interpreter
 from hangscope.memory.process import ProcessMemory
 from hangscope.memory.reader import UNEXPECTED, Unreadable
@@ -37,7 +37,7 @@ def _call(sample: ProcessSample, live: LiveFrame, world: int) -> MpiCall | None:
         if isinstance(node.func, ast.Attribute)
     }
     for index, slot in enumerate(slots):
-        if (method := _method(python, slot)) is None or method[0] not in calls:
+        if (method := native_method(python, slot)) is None or method[0] not in calls:
             continue
         name, owner = method
         arguments = slots[index + 1 :]
@@ -61,22 +61,6 @@ def _call(sample: ProcessSample, live: LiveFrame, world: int) -> MpiCall | None:
             )
         return call
     return None
-
-
-def _method(python: Interpreter, slot: int) -> tuple[str, int] | None:
-    """Return the name of the native method at `slot`, and the object it is bound to or 0."""
-    memory, kind, owner = python.memory, python.kind_of(slot), 0
-    if kind == "method":
-        slot, owner = memory.words(slot + 16, 2)
-        kind = python.kind_of(slot)
-    if kind == "method_descriptor":
-        return python.string(memory.word(slot + 24)) or "", 0
-    if kind == "builtin_function_or_method":
-        owner = memory.word(slot + 24)
-    elif not kind.endswith("cython_function_or_method"):
-        return None
-    name = memory.read(memory.word(memory.word(slot + 16)), 32).partition(b"\0")[0]
-    return name.decode(errors="replace"), owner
 
 
 def _argument(

@@ -26,6 +26,7 @@ _KINDS = {
 _SEMAPHORES = ("Semaphore", "BoundedSemaphore")
 _WRAPPED_AS = ("_semlock", "_lock", "lock")  # by multiprocessing, Condition and logging
 _BOUND = ("builtin_function_or_method", "method")
+_UNBOUND = ("method_descriptor", "function", "cython_function_or_method")
 _SEMAPHORE_WAIT = FramePattern("threading.py", "acquire")
 # These block on a lock of their own, which stands for an event and is held by nobody.
 _SIGNAL_WAIT = FramePattern("threading.py", "wait", "_wait_for_tstate_lock", "join", "_shutdown")
@@ -181,7 +182,7 @@ class LockReader:
             kind = self.python.type_name(slot)
             if kind in _BOUND:
                 yield self.python.memory.word(slot + 24)
-            elif self.python.layout.has_unbound_exits and kind in ("method_descriptor", "function"):
+            elif self.python.layout.has_unbound_exits and kind.endswith(_UNBOUND):
                 yield following
 
     def _locks_inside(self, manager: int) -> set[str]:
