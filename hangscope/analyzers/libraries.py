@@ -16,7 +16,7 @@ _SYSTEM = ("libc.", "libc-", "ld-", "libpthread", "libstdc++", "libgcc", "libffi
 _INTERPRETER = ("libpython", "python", "_ctypes", "_cffi_backend")
 _CALLBACK = FramePattern("asyncio/events.py", "_run")
 _UNNAMED = "???"
-_PRIMITIVE = re.compile(r"(pthread|cxa|sem)_[a-z_]*(lock|wait|join|once|acquire)")
+_PRIMITIVE = re.compile(r"(pthread|cxa|sem)_[a-z_]*(lock|wait|once|acquire)(?![a-z])")
 _MOST_NATIVE = 2
 
 

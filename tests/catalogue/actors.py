@@ -49,6 +49,45 @@ CASES = [
         [("time.sleep(10**6)", BUSY)],
     ),
     *pair(
+        "as many calls wait as max_concurrency allows",
+        "pool-exhausted",
+        """
+        @ray.remote(max_concurrency=2)
+        class Gate:
+            def __init__(self):
+                self.opened = threading.Event()
+            def enter(self):
+                self.opened.wait()  # culprit
+            def open(self):
+                self.opened.set()
+        started(gate := Gate.remote())
+        for step in range(10**9):
+            ray.get([gate.enter.remote(), gate.enter.remote(), gate.open.remote()])
+        """,
+        "max_concurrency",
+        [("max_concurrency=2", "max_concurrency=3")],
+    ),
+    *pair(
+        "as many coroutines wait as max_concurrency allows",
+        "pool-exhausted",
+        """
+        @ray.remote(max_concurrency=2)
+        class Gate:
+            def __init__(self):
+                self.opened = asyncio.Event()
+            async def enter(self):
+                await self.opened.wait()  # culprit
+            async def open(self):
+                self.opened.set()
+        started(gate := Gate.remote())
+        for step in range(10**9):
+            waiting = [gate.enter.remote(), gate.enter.remote()]
+            ray.get(gate.open.remote())
+        """,
+        "max_concurrency",
+        [("max_concurrency=2", "max_concurrency=3")],
+    ),
+    *pair(
         "an actor that is not asked to join",
         "rank-absent",
         GROUP

@@ -250,7 +250,7 @@ CASES = [
     ),
     hidden(
         "a pipe that a sleeping grandchild keeps open",
-        NO_CAUSE,
+        "pipe-held-open",
         """
         subprocess.run("sleep 100000 & echo started", shell=True, capture_output=True)  # culprit
         """,

@@ -52,7 +52,7 @@ def _loss(thread: ThreadNode, graph: WaitGraph) -> _Loss | None:
     finders: dict[Kind | None, Callable[[ThreadNode], _Loss | None]]
     finders = {Kind.POOL: _lost_task, Kind.MESSAGE: _lost_sender}
     kind = claims.own_wait(thread, graph)
-    return finders.get(kind, _lost_thread)(thread) or _lost_helper(thread)
+    return _lost_helper(thread) or finders.get(kind, _lost_thread)(thread)
 
 
 def explain_lost_result(thread: ThreadNode, graph: WaitGraph) -> Label | None:

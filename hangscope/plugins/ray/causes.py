@@ -36,6 +36,22 @@ def explain_call_cycle(cycle: Cycle, graph: WaitGraph) -> Label | None:
     )
 
 
+def explain_full_actor(cycle: Cycle, graph: WaitGraph) -> Label | None:
+    if not ((waiter := cycle.waiting_for(Kind.PLACE)) and waiter.record.fact(RAY_CALL)):
+        return None
+    count = len(cycle.threads)
+    return Label(
+        "pool-exhausted" if count > 1 else "no-answer",
+        lambda who, _: f"{who.waits} for a later call, and {who.verb('fills', 'fill')} the actor",
+        evidence=[
+            f"{count} {'call runs' if count == 1 else 'calls run'} and another is awaited, "
+            f"so the actor's max_concurrency seems to be {count}",
+            "nothing else in the actor can end that wait",
+        ],
+        help=["raise its max_concurrency above the number of calls that may wait at once"],
+    )
+
+
 def explain_uncalled_member(cycle: Cycle, graph: WaitGraph) -> Label | None:
     if not (cycle.waiting_for(Kind.ORDER) and cycle.meetings):
         return None

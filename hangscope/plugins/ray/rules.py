@@ -9,7 +9,11 @@ from hangscope.plugins.ray import causes, logs, waits, workers
 from hangscope.plugins.ray.facts import RAY_WAIT
 
 RULES = Rules(
-    waits=[Rule(Clue.LIBRARY, waits.call_wait), Rule(Clue.LIBRARY, waits.order_wait)],
+    waits=[
+        Rule(Clue.LIBRARY, waits.call_wait),
+        Rule(Clue.LIBRARY, waits.order_wait),
+        Rule(Clue.LIBRARY, waits.slot_wait),
+    ],
     motions=[waits.motion_in_wait],
     serves=[waits.is_between_calls],
     pending_work=[waits.drivers],
@@ -23,6 +27,7 @@ RULES = Rules(
     dead_ends=[causes.endless_call, causes.unplaced],
     labels=[
         Rule(Depth.ORIGIN, causes.explain_call_cycle, Cycle),
+        Rule(Depth.ORIGIN, causes.explain_full_actor, Cycle),
         Rule(Depth.ORIGIN, causes.explain_uncalled_member, Cycle),
         Rule(Depth.OWN_WAIT, causes.explain_endless_call, ThreadNode),
         Rule(Depth.OWN_WAIT, causes.explain_unplaced, ThreadNode),

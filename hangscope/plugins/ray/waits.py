@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections import defaultdict
 from functools import cached_property
 
-from hangscope.analyzers import idling
+from hangscope.analyzers import idling, libraries
+from hangscope.analyzers.activity import activity_of
 from hangscope.analyzers.calls import held_call
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.liveness import Basis, Kind
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.node import Wait
 from hangscope.analyzers.thread import GONE, ThreadNode
+from hangscope.frames import has_own_code
 from hangscope.model.capture import Process
 from hangscope.plugins.ray.facts import RAY_CALL, RAY_PROCESS, RAY_WAIT, RayDemand
 from hangscope.plugins.ray.workers import RAY_WORKER
@@ -171,6 +173,41 @@ def is_feasible(demand: RayDemand) -> bool:
 def _named(threads: list[ThreadNode]) -> str:
     titles = list(dict.fromkeys(t.record.title or t.process.title or "a task" for t in threads))
     return titles[0] if len(titles) == 1 else f"{len(threads)} calls"
+
+
+def slot_wait(thread: ThreadNode) -> Wait | None:
+    """Infer that an actor's call waits for a later one, which cannot begin while the actor is full.
+
+    Its calls wait on events or queues that nothing else in it can serve, and another is awaited.
+    """
+    ray = thread.process.fact(RAY_PROCESS) if thread.record.fact(RAY_CALL) else None
+    if not (ray and ray.actor):
+        return None
+    cluster = cluster_of(thread.job)
+    calls = cluster.busy_in(thread.process)
+    others = (o for o in thread.siblings if o not in calls and not is_between_calls(o))
+    if not all(map(_awaits_own_state, calls)) or any(
+        has_own_code(other.frames) or idling.is_timer(other) for other in others
+    ):
+        return None
+    awaited = (t.record.fact(RAY_WAIT) for t in cluster.callers.get(id(thread.process), ()))
+    # Of several calls for which one caller waits, any that does not run may be done already.
+    bases = [
+        Basis.INFERRED if len(wait.calls) == 1 else Basis.GUESSED
+        for wait in filter(None, awaited)
+        if any(c[_ACTOR] == ray.actor and c not in cluster.running for c in wait.calls)
+    ]
+    if not bases:
+        return None
+    return Wait(calls, activity_of(thread), basis=min(bases), needs_all=False, kind=Kind.PLACE)
+
+
+def _awaits_own_state(call: ThreadNode) -> bool:
+    handoff, task = call.record.handoff, call.record.task
+    is_plain = handoff is not None and not (call.awaits_future or libraries.library_of(call))
+    is_endless = call.motion is Motion.BLOCKED and call.wakes_in is None
+    has_timers = task is not None and task.has_foreign_timers
+    return is_plain and is_endless and not (has_timers or idling.only_stays_alive(call))
 
 
 def order_wait(thread: ThreadNode) -> Wait | None:

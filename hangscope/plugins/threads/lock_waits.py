@@ -111,7 +111,7 @@ def lock_wait(thread: ThreadNode) -> Wait | None:
     lost = [thread.job.main(child) for child in children if child.state == "zombie"]
     coming = list(filter(is_on_its_way, named))
     # Workers take turns at a queue under its lock, so all but one wait for that lock when idle.
-    is_of_queue = lock.is_shared and not lock.name
+    is_of_queue = lock.is_shared and not lock.name and lock.owner is None
     is_kept = bool(owners) and not (coming or is_of_queue or _releases_soon(owners[0], lock))
     return Wait(
         coming or owners or named or lost,

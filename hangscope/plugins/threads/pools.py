@@ -14,8 +14,10 @@ from hangscope.analyzers.liveness import Basis, Kind
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.node import Wait
 from hangscope.analyzers.thread import ThreadNode
-from hangscope.model.capture import Thread
+from hangscope.model.capture import Lock, Thread
 from hangscope.plugins.threads.facts import EXECUTOR, LIMITER, Executor, Limiter
+from hangscope.plugins.threads.lock_causes import holding
+from hangscope.plugins.threads.lock_waits import lock_name
 
 _MOST_HOLDERS = 3
 
@@ -114,6 +116,9 @@ def explain_pool_cycle(cycle: Cycle, graph: WaitGraph) -> Label | None:
         return _used_up(
             limiter, "it has all the places itself" if is_alone else "its holders wait too"
         )
+    locks = {thread.record.lock and thread.record.lock.key for thread in cycle.threads}
+    if len(locks) == 1 and (lock := cycle.threads[0].record.lock) and lock.kind == "Semaphore":
+        return _permits_held(cycle, lock)
     waiter = cycle.waiting_for(Kind.TASK)
     if not (waiter and waiter.record.is_request and not waiter.awaits_future):
         return None
@@ -124,6 +129,20 @@ def explain_pool_cycle(cycle: Cycle, graph: WaitGraph) -> Label | None:
         ),
         evidence=["the process is connected to no other server"],
         help=["call the function directly, or give the server more threads than there are callers"],
+    )
+
+
+def _permits_held(cycle: Cycle, lock: Lock) -> Label:
+    count = sum(hold.key == lock.key for thread in cycle.threads for hold in thread.record.holds)
+    permits = f"all {count} permits" if count > 1 else "the one permit"
+    return Label(
+        "lock-deadlock",
+        lambda who, _: (
+            f"{who} {who.verb('holds', 'hold')} {permits} of {lock_name(lock)}, "
+            f"and {who.verb('waits', 'wait')} for another"
+        ),
+        evidence=[holding(thread, lock) for thread in cycle.members[:_MOST_HOLDERS]],
+        help=["give a permit back before asking for the next, or use a second semaphore inside"],
     )
 
 
