@@ -53,7 +53,8 @@ def activity_of(suspect: Suspect) -> str:
     if peers := [d.target for d in suspect.record.descriptors if d.kind == "connection"]:
         return f"waiting for {peers[0]}"
     if suspect.syscall == "sleep":
-        return "sleeping"
+        function = libraries.function_of(suspect) if libraries.library_of(suspect) else None
+        return f"sleeping in {function}" if function else "sleeping"
     if suspect.record.task and suspect.record.handoff and not suspect.stack.library:
         return "awaiting a future"
     if function := libraries.function_of(suspect):

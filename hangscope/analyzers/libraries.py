@@ -15,6 +15,7 @@ from hangscope.patterns import FramePattern, bare_name
 _SYSTEM = ("libc.", "libc-", "ld-", "libpthread", "libstdc++", "libgcc", "libffi", "[vdso]")
 _INTERPRETER = ("libpython", "python", "_ctypes", "_cffi_backend")
 _CALLBACK = FramePattern("asyncio/events.py", "_run")
+_REPORT_IT = "or report it there with `--format markdown`"
 _UNNAMED = "???"
 _PRIMITIVE = re.compile(r"(pthread|cxa|sem)_[a-z_]*(lock|wait|once|acquire)(?![a-z])")
 _MOST_NATIVE = 2
@@ -48,6 +49,14 @@ def is_helper(thread: ThreadNode) -> bool:
     main = thread.job.main(thread.process)
     # Where the program is itself an installed package, a package's thread may be the user's.
     return known.has_own_code(main.frames) or not (thread.user_frames and main.user_frames)
+
+
+def is_reentered(thread: ThreadNode) -> bool:
+    """Return whether it is in a call to a library, from the user's code which that has called."""
+    inner = thread.stack.library
+    outer = thread.frames[known.own_start(thread.frames) : len(thread.frames) - len(inner)]
+    called = next(filter(None, (known.package_of(frame.file) for frame in inner)), None)
+    return called is not None and any(known.package_of(frame.file) == called for frame in outer)
 
 
 def colleagues(thread: ThreadNode) -> list[ThreadNode]:
@@ -125,7 +134,5 @@ def advice(thread: ThreadNode) -> str | None:
     names = (bare_name(frame) for frame in _frames(thread) if known.package_of(frame.file))
     name = next((name for name in names if name[:1].isalpha()), None)
     words = f" for `{name}`" if name and library == _package(thread, _frames(thread)[0]) else ""
-    return (
-        f"the wait is inside {library}; search its issues{words}, "
-        "or report it there with `--format markdown`"
-    )
+    what = "loop" if thread.motion.is_work else "wait"
+    return f"the {what} is inside {library}; search its issues{words}, {_REPORT_IT}"

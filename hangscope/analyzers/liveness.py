@@ -38,6 +38,7 @@ class Kind(Enum):
     MESSAGE = auto()
     POOL = auto()
     TASK = auto()  # of an executor that has no free thread
+    FLAG = auto()  # that a library polls
     PLACE = auto()  # in a pool of connections or tokens
     LOOP = auto()  # an event loop that something keeps from turning
     ANSWER = auto()  # to a request or a remote call

@@ -11,7 +11,7 @@ from hangscope.analyzers.job import Job
 from hangscope.analyzers.liveness import State
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.solver import Solution
-from hangscope.analyzers.thread import ThreadNode
+from hangscope.analyzers.thread import HALTED, ThreadNode
 from hangscope.analyzers.wording import Suspect, duration
 
 LONG_STALL = 120.0  # seconds; a wait that nothing has touched for this long is a hang
@@ -37,6 +37,7 @@ def has_age(thread: ThreadNode) -> bool:
 def since(suspects: Sequence[Suspect], graph: WaitGraph) -> str:
     """Return the words for how long all of a row have waited, or "" if the capture has no ages."""
     threads = [s for s in suspects if isinstance(s, ThreadNode) and s.record.samples]
+    threads = [t for t in threads if t.is_alive or t.process.state in HALTED]
     if not any((t.loop_thread or t).record.ran_at is not None for t in threads[:1]):
         return ""
     seconds = min(waited_for(thread, graph) for thread in threads)
@@ -83,7 +84,11 @@ def has_long_stood(thread: ThreadNode, solution: Solution) -> bool:
     others = [n for n in liveness.own if isinstance(n, ThreadNode) and n is not thread]
     # A thread that polls has no age of its own, so those whom it waits for must speak for it.
     is_watched = motion.span(thread.samples) >= LONG_STALL
-    is_old = not is_polling or is_watched or bool(others and thread.record.handoff)
+    is_old = (
+        not is_polling
+        or is_watched
+        or bool(others and (thread.record.handoff or thread.record.polls_for_ever))
+    )
     return is_old and liveness.state(thread) is State.STUCK and all(map(_is_long_asleep, others))
 
 

@@ -144,7 +144,8 @@ class ThreadNode(Node):
     @property
     def ends_soon(self) -> bool:
         """Whether it is in one short timed wait, as opposed to an unbounded loop of them."""
-        return self.is_due and (self.loop is None or self.loop.is_bounded)
+        is_repeated = self.record.polls_for_ever or (self.loop and not self.loop.is_bounded)
+        return self.is_due and not is_repeated
 
     @cached_property
     def still_for(self) -> float:

@@ -184,12 +184,13 @@ class Loops:
         return None if is_changed or (tested | steps) & self._source.shared_names else sorted(steps)
 
 
-def exit_tests(loop: Loop) -> list[ast.expr]:
-    """Return the tests by which a loop ends well, leaving out those that watch a clock."""
+def exit_tests(loop: Loop) -> tuple[list[ast.expr], bool]:
+    """Return the tests by which a loop ends well, and whether it also ends by a clock."""
     body = list(walk(loop.body))
-    tests = _parts(loop.test) if isinstance(loop, ast.While) else []
-    tests += (test for way in _exits(loop.body) if not way.raises for test in way.tests)
-    return [test for test in tests if not _is_counting(test, set(), body)]
+    ways = [_Exit(_parts(loop.test) if isinstance(loop, ast.While) else []), *_exits(loop.body)]
+    timed = {test for way in ways for test in way.tests if _is_counting(test, set(), body)}
+    tests = [test for way in ways if not way.raises for test in way.tests if test not in timed]
+    return tests, bool(timed)
 
 
 def _names(test: ast.expr) -> set[str]:

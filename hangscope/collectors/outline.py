@@ -16,7 +16,7 @@ from hangscope.collectors.redact.code import mask_file
 from hangscope.collectors.spelling import SCOPES, Function, Source, called_name, walk
 from hangscope.collectors.stores import stores_of
 from hangscope.model.capture import Block, Frame, Purpose, Site
-from hangscope.plugins.threads.flag_sites import FlagSite, flag_sites
+from hangscope.plugins.threads.flag_sites import FlagSite, Poll, flag_sites
 from hangscope.plugins.threads.lock_sites import LockSites, lock_sites
 
 _LONGEST_LINE = 300
@@ -62,16 +62,21 @@ class Outline:
         nodes = (node for top in self._body if _spans(top, line) for node in ast.walk(top))
         return [node for node in nodes if isinstance(node, ast.Call) and _spans(node, line)]
 
-    def flags_at(self, frame: Frame) -> list[FlagSite]:
+    def poll_at(self, frame: Frame) -> Poll | None:
         """Return what the innermost loop around a frame's line tests, if it waits or retries."""
         with contextlib.suppress(RecursionError):
             path = _enclosing(self._body, frame.line, frame.function)[1]
             for loop in [node for node in path if isinstance(node, LOOPS)][-1:]:
                 block = self._loops.block(loop, frame.line)
                 if block.retries or block.only_waits or (block.is_light and not block.is_bounded):
-                    sites = flag_sites(self._body, loop.lineno, exit_tests(loop))
-                    return [site for site in sites if _is_telling(site, block)]
-        return []
+                    tests, has_deadline = exit_tests(loop)
+                    sites = flag_sites(self._body, loop.lineno, tests)
+                    return Poll(
+                        [site for site in sites if _is_telling(site, block)],
+                        block.kind == "while" and block.only_waits and not block.tests_outside,
+                        has_deadline or bool(block.counters),
+                    )
+        return None
 
     def site(self, line: int, function: str) -> Site | None:
         if not 1 <= line <= len(self._lines):

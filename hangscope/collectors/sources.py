@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from hangscope.collectors.outline import Outline
 from hangscope.collectors.redact import Redactor
 from hangscope.model.capture import Frame, Gap, Site
-from hangscope.plugins.threads.flag_sites import FlagSite
+from hangscope.plugins.threads.flag_sites import Poll
 from hangscope.plugins.threads.lock_sites import LockSites
 from hangscope.system import procfs
 from hangscope.system.deadline import call_within
@@ -29,7 +29,7 @@ class Sources:
         self.in_memory: dict[str, bytes] = {}  # sources that have no file, by their frames' name
         self._files: dict[str, tuple[Outline, bool] | None] = {}
         self._lock_sites: dict[tuple[str, int], LockSites | None] = {}
-        self._flag_sites: dict[tuple[str, int], list[FlagSite]] = {}
+        self._polls: dict[tuple[str, int], Poll | None] = {}
         self._lock = threading.Lock()
 
     def site(self, frame: Frame, pid: int | None, started_at: float) -> Site | None:
@@ -79,13 +79,15 @@ class Sources:
             opened = self._outline(frame.file, pid, started_at, [])
             return opened[0].calls_at(frame.line) if opened and not opened[1] else []
 
-    def flags_at(self, frame: Frame, pid: int, started_at: float) -> list[FlagSite]:
+    def poll_at(self, frame: Frame, pid: int, started_at: float) -> Poll | None:
         with self._lock:
-            if frame.position not in self._flag_sites:
+            if frame.position not in self._polls:
                 opened = self._outline(frame.file, pid, started_at, [])
-                sites = opened[0].flags_at(frame) if opened and not opened[1] else []
-                self._flag_sites[frame.position] = sites
-            return self._flag_sites[frame.position]
+                is_usable = opened is not None and not opened[1]
+                self._polls[frame.position] = (
+                    opened[0].poll_at(frame) if opened and is_usable else None
+                )
+            return self._polls[frame.position]
 
     def _outline(
         self, file: str, pid: int | None, started_at: float, gaps: list[Gap]

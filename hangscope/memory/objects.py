@@ -25,7 +25,7 @@ _LENGTHS = {"list": 16, "bytearray": 16, "collections.deque": 16, "dict": 16, "s
 _DELETED = (1 << 64) - 1  # the hash of a set's former entry
 # tp_flags
 _INLINE_VALUES, _MANAGED_DICT, _HOLDS_REFERENCES = 1 << 2, 1 << 4, 1 << 14
-_IS_DICT, _IS_TYPE = 1 << 29, 1 << 31
+_IS_DICT, _IS_EXCEPTION, _IS_TYPE = 1 << 29, 1 << 30, 1 << 31
 _TP_BASICSIZE, _TP_FLAGS, _TP_WEAKLIST, _TP_DICT, _TP_DICTOFFSET, _TP_BASES = (
     32,
     168,
@@ -104,9 +104,9 @@ class Interpreter:
         return None
 
     def message(self, exception: int) -> str:
-        """Return an exception's first argument if that is a string, and else an empty string."""
+        """Return an exception's first argument that is a string, or else an empty string."""
         arguments = self.elements(self.memory.word(exception + 24))
-        return (self.string(arguments[0]) if arguments else None) or ""
+        return next(filter(None, map(self.string, arguments[:2])), "")
 
     def is_true(self, address: int) -> bool:
         return self.type_name(address) == "bool" and self.memory.read(address + 24, 1) == b"\1"
@@ -211,6 +211,9 @@ class Interpreter:
 
     def _flags(self, address: int) -> int:
         return self.memory.word(self.memory.word(address + 8) + _TP_FLAGS)
+
+    def is_exception(self, address: int) -> bool:
+        return bool(self._flags(address) & _IS_EXCEPTION)
 
     def is_class(self, address: int) -> bool:
         return bool(self._flags(address) & _IS_TYPE)

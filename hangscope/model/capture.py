@@ -233,6 +233,7 @@ class Thread(Record, HasFacts):
     awaits_any: bool = False
     holds_loop_since: float | None = None  # the first sample of those in one task or callback
     awaits_channel: bool = False  # a library's own, whose other end its descriptors do not show
+    polls_for_ever: bool = False  # in a library's loop that only another thread can end
     title: str = ""  # of what it runs: a test, a cell, an actor's method
     is_request: bool = False  # it has a request to answer
     clients: list[Descriptor] = []  # the connections that it has accepted, or been handed

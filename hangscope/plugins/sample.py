@@ -13,7 +13,7 @@ from hangscope.memory.process import ProcessMemory
 from hangscope.model.capture import Descriptor, Frame, Site, Thread
 from hangscope.model.facts import HasFacts
 from hangscope.patterns import FramePattern
-from hangscope.plugins.threads.flag_sites import FlagSite
+from hangscope.plugins.threads.flag_sites import Poll
 
 
 class UnsavedSource(NamedTuple):
@@ -52,7 +52,7 @@ class ProcessSample:
     describe: Callable[[int], Descriptor]
     site: Callable[[Frame], Site | None]
     calls_at: Callable[[Frame], list[ast.Call]]
-    flags_at: Callable[[Frame], list[FlagSite]]
+    poll_at: Callable[[Frame], Poll | None]
     futures: dict[int, list[int]] = field(default_factory=dict)  # concurrent ones, by awaiting task
     contexts: dict[int, int] = field(default_factory=dict)  # of contextvars, by task
 

@@ -13,18 +13,24 @@ from hangscope.analyzers.graph import WaitGraph
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.model.capture import Frame
+from hangscope.verdict.stack_groups import is_listed
 
 _MOST_GROUPS, _MOST_KINDS, _MOST_BEHIND = 3, 4, 128
 
 
-def describe_waits(threads: Sequence[ThreadNode], graph: WaitGraph) -> list[str]:
-    """Return evidence on what these threads wait for and where, and on the waits behind them."""
+def describe_waits(threads: Sequence[ThreadNode], graph: WaitGraph, *, has_rows: bool) -> list[str]:
+    """Return evidence on what these threads wait for and where, and on the waits behind them.
+
+    `has_rows` says that the report lists all threads that are not idle, so these need no note.
+    """
     groups = _alike(threads)
-    behind = _alike(w for own in groups for w in islice(graph.nearby_waiters(own[0]), _MOST_BEHIND))
+    places = [frame.position for own in groups for frame in own[0].frames[-1:]]
+    waiters = (w for own in groups for w in islice(graph.nearby_waiters(own[0]), _MOST_BEHIND))
+    behind = _alike(w for w in waiters if w.frames and w.frames[-1].position not in places)
     notes = [note for own in groups for rule in own[0].job.rules.notes for note in rule(own[0])]
     notes += (note for own in groups for note in _calls(own))
     notes += (note for own in behind for rule in own[0].job.rules.notes for note in rule(own[0]))
-    notes += (note for own in groups[:1] for note in _colleagues(own[0], threads, graph))
+    notes += (note for own in groups[:1] for note in _colleagues(own[0], graph, has_rows))
     return list(dict.fromkeys(notes))
 
 
@@ -54,12 +60,12 @@ def _calls(threads: Sequence[ThreadNode]) -> Iterator[str]:
         yield f"{who.is_} in {f'{library}: ' if library else ''}{' > '.join(calls)}{timeout}"
 
 
-def _colleagues(thread: ThreadNode, told: Sequence[ThreadNode], graph: WaitGraph) -> Iterator[str]:
+def _colleagues(thread: ThreadNode, graph: WaitGraph, has_rows: bool) -> Iterator[str]:
     if not (library := libraries.library_of(thread)):
         return
     kinds: dict[str, list[ThreadNode]] = defaultdict(list)
     for other in libraries.colleagues(thread):
-        if other not in graph and other not in told:
+        if other not in graph and not (has_rows and is_listed(other)):
             kinds[_doing(other, graph)].append(other)
     ordered = sorted(kinds.items(), key=lambda kind: not kind[1][0].frames)
     parts = [f"{_names(own)}, {doing}" for doing, own in ordered[:_MOST_KINDS]]

@@ -150,7 +150,8 @@ def _finding(causes: Sequence[_Cause], status: Status, graph: WaitGraph) -> Find
     evidence = list(first.evidence)
     if len(causes) > 1 and len(causes[0].root.culprits) != 1:
         evidence.append(f"the same holds in {len(causes) - 1} more groups")
-    evidence += describe_waits(threads, graph) if status != "slow" else ()
+    if status != "slow":
+        evidence += describe_waits(threads, graph, has_rows=first.code == "no-progress")
     evidence += _introductions(threads, victims)
     whole_ranks = [thread for thread in (*victims, *threads) if wording.is_whole_rank(thread)]
     if _parts_above_its_lines(whole_ranks) and (parting := alignment.parting(whole_ranks)):

@@ -70,9 +70,14 @@ def _others(job: Job, graph: WaitGraph) -> Iterable[ThreadNode]:
         for thread in job.python_threads(process) if is_worker or len(process.threads) > 1 else ():
             if thread in main_threads:
                 continue
-            is_shown = thread in graph or (thread.stack.own and not idling.is_idle(thread))
+            is_shown = thread in graph or is_listed(thread)
             if is_shown or (is_worker and _is_target(thread)):
                 yield thread
+
+
+def is_listed(thread: ThreadNode) -> bool:
+    """Return whether a thread has a group although nobody waits for it."""
+    return bool(thread.stack.own) and not idling.is_idle(thread)
 
 
 def _is_target(thread: ThreadNode) -> bool:

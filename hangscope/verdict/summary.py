@@ -19,7 +19,7 @@ from hangscope.analyzers.solver import Solution
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.analyzers.wording import Suspect
 from hangscope.plugins.mpi.facts import MPI_CALL
-from hangscope.plugins.threads.facts import FLAGS
+from hangscope.plugins.threads.facts import ERROR, FLAGS
 from hangscope.verdict import post_mortem
 from hangscope.verdict.details import describe_waits
 
@@ -65,7 +65,7 @@ def evidence(judgement: Judgement, solution: Solution) -> list[str]:
     if judgement.status == "healthy":
         return [*_long_calls(solution.main_threads)]
     threads = doubtful(solution) if judgement.status == "inconclusive" else []
-    return describe_waits(_ends(threads, solution.graph), solution.graph)
+    return describe_waits(_ends(threads, solution.graph), solution.graph, has_rows=True)
 
 
 def _long_calls(threads: Sequence[ThreadNode]) -> Iterator[str]:
@@ -166,6 +166,8 @@ def _doubt(threads: Sequence[ThreadNode], job: Job, graph: WaitGraph) -> str:
         return f"{who.waits} for the GPU, with no unfinished collective on record"
     behind = (end for end in graph.ends_behind(first) if isinstance(end, ThreadNode))
     busy = next((end for end in behind if end.motion.is_work and not end.spins_in_wait), None)
+    if busy is None and (library := libraries.library_of(first)):
+        return f"{who.is_} not advancing, and {who.verb('stays', 'stay')} inside {library}"
     if busy is None:
         return f"{who.is_} not advancing, and no cause was found"
     one = who.is_ if busy is first else f"{who.waits} for {wording.subject([busy])}, which is"
@@ -227,6 +229,8 @@ def _about_the_end(end: ThreadNode, graph: WaitGraph) -> Iterator[str]:
             yield f"find out why `{flags[0].expression}` does not change, and give the loop a limit"
         else:
             yield f"check that the loop at {where} {what}: {who} stayed within it"
+    elif end.syscall == "sleep" and end.record.fact(ERROR):
+        yield "if it retries because of that exception, remove its cause, or limit the retries"
     elif advice := libraries.advice(end):
         yield advice
     elif end.record.handoff:

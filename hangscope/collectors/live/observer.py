@@ -224,7 +224,7 @@ class Observer:
             thread.awaits, thread.clients = [], []
             thread.facts = {name: fact for name, fact in thread.facts.items() if name in lasting}
             thread.title = ""
-            thread.is_request = thread.awaits_channel = False
+            thread.is_request = thread.awaits_channel = thread.polls_for_ever = False
             if thread.stacks or tid == pid or is_zeromq_thread(thread):
                 numbers = awaited_descriptors(pid, tid, thread.syscall, memory)
                 thread.descriptors = list(map(self._describe, numbers))
@@ -250,7 +250,7 @@ class Observer:
                 describe=self._describe,
                 site=lambda frame: shared.sources.site(frame, pid, since),
                 calls_at=lambda frame: shared.sources.calls_at(frame, pid, since),
-                flags_at=lambda frame: shared.sources.flags_at(frame, pid, since),
+                poll_at=lambda frame: shared.sources.poll_at(frame, pid, since),
             )
             self.program = read_waits(
                 member,

@@ -12,6 +12,7 @@ from hangscope.analyzers.liveness import Basis
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.model.capture import Lock
+from hangscope.plugins.threads.callbacks import waits_in_library
 from hangscope.plugins.threads.facts import WORKERS
 from hangscope.plugins.threads.lock_causes import holding
 from hangscope.plugins.threads.lock_waits import lock_name, wanted_lock
@@ -32,7 +33,7 @@ def lost_in_fork(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
         is_known = lock.has_owner_ended or bool(_holders(thread, lock))
         return DeadEnd(Basis.READ if is_known else Basis.INFERRED, is_closed=True)
     call = thread.record.syscall
-    is_within = call is not None and (call.is_private or thread.record.handoff is not None)
+    is_within = call is not None and (call.is_private or waits_in_library(thread))
     if not (is_within or _is_in_openmp(thread)) or not _lost_threads(thread):
         return None
     if thread.motion is Motion.BLOCKED and not thread.is_due:

@@ -14,7 +14,7 @@ from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.thread import GONE, ThreadNode
 from hangscope.model.capture import Handoff, Process
 from hangscope.plugins.processes.pools import POOL_RESULT, pool_workers
-from hangscope.plugins.threads.facts import WORKERS, Worker
+from hangscope.plugins.threads.facts import ERROR, WORKERS, Worker
 
 _REPLACED_SECONDS = 0.1  # a pool's first workers all start within moments of each other
 _STANDARD_HANDOFFS = ("/queue.py", "/threading.py", "/futures/_base.py")
@@ -72,6 +72,8 @@ def _may_be_parked(thread: ThreadNode) -> bool:
 
     That may be a flag that it polls, or an event on which it waits while others work.
     """
+    if libraries.library_of(thread):
+        return False
     if thread.syscall == "sleep":
         return True
     is_event = thread.record.handoff is not None and thread.record.handoff.is_event
@@ -168,32 +170,32 @@ def _lost_setter(thread: ThreadNode) -> _Loss | None:
 
 
 def _lost_helper(thread: ThreadNode) -> _Loss | None:
-    """Return the loss of the workers that a library keeps near its wait, if all have ended."""
+    """Return the loss of a worker that a library keeps near its wait, if no other can stand in."""
     record, workers = thread.record, thread.record.fact(WORKERS, [])
-    if not (workers and thread.stack.library and all(_has_ended(thread, w) for w in workers)):
+    if not (thread.stack.library and (ended := [w for w in workers if _has_ended(thread, w)])):
         return None
-    first, is_signal = workers[0], bool(record.handoff or (record.lock and record.lock.is_signal))
+    first, is_all = ended[0], len(ended) == len(workers)
+    is_signal = record.handoff or record.polls_for_ever or (record.lock and record.lock.is_signal)
     is_piped = any(descriptor.kind in ("pipe", "socket") for descriptor in record.descriptors)
     if not (is_signal or (first.pid and is_piped)):
         return None
-    if any(other.frames and not idling.is_parked(other) for other in libraries.colleagues(thread)):
-        return None  # the library has others that may serve it
-    library = libraries.library_of(thread)
+    # Had another thread a way to what is awaited, this one would be waiting for that thread.
+    is_searched = bool(record.handoff or record.polls_for_ever) and not any(w.pid for w in workers)
+    others = [other for other in libraries.colleagues(thread) if other.frames]
+    if not (is_all or is_searched) or not all(
+        idling.is_parked(other) or (is_searched and other.record.is_reach_known) for other in others
+    ):
+        return None
     if first.is_loop:
         advice = "keep that loop running, with `run_forever` on a thread, while others call into it"
-        return _Loss("an event loop that is not running", True, [], advice, is_of_thread=True)
-    if library is None:
+        return _Loss("an event loop that is not running", is_all, [], advice, is_of_thread=True)
+    if (library := libraries.library_of(thread)) is None:
         return None
     kind = "process" if first.pid else "thread"
-    advice = f"fix what ended that {kind}; {library} goes on waiting for it"
-    is_sure = thread.motion is Motion.BLOCKED or not thread.siblings
-    return _Loss(
-        f"a {kind} of {library.partition(' ')[0]} that has ended",
-        is_sure,
-        [],
-        advice,
-        not first.pid,
-    )
+    what = f"a {kind} of {library.partition(' ')[0]} that has ended"
+    advice = f"find out what ended that {kind}; {library} goes on waiting for it"
+    is_sure = is_all and (thread.motion is Motion.BLOCKED or not others)
+    return _Loss(what, is_sure, [], advice, is_of_thread=not first.pid)
 
 
 def _zombie(thread: ThreadNode, worker: Worker) -> Process | None:
@@ -220,6 +222,8 @@ def notes(thread: ThreadNode) -> Iterator[str]:
     """Yield what has become of the workers around a wait, and of threads that have raised."""
     errors = thread.process.thread_errors
     yield from (_end_of(thread, name) for name in list(errors)[-2:])
+    if held := thread.record.fact(ERROR):
+        yield f"`{held[0]}` holds the exception {held[1]}"
     workers = thread.record.fact(WORKERS, []) if thread.stack.library else []
     ended = [worker for worker in workers if _has_ended(thread, worker)]
     for child in [worker for worker in ended if worker.pid][:1]:

@@ -15,6 +15,7 @@ class Worker(Record):
     pid: int | None = None  # as the process itself knows it
     exit_status: int | None = None
     is_loop: bool = False
+    is_self: bool = False  # it is the thread that waits
 
 
 class Limiter(Record):
@@ -49,6 +50,7 @@ class Flag(Record):
         return self.expression.rpartition(".")[2]
 
 
+ERROR = FactKind("error", tuple[str, str])  # a reference near the wait, and its exception
 WORKERS = FactKind("workers", list[Worker])
 LIMITER = FactKind("limiter", Limiter)
 EXECUTOR = FactKind("executor", Executor)

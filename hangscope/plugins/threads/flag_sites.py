@@ -26,6 +26,14 @@ class FlagSite(NamedTuple):
     writes: list[Write]
 
 
+class Poll(NamedTuple):
+    """A loop that waits or retries."""
+
+    flags: list[FlagSite]
+    only_tests_memory: bool  # so only another thread can end it
+    has_deadline: bool
+
+
 def flag_sites(body: Sequence[ast.stmt], line: int, tests: Sequence[ast.expr]) -> list[FlagSite]:
     """Return the variables and attributes in the `tests` of the loop at `line`."""
     paths = {ast.unparse(path): path for test in tests for path in _paths(test)}

@@ -8,7 +8,6 @@ from hangscope.analyzers.graph import Cycle, DeadEnd, WaitGraph
 from hangscope.analyzers.label import Label
 from hangscope.analyzers.liveness import Basis, Kind
 from hangscope.analyzers.thread import ThreadNode
-from hangscope.frames import package_of
 from hangscope.model.capture import Lock, Process
 from hangscope.plugins.threads import dormant
 from hangscope.plugins.threads.lock_waits import (
@@ -21,6 +20,7 @@ from hangscope.plugins.threads.lock_waits import (
 )
 
 _MOST_NOTES = 3
+_ENDINGS = {"queue item": "a sentinel on the queue", "queue tasks": "`task_done()`"}
 
 
 def holding(holder: ThreadNode, lock: Lock) -> str:
@@ -59,9 +59,9 @@ def explain_deadlock(cycle: Cycle, graph: WaitGraph) -> Label | None:
         advice = "do not wait for a future inside a task of the same executor; use a second one"
     else:
         what = "wait for each other"
-        advice = (
-            "let one of these waits end: by a sentinel on the queue, `task_done()` or a timeout"
-        )
+        kinds = {thread.record.handoff.kind for thread in members if thread.record.handoff}
+        means = [words for kind, words in _ENDINGS.items() if kind in kinds]
+        advice = f"let one of these waits end, by {' or '.join([*means, 'a timeout'])}"
     if any(map(dormant.is_collecting, wants)):
         advice = (
             "keep the collector from freeing those objects there: close them yourself, break the "
@@ -86,10 +86,9 @@ def _is_of_library(thread: ThreadNode, lock: Lock) -> bool:
 def _for_a_librarys_lock(waiter: ThreadNode, members: list[ThreadNode]) -> str | None:
     """Return the advice for a deadlock on a lock that is not the user's to change."""
     library = libraries.library_of(waiter)
-    callers = [f for f in waiter.frames[: -len(waiter.stack.library) or None] if package_of(f.file)]
     if len(members) == 1 and (interruption := dormant.interruption_of(waiter)):
         return f"{library} is not reentrant: do not call it from {interruption}"
-    if len(members) == 1 and callers:
+    if len(members) == 1 and libraries.is_reentered(waiter):
         return f"{library} is not reentrant: do not call it from code that it calls"
     if len(members) == 1 and not waiter.record.holds:
         return f"an earlier call to {library} on this thread has left it locked; finish that first"

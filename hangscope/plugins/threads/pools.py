@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from hangscope import frames as known
 from hangscope.analyzers import libraries, wording
 from hangscope.analyzers.activity import activity_of
 from hangscope.analyzers.graph import Cycle, DeadEnd, WaitGraph
@@ -44,9 +43,7 @@ def own_server_wait(thread: ThreadNode) -> Wait | None:
         return None
     if not (full := full_executor(thread)) or thread.record.lock or thread.syscall == "sleep":
         return None
-    callers = thread.frames[: len(thread.frames) - len(thread.stack.library)]
-    servers = {known.package_of(frame.file) for frame in callers} - {None}
-    if servers.isdisjoint(known.package_of(frame.file) for frame in thread.stack.library):
+    if not libraries.is_reentered(thread):
         return None
     reason = "a call to its own server"
     return Wait(full[1], reason, basis=Basis.INFERRED, needs_all=False, kind=Kind.TASK)

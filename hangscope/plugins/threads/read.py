@@ -19,7 +19,7 @@ from hangscope.plugins.threads.facts import LIMITER
 from hangscope.plugins.threads.read_flags import note_flags
 from hangscope.plugins.threads.read_locks import LockReader
 from hangscope.plugins.threads.read_pools import note_executors, note_limiter
-from hangscope.plugins.threads.read_workers import note_workers
+from hangscope.plugins.threads.read_workers import note_error, note_workers
 
 MOST_THREADS = 512
 _MOST_SURROUNDINGS = 8
@@ -100,7 +100,7 @@ def note_surroundings(sample: ProcessSample) -> None:
 
     limiters = {}
     for thread, frames in sorted(standing, key=turn)[:_MOST_SURROUNDINGS]:
-        for note in (note_limiter, note_flags, note_workers):
+        for note in (note_limiter, note_flags, note_workers, note_error):
             with contextlib.suppress(*UNEXPECTED):
                 note(sample, thread, frames)
         if (awaited := thread.handoff or thread.lock) and (limiter := thread.fact(LIMITER)):

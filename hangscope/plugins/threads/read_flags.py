@@ -26,10 +26,12 @@ def note_flags(sample: ProcessSample, thread: Thread, frames: Sequence[LiveFrame
     awaited = thread.handoff.key if thread.handoff else None
     callers = [live for live in frames if not known.is_library(live.frame.file)]
     for live in callers[::-1][:_NEAREST_FRAMES]:
-        flags = []
-        for site in sample.flags_at(live.frame):
+        if (poll := sample.poll_at(live.frame)) is None:
+            continue
+        flags, is_own = [], known.has_own_code([live.frame])
+        for site in poll.flags:
             # A library's local variable mostly says what it was asked for, and not how that stands.
-            is_state = known.has_own_code([live.frame]) or not isinstance(site.expression, ast.Name)
+            is_state = is_own or not isinstance(site.expression, ast.Name)
             if (
                 not (is_state and (address := live.evaluate(site.expression)))
                 or hex(address) == awaited
@@ -46,6 +48,9 @@ def note_flags(sample: ProcessSample, thread: Thread, frames: Sequence[LiveFrame
                 flags.append(flag)
         if flags:
             thread.note(FLAGS, flags[:_MOST_FLAGS])
+            is_endless = poll.only_tests_memory and not poll.has_deadline
+            is_plain = len(flags) == len(poll.flags) and not (thread.handoff or thread.lock)
+            thread.polls_for_ever = is_endless and is_plain and not is_own
             return
 
 

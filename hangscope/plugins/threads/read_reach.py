@@ -62,11 +62,11 @@ def note_reach(
         if wait and wait.key.startswith("0x") and known.user_frames(thread.frames):
             awaited[int(wait.key, 16)] = _RELEASES[wait.kind if thread.handoff else "lock"]
     awaits_pipe = len(threads) > 1 and any(_may_await_pipe(t, pipe_ends) for t, _ in threads)
+    flags = [flag for thread, _ in threads for flag in thread.fact(FLAGS, [])]
+    polled = polled | {flag.name for flag in flags}
     if not (awaited or polled or awaits_pipe or is_awaited):
         return
     left = _MOST_OBJECTS
-    flags = [flag for thread, _ in threads for flag in thread.fact(FLAGS, []) if flag.is_plain]
-    polled = polled | {flag.name for flag in flags}
     alike = Counter(thread.frames[-1].position for thread, _ in threads if thread.task)
 
     def promise(pair: tuple[Thread, list[LiveFrame]]) -> tuple[bool, int, bool]:
@@ -84,7 +84,9 @@ def note_reach(
             thread.is_reach_known = is_whole and not dispatches
         left -= len(search.seen)
         thread.may_release = sorted(search.releases(awaited))
-        thread.mentions = sorted((polled & search.own_names) - search.only_reads(flags))
+        thread.mentions = sorted(
+            (polled & search.own_names) - search.only_reads(f for f in flags if f.is_plain)
+        )
         thread.pipes = by_pipe(pipe_ends[n] for n in search.descriptors if n in pipe_ends)
 
 

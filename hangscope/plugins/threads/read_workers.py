@@ -1,4 +1,4 @@
-"""The threads, child processes and event loops to which the code around a wait refers."""
+"""The threads, child processes, event loops and errors to which the code around a wait refers."""
 
 from __future__ import annotations
 
@@ -11,21 +11,22 @@ from hangscope.memory.reader import UNEXPECTED
 from hangscope.memory.references import references
 from hangscope.model.capture import EndedWorker, Thread
 from hangscope.plugins.sample import ProcessSample
-from hangscope.plugins.threads.facts import WORKERS, Worker
+from hangscope.plugins.threads.facts import ERROR, WORKERS, Worker
 from hangscope.plugins.threads.read_handoffs import library_call, own_frames
 
 _MOST_FRAMES, _MOST_OBJECTS, _DEEPEST, _MOST_WORKERS = 6, 120, 3, 8
+_LONGEST_MESSAGE = 200
+_ORDINARY = {"Empty", "_queue.Empty", "Full", "StopIteration", "CancelledError", "BlockingIOError"}
 _PRIMITIVES = ("/threading.py", "/queue.py", "/synchronize.py", "/asyncio/locks.py")
 
 
 def note_workers(sample: ProcessSample, thread: Thread, frames: Sequence[LiveFrame]) -> None:
     """Note the workers nearest to a thread's wait, going outward to the user's line."""
-    python, count = sample.python, len(library_call(frames)) + 1
-    callers = [live for live in frames[-count:] if not live.frame.file.endswith(_PRIMITIVES)]
+    python = sample.python
     own = thread.tid if thread.task is None else thread.task.loop
     others = {ident for ident, other in sample.threads.items() if other.tid != own}
     selves = sample.threads.keys() - others
-    for live in callers[::-1][:_MOST_FRAMES]:
+    for live in _callers(frames):
         named = [*live.variables.items(), *live.used_globals()]
         found: dict[int, list[Worker]] = {}
         for near in references(python, named, deepest=_DEEPEST, most=_MOST_OBJECTS):
@@ -38,6 +39,24 @@ def note_workers(sample: ProcessSample, thread: Thread, frames: Sequence[LiveFra
                 WORKERS, [*found[min(found)], *found.get(min(found) + 1, ())][:_MOST_WORKERS]
             )
             return
+
+
+def note_error(sample: ProcessSample, thread: Thread, frames: Sequence[LiveFrame]) -> None:
+    """Note an exception that the code around a wait has at hand, as a loop of retries has."""
+    python = sample.python
+    for live in _callers(frames):
+        variables = live.variables.items()
+        for near in references(python, variables, deepest=_DEEPEST - 1, most=_MOST_OBJECTS // 2):
+            if python.is_exception(near.address) and near.kind not in _ORDINARY:
+                message = python.message(near.address).partition("\n")[0][:_LONGEST_MESSAGE]
+                thread.note(ERROR, (near.name, f"{near.kind}: {message}".removesuffix(": ")))
+                return
+
+
+def _callers(frames: Sequence[LiveFrame]) -> list[LiveFrame]:
+    """Return the frames around a wait, from its primitive's caller outward to the user's line."""
+    inner = frames[-len(library_call(frames)) - 1 :]
+    return [f for f in reversed(inner) if not f.frame.file.endswith(_PRIMITIVES)][:_MOST_FRAMES]
 
 
 def ended_workers(
@@ -54,6 +73,10 @@ def ended_workers(
                 yield EndedWorker(worker.name, worker.pid, worker.exit_status)
 
 
+def _main_ident(python: Interpreter) -> float | None:
+    return python.number(python.follow(python.module("threading").get("_main_thread"), "_ident"))
+
+
 def _worker(
     python: Interpreter,
     address: int,
@@ -61,15 +84,15 @@ def _worker(
     idents: Collection[int],
     selves: Collection[int] = (),
 ) -> Worker | None:
-    """Describe an object that is a started thread, process or loop, unless it is of `selves`."""
+    """Describe an object that is a started thread, process or loop. `selves` is the waiter."""
     name = (python.string(attributes["_name"]) if "_name" in attributes else None) or ""
     if "_daemonic" in attributes:
         ident = python.integer(attributes["_ident"])
         # A later thread may have been given its ident.
         is_known = address in dict(python.items(python.module("threading")["_active"])).values()
-        if not ident or (is_known and ident in selves):
-            return None
-        return Worker(name, "", has_ended=not (is_known and ident in idents))
+        if is_known and ident in selves:
+            return Worker(name, "", is_self=True) if ident != _main_ident(python) else None
+        return Worker(name, "", has_ended=not (is_known and ident in idents)) if ident else None
     if "_thread_id" in attributes and "_ready" in attributes:
         ident = python.integer(attributes["_thread_id"])
         is_needed = ident in idents or (ident not in selves and python.length(attributes["_ready"]))

@@ -7,12 +7,13 @@ from hangscope.analyzers.rules import Clue, Depth, Rule, Rules
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.plugins.threads import (
     busy,
+    callbacks,
     dormant,
     exiting,
-    flags,
     gil,
     lock_causes,
     lock_waits,
+    polls,
     pools,
     waits,
 )
@@ -27,6 +28,7 @@ RULES = Rules(
         Rule(Clue.WORKERS, waits.join_wait),
         Rule(Clue.PRIMITIVE, waits.future_wait),
         Rule(Clue.REACH, waits.handoff_wait),
+        Rule(Clue.REACH, polls.flag_wait),
         Rule(Clue.GUESS, waits.unnamed_wait),
     ],
     dead_ends=[
@@ -36,13 +38,15 @@ RULES = Rules(
         lock_causes.ownerless_lock,
         dormant.nobody_left,
         pools.leaked_places,
+        callbacks.own_thread,
     ],
-    notes=[dormant.notes, pools.notes, flags.notes],
+    notes=[dormant.notes, pools.notes, polls.notes],
     labels=[
         Rule(Depth.ORIGIN, exiting.explain_failed_exit, ThreadNode),
         Rule(Depth.GIL, gil.explain_gil, ThreadNode),
         Rule(Depth.GIL, gil.explain_gil_cycle, Cycle),
         Rule(Depth.OWN_WAIT, lock_causes.explain_ownerless_lock, ThreadNode),
+        Rule(Depth.OWN_WAIT, callbacks.explain_callback, ThreadNode),
         Rule(Depth.OWN_WAIT, pools.explain_leak, ThreadNode),
         Rule(Depth.OWN_WAIT, pools.explain_pool_cycle, Cycle),
         Rule(Depth.EXIT, exiting.explain_blocked_exit, ThreadNode),

@@ -15,6 +15,7 @@ from hangscope.analyzers.node import Wait
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.model.capture import Handoff
 from hangscope.patterns import FramePattern
+from hangscope.plugins.threads.callbacks import waits_in_library
 from hangscope.plugins.threads.gil import keeps_gil
 from hangscope.plugins.threads.lock_waits import wanted_lock
 
@@ -162,6 +163,8 @@ def _is_held_up(other: ThreadNode, is_needed: bool) -> bool:
     if other.user_frames and (keeps_gil(other) or other.is_in(known.FUTURE_WAIT)):
         return True
     if (lock := wanted_lock(other)) and other.user_frames and not lock.is_shared:
+        return True
+    if waits_in_library(other) and libraries.is_reentered(other):
         return True
     # A thread that listens with recv may do so for good; one in a collective is needed.
     return is_needed and (call := held_call(other)) is not None and not call.is_point_to_point

@@ -5,11 +5,37 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hangscope import frames as known
-from hangscope.analyzers import wording
+from hangscope.analyzers import idling, libraries, wording
+from hangscope.analyzers.activity import activity_of
+from hangscope.analyzers.liveness import Basis, Kind
+from hangscope.analyzers.node import Wait
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.plugins.threads.facts import FLAGS, Flag
 
 _MOST_WRITERS = 3
+
+
+def flag_wait(thread: ThreadNode) -> Wait | None:
+    """Return a library's wait for the threads whose code can change the flag that it polls."""
+    if not thread.record.polls_for_ever or idling.is_serving(thread):
+        return None
+    names = {flag.name for flag in thread.record.fact(FLAGS, [])}
+    setters = [
+        other
+        for other in thread.siblings
+        if names.intersection(other.record.mentions) and other is not thread.loop_thread
+        if not (_polls_too(other, names) or idling.only_stays_alive(other))
+    ]
+    reason = activity_of(thread)
+    return Wait(
+        setters, reason, basis=Basis.INFERRED, needs_all=False, is_closed=False, kind=Kind.FLAG
+    )
+
+
+def _polls_too(other: ThreadNode, names: set[str]) -> bool:
+    """Return whether it waits for the same flags, and not in the midst of the library's work."""
+    is_same = any(flag.name in names for flag in other.record.fact(FLAGS, []))
+    return is_same and not libraries.is_reentered(other)
 
 
 def notes(thread: ThreadNode) -> Iterator[str]:
