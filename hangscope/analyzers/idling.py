@@ -16,7 +16,7 @@ from hangscope.frames import (
     loop_start,
     package_of,
 )
-from hangscope.model.capture import Purpose
+from hangscope.model.capture import Frame, Purpose
 from hangscope.patterns import FramePattern, bare_name
 
 _SERVER_LOOPS = [
@@ -78,11 +78,16 @@ def _may_await_a_server(thread: ThreadNode, servers: list[ThreadNode]) -> bool:
     callers = [f for f in thread.stack.library if not any(p.matches(f) for p in _PARKED)]
     if not thread.is_in(*_PARKED) or (callers and is_library(callers[-1].file)):
         return False
-    if not (callers and has_own_code(thread.frames) and (package := package_of(callers[0].file))):
+    if not (callers and has_own_code(thread.frames) and package_of(callers[0].file)):
         return True
     # Unless it is the server's own, and was asked to wait for as long as that runs.
-    is_own = any(package_of(frame.file) == package for server in servers for frame in server.frames)
-    return is_own and _UNTIL_STOPPED.search(bare_name(callers[0])) is not None
+    packages = {package_of(frame.file) for server in servers for frame in server.frames} - {None}
+    return any(package_of(frame.file) in packages and may_last(frame) for frame in callers)
+
+
+def may_last(call: Frame) -> bool:
+    """Return whether a library's function has the name of one that returns only at shutdown."""
+    return _UNTIL_STOPPED.search(bare_name(call)) is not None
 
 
 def _owes(other: ThreadNode, waiter: ThreadNode) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hangscope.analyzers import clocks, motion
+from hangscope.analyzers import clocks, idling, motion
 from hangscope.analyzers.graph import Meeting, WaitGraph
 from hangscope.analyzers.initial_state import LONGEST_NAP
 from hangscope.analyzers.job import Job
@@ -13,6 +13,7 @@ from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.solver import Solution
 from hangscope.analyzers.thread import HALTED, ThreadNode
 from hangscope.analyzers.wording import Suspect, duration
+from hangscope.frames import package_of
 
 LONG_STALL = 120.0  # seconds; a wait that nothing has touched for this long is a hang
 
@@ -100,6 +101,9 @@ def _is_long_asleep(thread: ThreadNode) -> bool:
 def _may_be_idle_server(thread: ThreadNode, graph: WaitGraph) -> bool:
     """Return whether it may only be waiting for requests, which native code would take."""
     job, process = thread.job, thread.process
+    calls = [frame for frame in thread.stack.library if package_of(frame.file)]
+    if calls and not any(map(idling.may_last, calls)):
+        return False
     if process.rank is not None or not (
         process.listening or any(child.listening for child in job.descendants(process))
     ):

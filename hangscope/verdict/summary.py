@@ -229,7 +229,7 @@ def _about_the_end(end: ThreadNode, graph: WaitGraph) -> Iterator[str]:
             yield f"find out why `{flags[0].expression}` does not change, and give the loop a limit"
         else:
             yield f"check that the loop at {where} {what}: {who} stayed within it"
-    elif end.syscall == "sleep" and end.record.fact(ERROR):
+    elif end.syscall == "sleep" and ERROR.name in end.record.facts:
         yield "if it retries because of that exception, remove its cause, or limit the retries"
     elif advice := libraries.advice(end):
         yield advice

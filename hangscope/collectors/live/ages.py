@@ -28,6 +28,7 @@ _CLOCK_DEADLINE = 0.25  # a real-time task may keep us off its processor
 _CLOCK_LIFE = 60.0  # seconds, in which a processor's clock falls behind by little
 _SWITCHES_OF_A_PAUSE = 2
 _FOLDER = "ages"
+_LONGEST_KEPT = 86400.0
 
 # By thread id: how often it had gone to sleep after a pause, and when it last ran before that.
 _Kept = dict[int, tuple[int, float]]
@@ -76,15 +77,24 @@ class Ages:
 
 
 def forget_ended_processes() -> None:
+    """Remove the files of processes that have ended, and old ones from other containers."""
     with contextlib.suppress(OSError, StopIteration, ValueError):
         for path in Path(next(private_folders(_FOLDER))).iterdir():
-            process = procfs.stat(int(path.name.partition("-")[0]))
-            if process is None or _file_name(process) != path.name:
+            namespace, pid, _ = path.name.split("-")
+            if namespace == _namespace():
+                is_over = not (stat := procfs.stat(int(pid))) or _file_name(stat) != path.name
+            else:
+                is_over = time.time() - path.stat().st_mtime > _LONGEST_KEPT
+            if is_over:
                 path.unlink(missing_ok=True)
 
 
 def _file_name(process: procfs.Stat) -> str:
-    return f"{process.pid}-{process.start_ticks}"
+    return f"{_namespace()}-{process.pid}-{process.start_ticks}"
+
+
+def _namespace() -> str:
+    return procfs.link("/proc/self/ns/pid").strip("pid:[]")
 
 
 def _last_run(pid: int, tid: int, processor: int) -> float | None:
