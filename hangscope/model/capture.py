@@ -212,9 +212,9 @@ class Thread(Record, HasFacts):
     samples: list[Sample] = []
     stacks: list[list[Frame]] = []  # each distinct stack once, outermost frame first
     native: list[NativeFrame] = []  # outermost first
-    ran_at: float | None = None  # when it last ran, by the samples' clock; negative if before them
     # As of the last sample:
     syscall: Syscall | None = None
+    ran_at: float | None = None  # when it last ran, by the samples' clock; negative if before them
     descriptors: list[Descriptor] = []
     lock: Lock | None = None
     holds: list[Hold] = []  # read only where some thread wants a lock

@@ -3,6 +3,7 @@
 from catalogue import (
     actors,
     bundled,
+    general,
     hidden,
     locks,
     lookalikes,
@@ -23,6 +24,7 @@ CASES: list[Case] = [
     *outside.CASES,
     *reported.CASES,
     *hidden.CASES,
+    *general.CASES,
     *lookalikes.CASES,
     *progress.CASES,
     *tasks.CASES,

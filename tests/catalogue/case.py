@@ -37,6 +37,7 @@ class Case:
     processes: int = 1  # that say they are ready
     is_alone: bool = False  # in a network namespace, as Ray must be
     timeout: int = 4  # the watchdog's
+    library: str = ""  # the source of a package `courier`, which is installed beside the program
     packages: str = ""  # for an environment of its own, as pip takes them
 
     def twin(self, *swaps):
@@ -77,12 +78,15 @@ class Case:
 
     def start(self, job, prefix=()):
         job.script.write_text(self.source)
+        if self.library:
+            _install(self.library, job.folder / "site-packages")
         if self.c_source:
             build = ["cc", "-shared", "-fPIC", "-pthread", "-x", "c", "-", "-o", C_LIBRARY]
             subprocess.run(build, input=self.c_source, text=True, cwd=job.folder, check=True)
         words = [JOBS / "fork_ranks.py", job.script, self.ranks] if self.ranks else self.python
         command = [*ALONE * self.is_alone, *prefix, *self.launcher, self.interpreter, *words]
         variables = {**meeting_point(), **(job.ray_variables() if self.is_alone else {})}
+        variables |= {"PYTHONPATH": str(job.folder / "site-packages")} if self.library else {}
         job.start(command, variables, stdin=subprocess.PIPE)
         job.wait_ready(self.ranks or self.processes, START_SECONDS)
         time.sleep(self.settle)
@@ -111,3 +115,12 @@ class Case:
             return "missed"
         codes = {finding["code"] for finding in verdict.findings}
         return "right" if codes == {self.code} and blamed == marked else "missed"
+
+
+def _install(source, folder):
+    for name, text in {
+        "courier.py": source,
+        "courier-2.1.dist-info/RECORD": "courier.py,,",
+    }.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(textwrap.dedent(text))

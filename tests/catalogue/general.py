@@ -1,6 +1,11 @@
 """Hangs whose causes show alike in any library: forks, ended workers, pools, flags and pipes."""
 
-from catalogue.case import C_LIBRARY, Case
+from catalogue.case import C_LIBRARY, NO_CAUSE, Case
+
+
+def inside(name, code, says, program, *swaps, **options):
+    program = f"\n        import courier{program}"
+    return pair(f"in a library: {name}", code, says, program, *swaps, library=COURIER, **options)
 
 
 def pair(name, code, says, program, *swaps, **options):
@@ -42,6 +47,68 @@ void run_task(void) {
 #ifdef JOINS_AT_EXIT
 __attribute__((destructor)) void stop_pool(void) { pthread_join(worker, 0); }
 #endif
+"""
+COURIER = """
+    import queue, socket, threading, time
+    from concurrent.futures import Future
+    class Bus:
+        def __init__(self, callback):
+            self._messages, self._pending = queue.Queue(), 0
+            self._thread = threading.Thread(target=self._deliver, args=[callback], daemon=True)
+            self._thread.start()
+        def _deliver(self, callback):
+            while True:
+                callback(self._messages.get())
+                self._pending -= 1
+        def send(self, message):
+            self._pending += 1
+            self._messages.put(message)
+        def flush(self):
+            while self._pending:
+                time.sleep(0.02)
+    class Channel:
+        def __init__(self, connection):
+            self._connection, self._calls = connection, []
+            self._threads = [threading.Thread(target=f, daemon=True) for f in (self._read, _tick)]
+            for thread in self._threads:
+                thread.start()
+        def _read(self):
+            while answer := self._connection.recv(1):
+                self._calls.pop().set_result(answer)
+        def call(self):
+            self._calls.append(future := Future())
+            self._connection.send(b"?")
+            return future.result()
+    def _tick():
+        for beat in range(10**9):
+            time.sleep(0.1)
+    class Lease:
+        def __init__(self, pool):
+            self._pool = pool
+        def close(self):
+            self._pool._free.put(None)
+    class LinePool:
+        def __init__(self, max_size):
+            self._free = queue.Queue(max_size)
+            for _ in range(max_size):
+                self._free.put(None)
+        def acquire(self):
+            self._free.get()
+            return Lease(self)
+    class Journal:
+        def __init__(self):
+            self._lock = threading.Lock()
+        def write(self, line):
+            with self._lock:
+                time.sleep(0.3)
+    def download(arrived):
+        arrived.wait()
+    def connect(path):
+        while True:
+            try:
+                return socket.socket(socket.AF_UNIX).connect(path)
+            except OSError as error:
+                time.sleep(0.1)
 """
 NATIVE = f"import ctypes; native = ctypes.CDLL({C_LIBRARY!r})"
 AT_EXIT = Case(
@@ -198,5 +265,116 @@ CASES = [
         """,
         ("await engine.drain()", "engine.on_done(); await engine.drain()"),
         status="inconclusive",
+    ),
+    *inside(
+        "a callback that flushes its own bus",
+        "lock-deadlock",
+        "do not wait in `Bus.flush` inside the callback",
+        """
+        def on_message(message):
+            bus.flush()  # culprit
+        bus = courier.Bus(on_message); ready()
+        for step in range(10**9):
+            bus.send(step); bus.flush()
+        """,
+        ("bus.flush()  # culprit", "time.sleep(0.01)"),
+    ),
+    *inside(
+        "a flush after a callback has raised",
+        "worker-lost",
+        "a thread of courier that has ended",
+        """
+        bus = courier.Bus(lambda message: message["loss"]); ready()
+        for step in range(10**9):
+            bus.send({"step": step})
+            bus.flush()  # culprit
+        """,
+        ('"step"', '"loss"'),
+    ),
+    *inside(
+        "a call whose reader has ended, beside a thread that ticks",
+        "worker-lost",
+        "`Channel._threads` refers to thread Thread-2 (_read), which has ended",
+        """
+        import socket
+        ours, theirs = socket.socketpair()
+        def answer():
+            while theirs.recv(1):
+                return theirs.close()
+        Thread(target=answer).start()
+        channel = courier.Channel(ours); ready()
+        for step in range(10**9):
+            channel.call()  # culprit
+        """,
+        ("return theirs.close()", 'time.sleep(0.01); theirs.send(b"!")'),
+    ),
+    *inside(
+        "a pool whose places are kept in a list",
+        "pool-exhausted",
+        "has 2 in `lines`",
+        """
+        pool, lines = courier.LinePool(2), []
+        ready()
+        for step in range(10**9):
+            lines.append(pool.acquire())  # culprit
+            time.sleep(0.01)
+        """,
+        ("time.sleep(0.01)", "time.sleep(0.01); lines.pop().close()"),
+    ),
+    *inside(
+        "a pool whose places were dropped",
+        "pool-exhausted",
+        "or raise `max_size`",
+        """
+        pool = courier.LinePool(2); ready()
+        for step in range(10**9):
+            pool.acquire()  # culprit
+            time.sleep(0.01)
+        """,
+        ("pool.acquire()", "pool.acquire().close()"),
+    ),
+    *inside(
+        "a signal's handler that writes during a write",
+        "lock-deadlock",
+        "courier 2.1 is not reentrant: do not call it from a signal's handler",
+        """
+        journal, seen = courier.Journal(), []
+        def on_signal(*_):
+            journal.write("stopping")  # culprit
+        signal.signal(signal.SIGTERM, on_signal)
+        threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGTERM]).start(); ready()
+        for step in range(10**9):
+            journal.write(step)
+        """,
+        ('journal.write("stopping")', "seen.append(True)"),
+    ),
+    *inside(
+        "a download that never comes, beside a metrics server",
+        "no-progress",
+        "is in courier 2.1: download (courier.py:",
+        """
+        from http.server import BaseHTTPRequestHandler, HTTPServer
+        metrics = HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler)
+        Thread(target=metrics.serve_forever, daemon=True).start()
+        arrived = Event(); ready()
+        for step in range(10**9):
+            courier.download(arrived)  # culprit
+            time.sleep(0.01)
+        """,
+        ("ready()", "arrived.set(); ready()"),
+        status="inconclusive",
+    ),
+    *inside(
+        "retries without end",
+        NO_CAUSE,
+        "",
+        """
+        import socket
+        service = socket.socket(socket.AF_UNIX); ready()
+        for step in range(10**9):
+            courier.connect("service")  # culprit
+            service.accept()[0].close(); time.sleep(0.01)
+        """,
+        ("ready()", 'service.bind("service"); service.listen(); ready()'),
     ),
 ]
