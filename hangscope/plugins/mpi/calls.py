@@ -21,7 +21,8 @@ class SpinningCall(Call):
 def mpi_call(thread: ThreadNode) -> Call | None:
     if (call := thread.record.fact(MPI_CALL)) is None:
         return None
-    operation = OPERATIONS[call.method.lower()][0]
+    name = call.method.lower()
+    operation = "transfer" if call.is_transfer else OPERATIONS.get(name, (name,))[0]
     group = Group("MPI" if call.is_world else "unnamed", thread.job.world, "mpi4py", call.is_world)
     return SpinningCall(call.method, operation, group, call.is_world, call.peer, call.tag)
 

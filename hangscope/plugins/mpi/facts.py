@@ -6,6 +6,7 @@ from hangscope.model.capture import Record
 from hangscope.model.facts import FactKind
 
 # By each method's name in lower case: its operation, and where its peer or root is an argument.
+# A method that is not here is an operation of its own name.
 OPERATIONS: dict[str, tuple[str, str, int]] = {
     "barrier": ("barrier", "", 0),
     "allreduce": ("all_reduce", "", 0),
@@ -18,7 +19,7 @@ OPERATIONS: dict[str, tuple[str, str, int]] = {
     **dict.fromkeys(["gather", "gatherv"], ("gather", "root", 1)),
     **dict.fromkeys(["scatter", "scatterv"], ("scatter", "root", 1)),
     "reduce": ("reduce", "root", 2),
-    **dict.fromkeys(["send", "ssend"], ("send", "dest", 1)),
+    **dict.fromkeys(["send", "ssend", "bsend", "rsend"], ("send", "dest", 1)),
     "recv": ("recv", "source", 1),
     **dict.fromkeys(["probe", "mprobe"], ("recv", "source", 0)),
     **dict.fromkeys(
@@ -32,6 +33,7 @@ class MpiCall(Record):
     is_world: bool = True  # whether its communicator is COMM_WORLD
     peer: int | None = None  # the other rank of a transfer, or the root of a collective
     tag: int = 0
+    is_transfer: bool = False  # it needs some other rank, and not all of them
 
 
 MPI_CALL = FactKind("mpi_call", MpiCall)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import re
 
 from hangscope.memory.frames import LiveFrame, native_method
 from hangscope.memory.objects import Interpreter
@@ -14,7 +15,11 @@ from hangscope.plugins.plugin import Readers
 from hangscope.plugins.sample import LiveProcess, ProcessSample
 
 _PREFIX = "mpi4py.MPI."
-_OF_CLASS = ("waitall", "waitany")  # called on `Request` itself
+# The standard names its calls by rule. These return at once, whoever else calls what.
+_LOCAL = re.compile(r"(?i)i|get_|test|abort|\w+_init$|\w+_local$")
+# Of a window's and a file's calls, these need all who share it. A file's others need nobody.
+_SHARED = re.compile(r"Win\.(Fence|Free)|File\.(Close|Sync|Set_|\w+_(all|ordered))")
+_OF_A_SUBGROUP = "Create_group"
 
 
 def note_mpi_calls(sample: ProcessSample) -> None:
@@ -44,22 +49,49 @@ def _call(sample: ProcessSample, live: LiveFrame, world: int) -> MpiCall | None:
         owner, arguments = (
             (owner, arguments) if owner else (arguments[0] if arguments else 0, arguments[1:])
         )
-        if name.lower() not in OPERATIONS or not (
-            python.kind_of(owner).startswith(_PREFIX) or name.lower() in _OF_CLASS
-        ):
-            continue
-        call = MpiCall(name, owner == world or not python.kind_of(owner).endswith("comm"))
-        _, keyword, place = OPERATIONS[name.lower()]
-        if keyword and owner == world:
-            place += name[0].isupper() and name.lower() != "bcast" and keyword == "root"
-            peer = _argument(python, calls[name], arguments, keyword, place)
-            call.peer = 0 if peer is None and keyword == "root" else peer
-            call.tag = (
-                0
-                if keyword == "root"
-                else _argument(python, calls[name], arguments, "tag", place + 1) or 0
-            )
-        return call
+        count = len(calls[name].args) + len(calls[name].keywords)
+        if slot == python.module("mpi4py.MPI").get("Finalize"):
+            return MpiCall(name)
+        if (kind := _class_of(python, owner)) and not _LOCAL.match(name):
+            if kind.lower().endswith("comm"):
+                return _of_communicator(python, calls[name], name, arguments, owner == world)
+            return _of_other(python, kind, name, arguments[:count], world)
+    return None
+
+
+def _class_of(python: Interpreter, owner: int) -> str:
+    """Return the name of mpi4py's class that `owner` is or has, or else an empty string."""
+    kind = python.kind_of(owner)
+    kind = python.name_of_type(owner) if kind == "type" else kind
+    return kind.removeprefix(_PREFIX) if kind.startswith(_PREFIX) else ""
+
+
+def _of_communicator(
+    python: Interpreter, node: ast.Call, name: str, arguments: list[int], is_world: bool
+) -> MpiCall:
+    call = MpiCall(name, is_world and name != _OF_A_SUBGROUP)
+    _, keyword, place = OPERATIONS.get(name.lower(), ("", "", 0))
+    if keyword and is_world:
+        place += name[0].isupper() and name.lower() != "bcast" and keyword == "root"
+        call.peer = _argument(python, node, arguments, keyword, place)
+        if keyword == "root":
+            call.peer = call.peer or 0
+        else:
+            call.tag = _argument(python, node, arguments, "tag", place + 1) or 0
+    return call
+
+
+def _of_other(
+    python: Interpreter, kind: str, name: str, arguments: list[int], world: int
+) -> MpiCall | None:
+    """Return a call on a request, message, window or file, if it waits for other ranks."""
+    method = f"{kind}.{name}"
+    if given := [a for a in arguments if _class_of(python, a).lower().endswith("comm")]:
+        return MpiCall(method, given[0] == world)
+    if _SHARED.match(method):
+        return MpiCall(method, is_world=False)
+    if kind in ("Win", "Message") or kind.lower().endswith("request"):
+        return MpiCall(method if kind == "Win" else name, is_transfer=True)
     return None
 
 
