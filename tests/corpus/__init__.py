@@ -8,7 +8,7 @@ import io
 import tarfile
 from pathlib import Path
 
-from catalogue import CASES, frameworks, gpu, nccl, nccl_reported
+from catalogue import CASES, frameworks, gpu, nccl, nccl_reported, schedulers
 from catalogue.generated import generate
 
 PROGRAM = "train.py"
@@ -19,6 +19,7 @@ SETS = {
     "frameworks": frameworks.CASES,
     "nccl": nccl.CASES + nccl_reported.CASES,
     "gpu": gpu.CASES,
+    "schedulers": schedulers.CASES,
 }
 
 

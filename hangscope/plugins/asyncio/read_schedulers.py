@@ -50,6 +50,7 @@ class SchedulerWatch:
         self._objects: dict[int, int] = {}  # that may be tasks, with their types
         self._trails: dict[int, _Found] = {}
         self._born: dict[int, float] = {}
+        self._followed: list[int] = []
         self._is_whole = False  # some search has seen every object
         self._search_due = 0.0
 
@@ -68,7 +69,7 @@ class SchedulerWatch:
             again = self._suspended(look, runner, coroutines, greenlets)
             stacks = {address: again[address] for address in stacks if address in again}
         tasks = {a: s for a, s in stacks.items() if s[1][0].frame not in taken}
-        followed = self._follow(look, coroutines, self._of_program(coroutines, tasks))
+        followed = self._follow(look, coroutines, self._of_program(look.at, coroutines, tasks))
         for thread in threads:
             own = [(r, frames) for r, frames in followed if r.task and r.task.loop == thread.tid]
             note_suspensions(look, locks, thread, own)
@@ -125,11 +126,8 @@ class SchedulerWatch:
         is_greenlet = {kind: greenlets.is_type(kind) for kind in set(self._objects.values())}
         for address, kind in list(self._objects.items())[:_MOST_TASKS]:
             # An object that is freed keeps its type for a while, but is no longer linked.
-            if (
-                not (head := memory.words_or_none(address - 16, 4))
-                or not head[0]
-                or head[3] != kind
-            ):
+            head = memory.words_or_none(address - 16, 4)
+            if not (head and head[0] and head[3] == kind):
                 for table in (self._objects, self._trails, self._born):
                     table.pop(address, None)
                 continue
@@ -145,10 +143,11 @@ class SchedulerWatch:
         return {a: s for a, s in stacks.items() if s[1] and s[1][0].frame not in inner}
 
     def _of_program(
-        self, coroutines: Coroutines, tasks: dict[int, tuple[Thread, list[Place]]]
+        self, at: float, coroutines: Coroutines, tasks: dict[int, tuple[Thread, list[Place]]]
     ) -> dict[int, _Found]:
         """Keep the tasks that run the user's code, or else any package's but the scheduler's."""
         own, installed, kinds = dict[int, _Found](), dict[int, _Found](), {}
+        has_turnover = any(address not in tasks for address in self._followed)
         for address, (thread, places) in tasks.items():
             with contextlib.suppress(Unreadable):
                 if (place := tuple([each[1:] for each in places])) not in kinds:
@@ -157,9 +156,11 @@ class SchedulerWatch:
                     kinds[place] = (
                         own if known.has_own_code(stack) else installed if packages else {}
                     )
+                earlier = self._trails.get(address) or Trail(None, place)
+                if has_turnover and not earlier.record and earlier.place != place:
+                    self._born[address] = at  # it has taken over from one that ended, so is as new
                 found = _Found(self._born.get(address), place, places=places, thread=thread)
-                if earlier := self._trails.get(address):
-                    found.record, found.marks = earlier.record, earlier.marks
+                found.record, found.marks = earlier.record, earlier.marks
                 kinds[place][address] = self._trails[address] = found
         return own or installed
 
@@ -167,7 +168,7 @@ class SchedulerWatch:
         self, look: ProcessSample, coroutines: Coroutines, tasks: dict[int, _Found]
     ) -> list[tuple[Thread, list[LiveFrame]]]:
         groups, records = read_trails.by_place(tasks), []
-        chosen = read_trails.choose(groups)[: 4 * MOST_FOLLOWED]
+        chosen = self._followed = read_trails.choose(groups)[: 4 * MOST_FOLLOWED]
         omitted = read_trails.count_omitted(groups, chosen)
         for address, found in ((address, tasks[address]) for address in chosen):
             with contextlib.suppress(*UNEXPECTED):

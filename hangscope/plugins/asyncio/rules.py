@@ -12,6 +12,7 @@ RULES = Rules(
         Rule(Clue.WORKERS, waits.result_wait),
         Rule(Clue.WORKERS, schedulers.joining_wait),
         Rule(Clue.REACH, waits.relayed_wait),
+        Rule(Clue.GUESS, schedulers.request_wait),
     ],
     needs_no_native_stack=[idling.has_tasks],
     joint_waits=[waits.loop_waits, schedulers.scheduler_waits],

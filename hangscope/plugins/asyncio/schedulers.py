@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hangscope.analyzers import idling, motion, releasers
+from hangscope.analyzers.graph import Outside
 from hangscope.analyzers.initial_state import is_served
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.liveness import Basis
@@ -12,6 +13,8 @@ from hangscope.analyzers.node import Node, Wait
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.frames import has_own_code
 from hangscope.plugins.asyncio.suspensions import JOINING, SERVING, UNREAD
+
+_REQUEST = Outside("a later request", "unknown")
 
 
 def _is_foreign(task: ThreadNode) -> bool:
@@ -66,6 +69,13 @@ def joining_wait(task: ThreadNode) -> Wait | None:
         return None
     others = (other for other in task.loop_thread.tasks if other.syscall != JOINING)
     return releasers.any_of(others, Basis.GUESSED, "other tasks")
+
+
+def request_wait(task: ThreadNode) -> Wait | None:
+    """Guess that a server's task waits for the next request, as an idle consumer does."""
+    if not (task.syscall == UNREAD and task.loop_thread and idling.is_serving(task.loop_thread)):
+        return None
+    return releasers.any_of([_REQUEST], Basis.GUESSED, activity(task) or "")
 
 
 def accepts(task: ThreadNode) -> bool:
