@@ -12,6 +12,8 @@ import time
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from hangscope import frames as known
 from hangscope.memory.coroutines import Coroutines, Place
 from hangscope.memory.frames import LiveFrame
@@ -51,6 +53,7 @@ class SchedulerWatch:
         self._trails: dict[int, _Found] = {}
         self._born: dict[int, float] = {}
         self._followed: list[int] = []
+        self._records: list[Thread] = []  # that the last sample read
         self._is_whole = False  # some search has seen every object
         self._search_due = 0.0
 
@@ -75,11 +78,21 @@ class SchedulerWatch:
             note_suspensions(look, locks, thread, own)
         records, package = [r for r, _ in followed], self._schedulers[threads[0].tid]
         self.gaps += gaps_in(records, package)
+        self._records, records = records, [*records, *self._passing(look.at, records)]
         if limit := self._limit(greenlets):
             remedy = "print their stacks from inside the job"
             self.gaps.append(Gap(f"tasks of {package} may be missing: {limit}", remedy))
             records.append(read_trails.unread_record(next(self._tids), look.at, threads[0].tid))
         return records
+
+    def _passing(self, at: float, records: list[Thread]) -> Iterator[Thread]:
+        """Yield, for one more sample, the waking tasks that were missed, as one that runs is."""
+        read = {record.tid for record in records}
+        for record in self._records:
+            if record.tid not in read and len({s.switches for s in record.samples}) > 1:
+                last = record.samples[-1]
+                record.samples.append(replace(last, at=at, switches=last.switches + 2))
+                yield record
 
     def _scheduling(self, look: ProcessSample, loops: Collection[int]) -> list[Thread]:
         """Return the threads that were seen in a greenlet, or in an event loop of another kind."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from hangscope import frames as known
 from hangscope.memory.frames import LiveFrame
 from hangscope.memory.objects import Interpreter
+from hangscope.memory.reader import Unreadable
 from hangscope.model.capture import Sample, Task, Thread
 from hangscope.plugins.sample import ProcessSample
 
@@ -62,15 +64,18 @@ def marks_of(python: Interpreter, frames: list[LiveFrame], awaited: int = 0) -> 
     integers: list[Hashable] = []
     for live in frames:
         waking.append(live.frame.position)
-        for name, value in live.variables.items():
-            if id(live.frame) in own:
-                variables.append(value if (number := python.number(value)) is None else number)
-                integers += [number] if isinstance(number, int) else []
-            elif name in _TIMERS and "TimerHandle" in python.type_name(value):
-                fields = python.memory.words(value + 16, python.size_of(value) // 8 - 2)
-                waking += (python.number(f) if python.kind_of(f) == "float" else f for f in fields)
-            else:
-                waking.append(python.number(value) or value)
+        with contextlib.suppress(Unreadable):  # a call may have ended since it was found
+            for name, value in live.variables.items():
+                if id(live.frame) in own:
+                    variables.append(value if (number := python.number(value)) is None else number)
+                    integers += [number] if isinstance(number, int) else []
+                elif name in _TIMERS and "TimerHandle" in python.type_name(value):
+                    fields = python.memory.words(value + 16, python.size_of(value) // 8 - 2)
+                    waking += (
+                        python.number(f) if python.kind_of(f) == "float" else f for f in fields
+                    )
+                else:
+                    waking.append(python.number(value) or value)
     return tuple(waking), tuple(variables), tuple(integers)
 
 
