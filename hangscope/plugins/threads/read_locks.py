@@ -178,7 +178,7 @@ class LockReader:
 
     def _managers(self, live: LiveFrame) -> Iterator[int]:
         """Yield the frame's context managers, outermost first. Stale ones may follow them."""
-        for slot, following in zip(live.stack, [*live.stack[1:], 0], strict=True):
+        for slot, following in zip(live.stack, [*live.stack[1:], 0], strict=False):
             kind = self.python.type_name(slot)
             if kind in _BOUND:
                 yield self.python.memory.word(slot + 24)
