@@ -81,6 +81,11 @@ def has_own_code(frames: Sequence[Frame]) -> bool:
     return any(_ownership(frame.file) == _OWN for frame in frames)
 
 
+def is_third_party(frame: Frame) -> bool:
+    """Return whether a frame is of an installed package of which hangscope knows nothing."""
+    return _ownership(frame.file) == _PACKAGE
+
+
 def is_framework(frame: Frame) -> bool:
     """Return whether a frame is a training framework's, or an entry point's that starts one."""
     return _ownership(frame.file) == _SCAFFOLD

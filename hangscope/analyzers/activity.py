@@ -41,6 +41,8 @@ def activity_of(suspect: Suspect) -> str:
             return "reading"
         if suspect.is_in_idle_loop:
             return "spinning"
+        if suspect.is_in_one_call and not suspect.shows_progress and libraries.library_of(suspect):
+            return f"busy in {libraries.function_of(suspect) or 'native code'}"
         return "advancing" if suspect.motion is Motion.ADVANCING else "computing"
     if suspect.samples[-1].state == "D":
         return "blocked in the kernel"

@@ -71,6 +71,13 @@ def innermost_native(thread: ThreadNode) -> list[NativeFrame]:
     return list(inner)[::-1]
 
 
+def telling_native(thread: ThreadNode) -> list[NativeFrame]:
+    """Return the libraries' frames among those, and the system's function that they have called."""
+    native = innermost_native(thread)
+    system = takewhile(lambda frame: frame.library.startswith(_SYSTEM), reversed(native))
+    return [*foreign(native), *[frame for frame in system if frame.symbol != _UNNAMED][-1:]]
+
+
 def foreign(frames: Sequence[NativeFrame]) -> list[NativeFrame]:
     """Return the frames that are not the system's, the interpreter's or its standard library's."""
     return [frame for frame in frames if frame.library and not _is_standard(frame.library)]

@@ -186,7 +186,9 @@ class ThreadNode(Node):
             return True
         if self._has_changed_lines:
             return self.enclosing_loop is None  # it cannot come back to the line that it has left
-        return motion.has_changed_library_state(self.samples)
+        # A library that mostly sleeps until a timeout may only be trying again.
+        is_working = self.wakes_in is None or motion.is_busy(self.samples)
+        return is_working and motion.has_changed_library_state(self.samples)
 
     @property
     def is_in_one_call(self) -> bool:

@@ -174,9 +174,6 @@ def ended(status: int | None) -> str:
     return f"was {ending(status)}" if status and status < 0 else ending(status)
 
 
-def thread_name(thread: ThreadNode) -> str:
-    return (
-        "the main thread"
-        if thread.is_main and thread.process.role == "main" and not title_of(thread)
-        else str(subject([thread]))
-    )
+def thread_name(thread: ThreadNode, *, with_owner: bool = True) -> str:
+    is_program = thread.is_main and thread.process.role == "main" and not title_of(thread)
+    return "the main thread" if is_program else str(subject([thread], with_owner=with_owner))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import re
+import sys
 import warnings
 from collections.abc import Sequence
 from functools import cached_property
@@ -40,15 +41,37 @@ class Outline:
         except (SyntaxError, UnicodeDecodeError, LookupError):
             text = source.decode(errors="replace")
         self._text = text
-        self._body: list[ast.stmt] = []
+
+    @cached_property
+    def _body(self) -> list[ast.stmt]:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                self._body = ast.parse(text).body
+                return ast.parse(self._text).body
         except (SyntaxError, ValueError, RecursionError):
-            pass  # the job's Python may be newer than ours; its lines can still be shown
-        self._source = Source(self._body)
-        self._loops = Loops(self._source)
+            return []  # the job's Python may be newer than ours; its lines can still be shown
+
+    @cached_property
+    def _source(self) -> Source:
+        return Source(self._body)
+
+    @cached_property
+    def _loops(self) -> Loops:
+        return Loops(self._source)
+
+    def is_in_while(self, line: int) -> bool:
+        """Return whether a line is in a `while` of its function, going by indentation.
+
+        This is asked of every library in a stack, whose files would take seconds to parse.
+        """
+        depth = sys.maxsize
+        for text in reversed(self._text.split("\n", line)[:line]):
+            code = text.lstrip()
+            if code[:1] not in "#)]}" and (indent := len(text) - len(code)) < depth:
+                if found := re.match(r"(while|def|async def)\b", code):
+                    return found[1] == "while"
+                depth = indent
+        return False
 
     @cached_property
     def _lines(self) -> list[str]:

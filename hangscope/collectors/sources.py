@@ -89,6 +89,11 @@ class Sources:
                 )
             return self._polls[frame.position]
 
+    def is_in_while(self, frame: Frame, pid: int, started_at: float) -> bool:
+        with self._lock:
+            opened = self._outline(frame.file, pid, started_at, [])
+            return opened is not None and not opened[1] and opened[0].is_in_while(frame.line)
+
     def _outline(
         self, file: str, pid: int | None, started_at: float, gaps: list[Gap]
     ) -> tuple[Outline, bool] | None:

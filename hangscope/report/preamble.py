@@ -12,6 +12,10 @@ _TRIGGERS = {"request": "on request", "signal": "on SIGTERM", "crash": "as a ran
 _ACTIONS = {"killed": "; the job was ended", "restarted": "; its ranks were ended, to be restarted"}
 
 
+def stall(seconds: float) -> str:
+    return f"no progress for at least {duration(seconds)}"
+
+
 def preamble(diagnosis: Diagnosis) -> list[tuple[str, str]]:
     """Return the known facts of the job, such as its command and hosts, as labels and values."""
     job, incident, cause = diagnosis.job, diagnosis.incident, ""
@@ -24,6 +28,7 @@ def preamble(diagnosis: Diagnosis) -> list[tuple[str, str]]:
     when = (job.captured_at or "").replace("T", " ").replace("+00:00", " UTC")
     facts = {
         "When": ", ".join(filter(None, [when, cause])),
+        "Stall": stall(diagnosis.stalled_for) if diagnosis.stalled_for and not incident else "",
         "Command": shlex.join(job.command).replace("'***'", "***"),
         "Job": job.id or "",
         "Hosts": hostnames.fold(job.hosts, 200) if job.hosts else "",

@@ -13,6 +13,7 @@ from rich.text import Text
 from hangscope.frames import import_path
 from hangscope.model.diagnosis import Diagnosis, Finding, Link, Location, Moment, StackGroup, Status
 from hangscope.report import explain
+from hangscope.report.preamble import stall
 from hangscope.report.styled import labelled, line, plain
 from hangscope.shell import command_line
 
@@ -24,7 +25,7 @@ COLOURS: dict[Status, str] = {
     "healthy": "green",
 }
 _MOST_FINDINGS = 5
-_SCREEN = 21  # rows for a finding: of 24, two go to `more` and one to the prompt
+_SCREEN = 20  # rows for a finding: of 24, one goes to `time`, two to `more` and one to the prompt
 _MOST_GROUPS = 6
 _HEADER = re.compile(r"^(\[?[IWEF]\d* [^\]]*\] *)(\[(PG|Rank|TC|rank=|name=)[^\]]*\] *)*")
 _LEAST_SOURCE = 12  # columns; less of a line is not worth showing
@@ -57,6 +58,8 @@ def render(
         yield from labelled("note", "bold", evidence, width)
     for advice in diagnosis.help:
         yield from labelled("help", "bold cyan", advice, width)
+    if diagnosis.stalled_for:
+        yield from labelled("time", "bold", stall(diagnosis.stalled_for), width)
     for gap in diagnosis.gaps:
         yield from labelled("gap", "bold magenta", gap, width)
     codes = [finding.code for finding in diagnosis.findings[:1]]

@@ -12,6 +12,7 @@ from hangscope.analyzers.calls import current_call
 from hangscope.analyzers.graph import WaitGraph
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.thread import ThreadNode
+from hangscope.analyzers.wording import Subject
 from hangscope.model.capture import Frame
 from hangscope.verdict.stack_groups import is_listed
 
@@ -55,8 +56,13 @@ def _calls(threads: Sequence[ThreadNode]) -> Iterator[str]:
     )
     if (library or not is_plain) and (calls := libraries.calls_of(first)):
         who = wording.subject(threads, with_owner=False)
-        is_endless = first.motion is Motion.BLOCKED and first.syscall and first.wakes_in is None
-        timeout = ", with no timeout" if is_endless and not first.record.task else ""
+        who = who if threads[1:] else Subject(wording.thread_name(first, with_owner=False))
+        is_endless = first.motion is Motion.BLOCKED and first.wakes_in is None
+        timeout = (
+            ", with no timeout"
+            if is_endless and first.syscall not in (None, "sleep") and not first.record.task
+            else ""
+        )
         yield f"{who.is_} in {f'{library}: ' if library else ''}{' > '.join(calls)}{timeout}"
 
 

@@ -38,23 +38,20 @@ def describe(solution: Solution) -> Diagnosis:
     if job.is_post_mortem and findings:
         post_mortem.annotate(findings[0], job)
     words, help = (findings[0].summary, []) if findings else summary.of_job(judgement, solution)
-    is_stalled = judgement.status in ("hang", "inconclusive") or job.incident is not None
-    stalled_for = stalls.stalled_for(solution) if is_stalled else None
-    evidence = findings[0].evidence if findings else summary.evidence(judgement, solution)
-    if stalled_for and not (job.incident or job.is_post_mortem):  # whose reports say so already
-        evidence.insert(0, summary.of_stall(stalled_for, judgement))
+    is_stalled = judgement.status in ("hang", "inconclusive")
+    is_stalled |= judgement.status == "slow" and job.incident is not None
     diagnosis = Diagnosis(
         status=judgement.status,
         summary=words,
         findings=findings,
         stack_groups=stack_groups(solution, judgement),
         timeline=timeline(job) if job.is_post_mortem else [],
-        evidence=[] if findings else evidence,
+        evidence=[] if findings else summary.evidence(judgement, solution),
         help=help,
         gaps=describe_gaps(job, findings),
         is_deadlock=judgement.is_deadlock,
         is_settled=judgement.is_settled,
-        stalled_for=stalled_for,
+        stalled_for=stalls.stalled_for(solution) if is_stalled else None,
         is_fatal=judgement.is_fatal,
         reason_not_to_kill=judgement.reason_not_to_kill,
         job=job_facts(job),

@@ -46,7 +46,7 @@ def stack_groups(solution: Solution, judgement: Judgement) -> list[StackGroup]:
             is_blamed=first in blamed,
             since=stalls.since(threads, graph) if is_still else "",
             library_frames=[Location(f.file, f.line, f.function) for f in below][::-1],
-            native_frames=libraries.innermost_native(first),
+            native_frames=libraries.telling_native(first),
         )
 
     others = sorted(_alike(_others(job, graph), graph), key=lambda own: _interest(own, graph))

@@ -49,17 +49,6 @@ def of_job(judgement: Judgement, solution: Solution) -> tuple[str, list[str]]:
     return _health(advancing or solution.main_threads, liveness), []
 
 
-def of_stall(seconds: float, judgement: Judgement) -> str:
-    """Say for how long a job has stalled, and who stopped first if that was much earlier."""
-    words = f"no progress has been seen for at least {wording.duration(seconds)}"
-    culprits = (s for root in judgement.causes for s in root.culprits if isinstance(s, ThreadNode))
-    first = max(culprits, key=lambda thread: thread.still_for, default=None)
-    if first and first.still_for > 2 * seconds:
-        age = wording.duration(first.still_for)
-        return f"{words}, and {wording.subject([first], with_owner=False)} stopped {age} ago"
-    return words
-
-
 def evidence(judgement: Judgement, solution: Solution) -> list[str]:
     """Return what is known of where a job that has no finding stands."""
     if judgement.status == "healthy":

@@ -101,6 +101,13 @@ COURIER = """
         def write(self, line):
             with self._lock:
                 time.sleep(0.3)
+    def parse(stream):
+        fields = []
+        while (field := _field(stream)) != [b">"]:
+            fields = [*fields[-99:], field]
+        return fields
+    def _field(stream):
+        return [part for part in stream.read(1).split()]
     def download(arrived):
         arrived.wait()
     def connect(path):
@@ -363,6 +370,34 @@ CASES = [
         """,
         ("ready()", "arrived.set(); ready()"),
         status="inconclusive",
+    ),
+    *inside(
+        "a parser that goes round at the end of its input",
+        NO_CAUSE,
+        "",
+        """
+        import io
+        ready()
+        for step in range(10**9):
+            courier.parse(io.BytesIO(b"<page"))  # culprit
+        """,
+        ("<page", "<page>"),
+    ),
+    *pair(
+        "a pool whose result cannot be unpickled",
+        "worker-lost",
+        "a thread of its pool that has ended",
+        """
+        class Refused(Exception):
+            def __init__(self, path, status):
+                super().__init__(path)
+        def fetch(path):
+            time.sleep(0.01); raise Refused(path, 403)
+        pool = mp.Pool(2); ready()
+        for step in range(10**9):
+            pool.map(fetch, ["a", "b"])  # culprit
+        """,
+        ("raise Refused(path, 403)", "return path"),
     ),
     *inside(
         "retries without end",

@@ -32,7 +32,7 @@ def test_reads_threads_globals_and_attributes(script, minor):
     assert (loader["name"], loader["stacks"][-1][-1]["line"]) == ("loader", job.line("sleeps"))
     assert loader["syscall"]["name"] == "sleep"
     assert 8900 < loader["syscall"]["wakes_in"] <= 9000
-    assert any("sem_" in symbol or "futex" in symbol for symbol, _ in main["native"])
+    assert any("sem_" in symbol or "futex" in symbol for symbol, *_ in main["native"])
 
 
 @pytest.mark.quick_variants("13")

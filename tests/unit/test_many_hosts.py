@@ -27,7 +27,10 @@ def test_folded_names_are_what_hosts_takes(names):
     assert set(host_lists.expand([hostnames.fold(names, 10_000).replace(", ", ",")])) == names
 
 
-@given(st.binary(max_size=40).filter(lambda noise: b"\n" not in noise), st.integers(0, 3000))
+@given(
+    st.binary(max_size=40).filter(lambda noise: b"\n" not in noise and not wire.is_ours(noise)),
+    st.integers(0, 3000),
+)
 def test_a_message_survives_what_a_profile_prints(noise, size):
     message, reader = Failed(os.urandom(size).hex(), ""), wire.Reader(Answer)
     lines = [text for line in wire.lines(message).splitlines() for text in (noise, noise + line)]

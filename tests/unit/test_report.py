@@ -30,6 +30,7 @@ def test_reads_like_a_compiler_error():
         "note: rank 77 is pid 105 on n9",
         "help: all ranks must take the `if` at train.py:2 alike, or barrier must move out",
         "      of it",
+        "time: no progress for at least 1.5 s",
         "more: hangscope explain collective-mismatch",
     ]
 
@@ -62,13 +63,15 @@ def test_a_long_finding_gives_up_notes_and_never_its_fix():
 def test_stacks_show_the_shared_frames_once():
     processes = [rank(r, 3, at(1, "<module>"), at(4 - (r == 1)), call("barrier")) for r in range(3)]
     lines = report(processes, stacks=True)
-    assert lines[lines.index("  all") :][:6] == [
+    assert lines[lines.index("  all") :][:8] == [
         "  all",
         "  │  train.py:1 in <module>  def main():",
         "  ├─ rank 1  barrier",
         "  │    train.py:3 in main  dist.barrier()",
+        "  │    torch/distributed/distributed_c10d.py:1 in barrier",
         "  └─ ranks 0,2  barrier",
         "       train.py:4 in main  dist.all_reduce(x)",
+        "       torch/distributed/distributed_c10d.py:1 in barrier",
     ]
 
 

@@ -421,6 +421,7 @@ class Observer:
             lambda frame: shared.sources.site(frame, member.pid, member.stat.started_at),
             shared.redactor,
             shared.keep_locals,
+            lambda frame: shared.sources.is_in_while(frame, member.pid, member.stat.started_at),
         )
         for raw, tid in zip(spied, pyspy.inner_tids(spied, host_tids, memory), strict=True):
             if tid is None or not raw.frames or host_tids[tid] not in self.threads:

@@ -75,6 +75,7 @@ class StackReader:
     site_of: Callable[[Frame], Site | None]
     redactor: Redactor
     keep_all: bool
+    is_in_while: Callable[[Frame], bool] = lambda _: False
     _globals: dict[str, dict[str, int]] = field(default_factory=dict, init=False)  # by file
 
     def read(self, spied: list[SpyFrame]) -> Reading:
@@ -82,6 +83,7 @@ class StackReader:
         own = {id(frame) for frame in known.user_frames(stack)}
         state: dict[Hashable, Hashable] = {}
         integers: dict[Hashable, str] = {}
+        looping = self._library_loop(stack)
         for index, (frame, raw) in enumerate(zip(stack, reversed(spied), strict=True)):
             variables = {variable.name: variable for variable in raw.locals or ()}
             values = {name: variable.repr or "" for name, variable in variables.items()}
@@ -103,9 +105,18 @@ class StackReader:
                     state[key] = mark
                     if _INTEGER.fullmatch(mark):
                         integers[key] = mark
+                elif index >= looping:  # what goes on within a turn does not bring its end nearer
+                    integers |= {key: mark} if index == looping and _INTEGER.fullmatch(mark) else {}
                 elif not _is_float(mark):  # a library that waits keeps the time left in one
                     integers[key] = mark
         return Reading(stack, Fingerprint(state), integers)
+
+    def _library_loop(self, stack: list[Frame]) -> int:
+        """Return the index of the first frame under the user's that is in a library's `while`."""
+        first = len(stack) - len(known.blocking_frames(stack))
+        inner = enumerate(stack[first:], first) if known.has_own_code(stack) else ()
+        loops = (i for i, frame in inner if known.is_third_party(frame) and self.is_in_while(frame))
+        return next(loops, len(stack))
 
     def _read_own_variables(
         self, frame: Frame, variables: dict[str, SpyLocal], values: dict[str, str]

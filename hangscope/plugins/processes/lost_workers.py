@@ -91,6 +91,11 @@ class _Loss(NamedTuple):
 
 
 def _lost_task(thread: ThreadNode) -> _Loss | None:
+    if any(w.has_ended and not w.pid for w in thread.record.fact(WORKERS, [])) and thread.is_in(
+        POOL_RESULT
+    ):
+        advice = "see the log for its error; a result or exception that cannot be unpickled ends it"
+        return _Loss("a thread of its pool that has ended", True, [], advice, is_of_thread=True)
     ages = sorted(worker.process.age for worker in pool_workers(thread))
     was_replaced = bool(ages) and ages[-1] - ages[0] > _REPLACED_SECONDS
     evidence = ["no worker of the pool has the task"]

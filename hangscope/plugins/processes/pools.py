@@ -10,6 +10,8 @@ from hangscope.patterns import FramePattern
 from hangscope.plugins.threads.lock_waits import holders, wanted_lock
 
 POOL_RESULT = FramePattern("multiprocessing/pool.py", "get", "wait", "next", "join")
+# It spins for as long as a result lies unread.
+POOL_KEEPER = FramePattern("multiprocessing/pool.py", "_handle_workers")
 _POOL_THREADS = FramePattern("multiprocessing/pool.py", "_handle_tasks", "_handle_results")
 _MANAGER = FramePattern("concurrent/futures/process.py", "wait_result_broken_or_wakeup")
 _PROCESS_WORKERS = [

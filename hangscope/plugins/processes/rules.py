@@ -22,6 +22,7 @@ RULES = Rules(
         Rule(Clue.REACH, children.wrapper_wait),
     ],
     notes=[forks.notes, lost_workers.notes],
+    polling_frames=[pools.POOL_KEEPER],
     obstacles=[silent_children.unflushed_output],
     dead_ends=[
         forks.lost_in_fork,

@@ -80,7 +80,7 @@ def interruption_of(thread: ThreadNode) -> str | None:
 
 
 def notes(thread: ThreadNode) -> Iterator[str]:
-    who, call = wording.subject([thread], with_owner=False), thread.record.syscall
+    who, call = wording.thread_name(thread, with_owner=False), thread.record.syscall
     if interruption := interruption_of(thread):
         yield f"{who} waits in {interruption}; the code above that was only interrupted"
     if call and call.joins and (joined := thread.job.thread(thread.process, call.joins)):

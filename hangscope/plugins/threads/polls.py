@@ -56,6 +56,7 @@ def _writers(thread: ThreadNode, flag: Flag) -> Iterator[str]:
         other for other in thread.siblings if other.frames and other is not thread.loop_thread
     ]
     if setters := [other for other in others if flag.name in other.record.mentions]:
-        yield f"the code of {wording.subject(setters, with_owner=False)} can reach it"
+        names = (wording.thread_name(other, with_owner=False) for other in setters[:_MOST_WRITERS])
+        yield f"the code of {' and '.join(names)} can reach it"
     elif flag.writers and flag.is_plain and all(other.record.is_reach_known for other in others):
         yield f"no other {'task or ' * bool(thread.record.task)}thread runs code that leads there"

@@ -94,7 +94,7 @@ def notes(thread: ThreadNode) -> Iterator[str]:
     if limiter := thread.record.fact(LIMITER):
         sizes = ", ".join(f"{name}={size}" for name, size in limiter.sizes.items())
         parts = [
-            f"{wording.subject([holder], with_owner=False)} has {count}"
+            f"{wording.thread_name(holder, with_owner=False)} has {count}"
             + (f" in `{name}`" if name else f", and is {activity_of(holder)}")
             for (holder, name), count in _holders(thread, limiter).most_common(_MOST_HOLDERS)
         ]

@@ -10,6 +10,7 @@ from rich.text import Text
 from hangscope.model.diagnosis import Address, Finding, Link, Status
 from hangscope.model.overview import State
 from hangscope.report.marks import CONFIDENCES, MARKS, counted
+from hangscope.report.preamble import stall
 from hangscope.report.styled import line, plain
 from hangscope.report.text_report import COLOURS, branch_of, short_path
 from hangscope.tui import rows as make
@@ -94,7 +95,8 @@ class Verdict(JobView):
         rows = self._links(finding.chain, states, width)
         circle = "each of the culprits waits for another" if finding.code in _CYCLES else ""
         title = "Who waits for whom" if circle or finding.chain[-1].depth else "Who is where"
-        return [*make.heading(title, width, circle), *rows]
+        seconds = self.inspection.diagnosis.stalled_for
+        return [*make.heading(title, width, circle or (stall(seconds) if seconds else "")), *rows]
 
     def _whereabouts(self, width: int) -> list[Row]:
         """Return rows that say where the main threads are, for a job with no findings."""
