@@ -49,7 +49,8 @@ def activity_of(suspect: Suspect) -> str:
     if suspect.syscall == "epoll_wait" and idling.is_in_bare_event_loop(suspect):
         return "idle in its event loop"
     if idling.is_serving(suspect):
-        return "waiting for requests"
+        is_reading = [d.kind for d in suspect.record.descriptors] == ["client"]
+        return "waiting for its client" if is_reading else "waiting for requests"
     if idling.is_reading_input(suspect):
         return "at a breakpoint" if idling.is_in_debugger(suspect) else "waiting for input"
     if peers := [d.target for d in suspect.record.descriptors if d.kind == "connection"]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Sequence
-from itertools import groupby, takewhile
+from itertools import dropwhile, groupby, takewhile
 
 from hangscope import frames as known
 from hangscope.analyzers.thread import ThreadNode
@@ -16,6 +16,7 @@ _SYSTEM = ("libc.", "libc-", "ld-", "libpthread", "libstdc++", "libgcc", "libffi
 _INTERPRETER = ("libpython", "python", "_ctypes", "_cffi_backend")
 _CALLBACK = FramePattern("asyncio/events.py", "_run")
 _REPORT_IT = "or report it there with `--format markdown`"
+_WRAPPER = re.compile(r"wrap|decorat|^inner")
 _UNNAMED = "???"
 _PRIMITIVE = re.compile(r"(pthread|cxa|sem)_[a-z_]*(lock|wait|once|acquire)(?![a-z])")
 _MOST_NATIVE = 2
@@ -91,8 +92,13 @@ def _is_standard(library: str) -> bool:
 def _frames(thread: ThreadNode) -> list[Frame]:
     """Return the frames below the user's line, without those that only start a thread or task."""
     frames = [frame for frame in thread.stack.library if not known.is_thread_start(frame)]
-    called = frames[known.loop_start(frames) :]
-    return called[1:] if called[1:] and _CALLBACK.matches(called[0]) else called or frames
+    called = frames[known.loop_start(frames) :] or frames
+    return list(dropwhile(_only_passes_on, called[:-1])) + called[-1:]
+
+
+def _only_passes_on(frame: Frame) -> bool:
+    """Return whether a frame is an event loop's or a decorator's, and names no call."""
+    return _CALLBACK.matches(frame) or _WRAPPER.search(bare_name(frame)) is not None
 
 
 def function_of(thread: ThreadNode) -> str | None:
@@ -140,6 +146,7 @@ def advice(thread: ThreadNode) -> str | None:
         return None
     names = (bare_name(frame) for frame in _frames(thread) if known.package_of(frame.file))
     name = next((name for name in names if name[:1].isalpha()), None)
-    words = f" for `{name}`" if name and library == _package(thread, _frames(thread)[0]) else ""
+    is_called = name and not is_helper(thread) and library == _package(thread, _frames(thread)[0])
+    words = f" for `{name}`" if is_called else ""
     what = "loop" if thread.motion.is_work else "wait"
     return f"the {what} is inside {library}; search its issues{words}, {_REPORT_IT}"

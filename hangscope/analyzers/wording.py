@@ -63,6 +63,8 @@ def is_whole_rank(suspect: Suspect) -> bool:
 
 def _short_name(thread: ThreadNode) -> str:
     name, _, function = thread.record.name.partition(" (")
+    if thread.record.task and not function and "." in name and thread.user_frames:
+        function = thread.user_frames[0].function  # for a library's full name of its own wrapper
     return (function.removesuffix(")") if thread.record.task and function else name)[:32]
 
 

@@ -54,6 +54,7 @@ class ProcessSample:
     calls_at: Callable[[Frame], list[ast.Call]]
     poll_at: Callable[[Frame], Poll | None]
     futures: dict[int, list[int]] = field(default_factory=dict)  # concurrent ones, by awaiting task
+    tasks: dict[int, Thread] = field(default_factory=dict)  # those that live, by their address
     contexts: dict[int, int] = field(default_factory=dict)  # of contextvars, by task
 
     @property

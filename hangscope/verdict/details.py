@@ -87,5 +87,5 @@ def _doing(thread: ThreadNode, graph: WaitGraph) -> str:
 
 
 def _names(threads: Sequence[ThreadNode]) -> str:
-    name = threads[0].record.name.partition(" (")[0]
+    name = threads[0].record.name.partition(" (")[0].rpartition(".")[2][:32]
     return name if len(threads) == 1 else f"{name} and {len(threads) - 1} more"

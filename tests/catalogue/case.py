@@ -37,6 +37,7 @@ class Case:
     processes: int = 1  # that say they are ready
     is_alone: bool = False  # in a network namespace, as Ray must be
     timeout: int = 4  # the watchdog's
+    may_blame_fewer: bool = False  # its marks are all the lines at which a right report may stand
     library: str = ""  # the source of a package `courier`, which is installed beside the program
     packages: str = ""  # for an environment of its own, as pip takes them
 
@@ -94,8 +95,8 @@ class Case:
 
     def judge(self, verdict):
         """`right`; or `missed`, `wrong culprit`, `called healthy`, `undecided`, `false alarm`."""
-        result = self.judge_cause(verdict)
-        return "missed" if result == "right" and self.says not in str(verdict.findings) else result
+        result, said = self.judge_cause(verdict), str([verdict.findings, verdict.json["evidence"]])
+        return "missed" if result == "right" and self.says not in said else result
 
     def judge_cause(self, verdict):
         if self.code is None:
@@ -114,7 +115,8 @@ class Case:
         if verdict.status != self.status:
             return "missed"
         codes = {finding["code"] for finding in verdict.findings}
-        return "right" if codes == {self.code} and blamed == marked else "missed"
+        is_whole = blamed == marked or self.may_blame_fewer
+        return "right" if codes == {self.code} and is_whole else "missed"
 
 
 def _install(source, folder):

@@ -374,7 +374,7 @@ CASES = [
     *inside(
         "a parser that goes round at the end of its input",
         NO_CAUSE,
-        "",
+        "is in courier 2.1: parse",
         """
         import io
         ready()
@@ -402,7 +402,7 @@ CASES = [
     *inside(
         "retries without end",
         NO_CAUSE,
-        "",
+        "holds the exception FileNotFoundError",
         """
         import socket
         service = socket.socket(socket.AF_UNIX); ready()

@@ -2,7 +2,7 @@
 
 The programs are our own. The comment above each is its label: the true cause, what a right report
 must name, and the real fix. The labels are model-written, from the report and from py-spy's native
-stacks, before hangscope was run on the case.
+stacks, before hangscope was run on the case. A case with NO_CAUSE gets only the general finding.
 """
 
 from dataclasses import replace
@@ -12,8 +12,9 @@ from harness import READY
 from catalogue.case import NO_CAUSE, Case
 
 
-def hang(name, packages, program, **options):
-    return Case(name, NO_CAUSE, program, packages=packages, prelude=READY, **options)
+def hang(name, code, says, packages, program, prelude=READY, **options):
+    options |= {"packages": packages, "prelude": prelude, "may_blame_fewer": True}
+    return Case(name, code, program, says, **options)
 
 
 # Cause: the parent's first query starts polars' native thread pool. The forked workers inherit the
@@ -22,6 +23,8 @@ def hang(name, packages, program, **options):
 # Fix: start the workers with "spawn".
 POLARS = hang(
     "polars: a query in a forked worker (pola-rs/polars#20284)",
+    "fork-inherited-lock",
+    "the threads of polars, lost in a fork",
     "polars==1.14.0",
     """
     import multiprocessing
@@ -48,6 +51,8 @@ POLARS = hang(
 # Fix: loguru 0.7.0, whose writer survives; or catch=True, or a sink that does not raise.
 LOGURU = hang(
     "loguru: complete() after a sink has raised (Delgan/loguru#647)",
+    "worker-lost",
+    "loguru-writer-1",
     "loguru==0.6.0",
     """
     from loguru import logger
@@ -71,6 +76,8 @@ LOGURU = hang(
 # Fix: more workers than there can be outer calls, or no call from a handler to its own server.
 GRPC = hang(
     "grpcio: handlers call the server that they fill (grpc/grpc#8616)",
+    "pool-exhausted",
+    "max_workers=2",
     "grpcio==1.68.1",
     """
     from concurrent.futures import ThreadPoolExecutor
@@ -104,6 +111,8 @@ GRPC = hang(
 # Fix: no cycle that holds h5py objects, or no automatic collection during reads.
 H5PY = hang(
     "h5py: the collector frees a dataset on fsspec's thread (h5py/h5py#2019)",
+    "lock-deadlock",
+    "run by the garbage collector",
     "h5py==3.12.1 fsspec==2024.6.1 aiohttp==3.10.10 requests==2.32.3 numpy==2.1.3",
     """
     import http.server, pathlib
@@ -153,6 +162,8 @@ H5PY = hang(
 # Fix: share one FileLock object, or pass is_singleton=True.
 FILELOCK = hang(
     "filelock: two lock objects for one file in one thread (tox-dev/filelock#485)",
+    "file-lock",
+    "which it holds itself",
     "filelock==3.16.1",
     """
     import pathlib
@@ -179,6 +190,8 @@ FILELOCK = hang(
 # Fix: `await engine.dispose()` before the end, or aiosqlite 0.21.0.
 AIOSQLITE = hang(
     "aiosqlite: exit with a pooled connection still open (omnilib/aiosqlite#369)",
+    "exit-blocked",
+    "what you opened with aiosqlite 0.22.0",
     "aiosqlite==0.22.0 sqlalchemy==2.0.44 greenlet==3.2.4",
     """
     import asyncio
@@ -205,6 +218,8 @@ AIOSQLITE = hang(
 # Fix: anyio 4.5.0.
 ANYIO = hang(
     "anyio: a send passes over a shielded receiver (agronholm/anyio#771)",
+    NO_CAUSE,
+    "anyio 4.4.0",
     "anyio==4.4.0",
     """
     import anyio
@@ -240,6 +255,8 @@ ANYIO = hang(
 # Fix: asgiref 3.8.1; or await the call without a task, or thread_sensitive=False.
 ASGIREF = hang(
     "asgiref: sync_to_async in a task under sync middleware (django/asgiref#348)",
+    "lock-deadlock",
+    "max_workers=1",
     "asgiref==3.5.2",
     """
     import asyncio
@@ -269,6 +286,8 @@ ASGIREF = hang(
 # Fix: fetch one data frame before the threads start.
 DUCKDB = hang(
     "duckdb: two threads fetch their first data frames (duckdb/duckdb#8098)",
+    "gil-held",
+    "cxa_guard_acquire",
     "duckdb==0.8.1 pandas==2.0.3 numpy==1.25.2",
     """
     from concurrent.futures import ThreadPoolExecutor
@@ -294,6 +313,8 @@ DUCKDB = hang(
 # Fix: fastapi 0.82.0, or close the session inside the endpoint.
 FASTAPI = hang(
     "fastapi: sessions wait for a thread to be closed on (fastapi/fastapi#3205)",
+    "pool-exhausted",
+    "QueuePool (maxsize=4)",
     "fastapi==0.81.0 anyio==4.0.0 pydantic==1.10.13 sqlalchemy==1.4.46 uvicorn==0.20.0",
     """
     import socket
@@ -341,6 +362,8 @@ FASTAPI = hang(
 # Fix: close each streamed response.
 HTTPCORE = hang(
     "httpcore: the collector closes a stream under the pool's lock (encode/httpcore#996)",
+    "lock-deadlock",
+    "run by the garbage collector",
     "httpcore==1.0.7 httpx==0.28.1",
     """
     import http.server
@@ -384,6 +407,8 @@ HTTPCORE = hang(
 # Fix: no quiet=True with run_async (use -loglevel quiet), or read stderr.
 FFMPEG = hang(
     "ffmpeg-python: frames written to a quiet encoder (kkroening/ffmpeg-python#195)",
+    "pipe-full",
+    "read the stderr of child",
     "ffmpeg-python==0.2.0 imageio-ffmpeg==0.5.1",
     """
     import ffmpeg, imageio_ffmpeg
@@ -406,6 +431,8 @@ FFMPEG = hang(
 # Fix: use the outer transaction, or pass it as parent=.
 LMDB = hang(
     "lmdb: a write transaction inside another (jnwatson/py-lmdb#39)",
+    "lock-deadlock",
+    "a native mutex, which it holds itself",
     "lmdb==1.4.1",
     """
     import lmdb
@@ -430,6 +457,8 @@ LMDB = hang(
 # Fix: `await producer.start()` first.
 AIOKAFKA = hang(
     "aiokafka: a send on a producer that was never started (aio-libs/aiokafka#759)",
+    "worker-lost",
+    "_wait_on_metadata",
     "aiokafka==0.8.0 kafka-python==2.0.2",
     """
     import asyncio, socketserver, struct
@@ -474,6 +503,8 @@ AIOKAFKA = hang(
 # Fix: give each document a flat list of words.
 GENSIM = hang(
     "gensim: train() after a worker thread has raised (piskvorky/gensim#1701)",
+    "worker-lost",
+    "_worker_loop",
     "gensim==4.3.3 numpy==1.26.4 scipy==1.13.1",
     """
     from gensim.models.doc2vec import Doc2Vec, TaggedDocument

@@ -8,7 +8,16 @@ import io
 import tarfile
 from pathlib import Path
 
-from catalogue import CASES, frameworks, gpu, nccl, nccl_reported, schedulers
+from catalogue import (
+    CASES,
+    frameworks,
+    gpu,
+    libraries,
+    more_libraries,
+    nccl,
+    nccl_reported,
+    schedulers,
+)
 from catalogue.generated import generate
 
 PROGRAM = "train.py"
@@ -17,6 +26,7 @@ SETS = {
     "catalogue": CASES,
     "generated": [generate(seed, 60) for seed in range(100)],
     "frameworks": frameworks.CASES,
+    "libraries": libraries.CASES + more_libraries.CASES,
     "nccl": nccl.CASES + nccl_reported.CASES,
     "gpu": gpu.CASES,
     "schedulers": schedulers.CASES,

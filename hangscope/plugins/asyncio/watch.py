@@ -171,6 +171,8 @@ class TaskWatch:
             task.has_foreign_timers |= timers > timed
 
     def _link(self, look: ProcessSample, tids: Mapping[int, int]) -> None:
+        records = {record.tid: record for record in self.records}
+        look.tasks |= {address: records[tid] for address, tid in tids.items() if tid in records}
         offloading = [tid for tid, found in self._awaited.items() if found.offloaded]
         workers: dict[int, int] = {}
         with contextlib.suppress(Unreadable):

@@ -111,7 +111,8 @@ def _is_in_openmp(thread: ThreadNode) -> bool:
 
 
 def notes(thread: ThreadNode) -> Iterator[str]:
-    if lost := _lost_threads(thread):
+    is_outward = thread.record.descriptors or (thread.record.lock and thread.record.lock.is_shared)
+    if not is_outward and (lost := _lost_threads(thread)):
         yield lost.evidence
 
 

@@ -7,13 +7,14 @@ from hangscope.model.facts import FactKind
 
 
 class Worker(Record):
-    """A thread, child process or event loop to which an object on the way to a wait refers."""
+    """A thread, task, child process or event loop to which an object near a wait refers."""
 
     name: str
     reference: str  # such as `Handler._thread`
     has_ended: bool = False  # or, for a loop, no thread of this process runs it
     pid: int | None = None  # as the process itself knows it
     exit_status: int | None = None
+    tid: int | None = None  # of a thread or task that lives
     is_loop: bool = False
     is_self: bool = False  # it is the thread that waits
 

@@ -68,7 +68,7 @@ def explain_deadlock(cycle: Cycle, graph: WaitGraph) -> Label | None:
             "reference cycle that holds them, or call `gc.disable()` around this work"
         )
     elif foreign := [t for t, lock in wants.items() if _is_of_library(t, lock)]:
-        advice = _for_a_librarys_lock(foreign[0], members) or advice
+        advice = _for_a_librarys_lock(foreign[0], wants) or advice
     elif not wants and all(map(libraries.library_of, members)):
         advice = next(filter(None, map(libraries.advice, members)), advice)
     return Label(
@@ -83,15 +83,19 @@ def _is_of_library(thread: ThreadNode, lock: Lock) -> bool:
     return not lock.name and libraries.library_of(thread) is not None
 
 
-def _for_a_librarys_lock(waiter: ThreadNode, members: list[ThreadNode]) -> str | None:
+def _for_a_librarys_lock(waiter: ThreadNode, wants: dict[ThreadNode, Lock]) -> str | None:
     """Return the advice for a deadlock on a lock that is not the user's to change."""
-    library = libraries.library_of(waiter)
-    if len(members) == 1 and (interruption := dormant.interruption_of(waiter)):
+    library, is_alone = libraries.library_of(waiter), waiter in holders(waiter, wants[waiter])
+    if own := [lock for lock in wants.values() if lock.name and hold_of(waiter, lock)]:
+        return f"do not hold {lock_name(own[0])} while calling {library}, which has its own lock"
+    if is_alone and (interruption := dormant.interruption_of(waiter)):
         return f"{library} is not reentrant: do not call it from {interruption}"
-    if len(members) == 1 and libraries.is_reentered(waiter):
-        return f"{library} is not reentrant: do not call it from code that it calls"
-    if len(members) == 1 and not waiter.record.holds:
+    if callback := next(filter(libraries.is_reentered, wants), None):
+        return f"{library} is locked during its callback: move {callback.location} out of it"
+    if is_alone and not waiter.record.holds:
         return f"an earlier call to {library} on this thread has left it locked; finish that first"
+    if is_alone:
+        return f"{library} takes its own lock twice; try another version, or report it there"
     return libraries.advice(waiter)
 
 

@@ -54,7 +54,14 @@ def _places(limiter: Limiter) -> int:
 
 
 def _holders(thread: ThreadNode, limiter: Limiter) -> Counter[tuple[ThreadNode, str]]:
-    found = ((thread.job.thread(thread.process, tid), name) for tid, name in limiter.holders)
+    """Count the places by thread and variable.
+
+    Where some are unaccounted for, an object that refers to the pool may as well be done with it,
+    so only the threads that are inside the pool count.
+    """
+    is_complete = len(limiter.holders) >= _places(limiter)
+    sure = ((tid, name) for tid, name in limiter.holders if is_complete or not name)
+    found = ((thread.job.thread(thread.process, tid), name) for tid, name in sure)
     return Counter((holder, name) for holder, name in found if holder)
 
 
@@ -98,13 +105,18 @@ def notes(thread: ThreadNode) -> Iterator[str]:
             + (f" in `{name}`" if name else f", and is {activity_of(holder)}")
             for (holder, name), count in _holders(thread, limiter).most_common(_MOST_HOLDERS)
         ]
-        parts = parts or ["no thread's variables lead to its places"] * (not thread.record.awaits)
+        parts = parts or ["who has its places was not found"] * (not thread.record.awaits)
         yield "; ".join([f"the {limiter.kind} ({sizes}) is used up", *parts])
 
 
 def explain_leak(thread: ThreadNode, graph: WaitGraph) -> Label | None:
     limiter = thread.record.fact(LIMITER)
-    return _used_up(limiter, "none is given back") if limiter else None
+    if limiter is None:
+        return None
+    label = _used_up(limiter, "none is given back")
+    if not _holders(thread, limiter) and (library := libraries.library_of(thread)):
+        label.help.append(f"if you give back all that you take, {library} itself loses them")
+    return label
 
 
 def explain_pool_cycle(cycle: Cycle, graph: WaitGraph) -> Label | None:

@@ -8,6 +8,7 @@ functions and callbacks that it finds on the way.
 from __future__ import annotations
 
 import contextlib
+import struct
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -40,6 +41,7 @@ _DISPATCHERS = [
 _CHILD_START = FramePattern("multiprocessing/process.py", "_bootstrap")
 _IMPLICIT = ("__init__", "__call__", "__enter__", "__exit__", "__iter__", "__next__", "__getitem__")
 _PLAIN = {"NoneType", "bool", "bytes", "float", "int", "str", "code", "Tensor", "Parameter"}
+_RECURSIVE_MUTEX = 0
 _MOST_OBJECTS, _MOST_FOR_ONE_THREAD = 6000, 1500
 
 
@@ -196,7 +198,11 @@ class _Search:
         if kind == "_io.FileIO":
             self.descriptors.add(word(address + 16) & 0xFFFFFFFF)
         elif kind == "_multiprocessing.SemLock":
-            self._semaphores.append(word(address + 16))
+            count, _, variety = struct.unpack("=iii", python.memory.read(address + 32, 12))
+            if (
+                count or variety != _RECURSIVE_MUTEX
+            ):  # which only the process that has it can release
+                self._semaphores.append(word(address + 16))
         elif kind == "Connection" and (handle := python.attributes(address).get("_handle")):
             self._note_descriptors([handle])
         if kind == "function":

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
+from hangscope import frames as known
 from hangscope.memory.frames import LiveFrame
 from hangscope.memory.objects import Interpreter
 from hangscope.memory.reader import UNEXPECTED
@@ -16,7 +18,7 @@ from hangscope.plugins.threads.read_handoffs import library_call, own_frames
 
 _MOST_FRAMES, _MOST_OBJECTS, _DEEPEST, _MOST_WORKERS = 6, 120, 3, 8
 _LONGEST_MESSAGE = 200
-_ORDINARY = {"Empty", "_queue.Empty", "Full", "StopIteration", "CancelledError", "BlockingIOError"}
+_ORDINARY = re.compile(r".*(Empty|Full|Warning|StopIteration|CancelledError|BlockingIOError)")
 _PRIMITIVES = ("/threading.py", "/queue.py", "/synchronize.py", "/asyncio/locks.py")
 
 
@@ -31,7 +33,16 @@ def note_workers(sample: ProcessSample, thread: Thread, frames: Sequence[LiveFra
         found: dict[int, list[Worker]] = {}
         for near in references(python, named, deepest=_DEEPEST, most=_MOST_OBJECTS):
             with contextlib.suppress(*UNEXPECTED):
-                if worker := _worker(python, near.address, near.attributes, others, selves):
+                worker = _worker(python, near.address, near.attributes, others, selves)
+                if (task := sample.tasks.get(near.address)) and task is not thread:
+                    worker = (
+                        Worker(task.name, "", tid=task.tid)
+                        if known.has_own_code(task.frames)
+                        else None
+                    )
+                elif worker and "_daemonic" in near.attributes and not worker.has_ended:
+                    worker.tid = sample.threads[python.integer(near.attributes["_ident"]) or 0].tid
+                if worker:
                     worker.reference = near.kind if near.name == "self" else near.name
                     found.setdefault(near.depth, []).append(worker)
         if found:
@@ -47,7 +58,7 @@ def note_error(sample: ProcessSample, thread: Thread, frames: Sequence[LiveFrame
     for live in _callers(frames):
         variables = live.variables.items()
         for near in references(python, variables, deepest=_DEEPEST - 1, most=_MOST_OBJECTS // 2):
-            if python.is_exception(near.address) and near.kind not in _ORDINARY:
+            if python.is_exception(near.address) and not _ORDINARY.fullmatch(near.kind):
                 message = python.message(near.address).partition("\n")[0][:_LONGEST_MESSAGE]
                 thread.note(ERROR, (near.name, f"{near.kind}: {message}".removesuffix(": ")))
                 return

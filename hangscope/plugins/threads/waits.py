@@ -16,6 +16,7 @@ from hangscope.analyzers.thread import ThreadNode
 from hangscope.model.capture import Handoff
 from hangscope.patterns import FramePattern
 from hangscope.plugins.threads.callbacks import waits_in_library
+from hangscope.plugins.threads.facts import WORKERS
 from hangscope.plugins.threads.gil import keeps_gil
 from hangscope.plugins.threads.lock_waits import wanted_lock
 
@@ -137,6 +138,7 @@ def unnamed_wait(thread: ThreadNode) -> Wait | None:
         working = [other for other in thread.relatives if _is_held_up(other, can_end)]
     if not working and (record.handoff or is_native):  # a library may be waiting for its own work
         working = [other for other in libraries.colleagues(thread) if _is_queued(other)]
+        working = working or _workers_in_users_code(thread)
     return releasers.any_of(working, Basis.GUESSED, activity_of(thread) if working else "")
 
 
@@ -150,6 +152,19 @@ def _may_be_late(setter: ThreadNode, poller: ThreadNode) -> bool:
     is_idle = setter.is_python and idling.is_idle(setter) and setter.innermost_loop is not None
     is_apart = not any(tested.intersection(loop.tested) for loop in loops)
     return bool(tested) and is_apart and not is_idle
+
+
+def _workers_in_users_code(thread: ThreadNode) -> list[ThreadNode]:
+    """Return the workers near a library's wait that stand in the user's code, and not for it."""
+    workers = thread.record.fact(WORKERS, []) if libraries.library_of(thread) else []
+    found = (thread.job.thread(thread.process, w.tid) for w in workers if w.tid and not w.is_self)
+    return [
+        other
+        for other in found
+        if other and known.has_own_code(other.frames) and not other.is_main
+        if other.motion is Motion.BLOCKED and thread.record.tid not in other.record.awaits
+        if other.stack.path != thread.stack.path
+    ]
 
 
 def _is_queued(other: ThreadNode) -> bool:
