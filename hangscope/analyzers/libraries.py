@@ -122,21 +122,20 @@ def calls_of(thread: ThreadNode) -> list[str]:
     runs = [list(run) for _, run in groupby(frames, lambda frame: known.package_of(frame.file))]
     last_packaged = max((i for i, r in enumerate(runs) if known.package_of(r[0].file)), default=0)
     calls = [runs[0][0].function] if runs and (last_packaged or len(runs[0]) > 1) else []
-    calls += (f"{run[-1].function} ({place_of(run[-1])})" for run in runs[last_packaged:][:1])
+    calls += (f"{run[-1].function} ({_place(run[-1])})" for run in runs[last_packaged:][:1])
     calls += (run[0].function for run in runs[last_packaged + 1 :])
     native = innermost_native(thread)
     if own := foreign(native):
         symbols = list(dict.fromkeys(f.symbol for f in own if f.symbol != _UNNAMED))
         calls += symbols[-_MOST_NATIVE:] or ["native code"]
-        calls[-1] += f" ({own[-1].library.partition('.')[0]})" * (
-            not symbols or not library_of(thread)
-        )
+        if not (symbols and library_of(thread)):
+            calls[-1] += f" ({own[-1].library.partition('.')[0]})"
     system = takewhile(lambda frame: frame.library.startswith(_SYSTEM), reversed(native))
     primitives = [found[0] for frame in system if (found := _PRIMITIVE.search(frame.symbol))]
     return calls + primitives[-1:] * bool(own)
 
 
-def place_of(frame: Frame) -> str:
+def _place(frame: Frame) -> str:
     return f"{known.import_path(frame.file)}:{frame.line}"
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hangscope.analyzers import clocks, idling, motion
-from hangscope.analyzers.graph import Meeting, WaitGraph
+from hangscope.analyzers.graph import WaitGraph
 from hangscope.analyzers.initial_state import LONGEST_NAP
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.liveness import State
@@ -23,9 +23,10 @@ def waited_for(thread: ThreadNode, graph: WaitGraph) -> float:
     if thread.is_recorded or thread.shows_progress:
         return 0.0
     watched = 0.0 if thread.has_moved and not thread.loop else motion.span(thread.samples)
-    issued = None
-    if isinstance(meeting := graph.meeting_of(thread), Meeting) and thread in meeting.calls:
-        issued = meeting.calls[thread].group.quiet_for
+    meeting = graph.meeting_of(thread)
+    group = meeting.calls[thread].group if meeting and thread in meeting.calls else None
+    # With no open operation on record, it waits in one that is not recorded.
+    issued = group.quiet_for if group and group.open_for is not None else None
     return max(thread.still_for, watched, issued or 0.0)
 
 
@@ -52,10 +53,12 @@ def stalled_for(solution: Solution) -> float | None:
     if job.is_post_mortem:
         return _by_files(job)
     threads = [n for n in graph.nodes if isinstance(n, ThreadNode) and n.record.samples]
+    open_ages = [meeting.call.group.open_for for meeting in graph.meetings]
+    is_on_record = bool(open_ages) and None not in open_ages
     bounds = [
         job.incident.silence if job.incident else 0.0,
         min((waited_for(thread, graph) for thread in threads if thread.frames), default=0.0),
-        min(map(_since_last_operation, job.main_threads)) if graph.meetings else 0.0,
+        min(map(_since_last_operation, job.main_threads)) if is_on_record else 0.0,
     ]
     return round(max(bounds), 1) or None
 
@@ -85,11 +88,8 @@ def has_long_stood(thread: ThreadNode, solution: Solution) -> bool:
     others = [n for n in liveness.own if isinstance(n, ThreadNode) and n is not thread]
     # A thread that polls has no age of its own, so those whom it waits for must speak for it.
     is_watched = motion.span(thread.samples) >= LONG_STALL
-    is_old = (
-        not is_polling
-        or is_watched
-        or bool(others and (thread.record.handoff or thread.record.polls_for_ever))
-    )
+    is_within = thread.record.handoff is not None or thread.record.polls_for_ever
+    is_old = not is_polling or is_watched or (is_within and bool(others))
     return is_old and liveness.state(thread) is State.STUCK and all(map(_is_long_asleep, others))
 
 
@@ -104,10 +104,8 @@ def _may_be_idle_server(thread: ThreadNode, graph: WaitGraph) -> bool:
     calls = [frame for frame in thread.stack.library if package_of(frame.file)]
     if calls and not any(map(idling.may_last, calls)):
         return False
-    if process.rank is not None or not (
-        process.listening or any(child.listening for child in job.descendants(process))
-    ):
+    is_listening = any(own.listening for own in (process, *job.descendants(process)))
+    if process.rank is not None or not is_listening:
         return False
-    return not any(
-        t in job.pending_work or t.record.title for t in (thread, *graph.threads_behind(thread))
-    )
+    behind = (thread, *graph.threads_behind(thread))
+    return not any(other.record.is_request or other.record.title for other in behind)

@@ -41,6 +41,7 @@ class Outline:
         except (SyntaxError, UnicodeDecodeError, LookupError):
             text = source.decode(errors="replace")
         self._text = text
+        self._is_in_while: dict[int, bool] = {}
 
     @cached_property
     def _body(self) -> list[ast.stmt]:
@@ -64,14 +65,9 @@ class Outline:
 
         This is asked of every library in a stack, whose files would take seconds to parse.
         """
-        depth = sys.maxsize
-        for text in reversed(self._text.split("\n", line)[:line]):
-            code = text.lstrip()
-            if code[:1] not in "#)]}" and (indent := len(text) - len(code)) < depth:
-                if found := re.match(r"(while|def|async def)\b", code):
-                    return found[1] == "while"
-                depth = indent
-        return False
+        if line not in self._is_in_while:
+            self._is_in_while[line] = _is_in_while(self._text.split("\n", line)[:line])
+        return self._is_in_while[line]
 
     @cached_property
     def _lines(self) -> list[str]:
@@ -178,6 +174,17 @@ class Outline:
                 if isinstance(target, ast.Name) and _gives_rank(value, found, into_calls=False):
                     found.add(target.id)
         return found
+
+
+def _is_in_while(lines: Sequence[str]) -> bool:
+    depth = sys.maxsize
+    for text in reversed(lines):
+        code = text.lstrip()
+        if code[:1] not in "#)]}" and (indent := len(text) - len(code)) < depth:
+            if found := re.match(r"(while|def|async def)\b", code):
+                return found[1] == "while"
+            depth = indent
+    return False
 
 
 def _is_telling(site: FlagSite, loop: Block) -> bool:

@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from catalogue import CASES, bundled, lookalikes, services, tasks
+from catalogue import CASES, bundled, general, lookalikes, services, tasks
 from harness import (
     PYTHON,
     READY,
@@ -38,6 +38,9 @@ QUICK = {
     "uvloop: a consumer that died",
     "server: an engine that deadlocks",
     "MPI: an allreduce on one rank",
+    "a native pool that a fork has left without its thread",
+    "in a library: a flush after a callback has raised",
+    "in a library: a pool whose places are kept in a list",
 }
 EXTENDED = {
     "locks inside a generator",
@@ -47,6 +50,7 @@ EXTENDED = {
     "a handler that deadlocks in an idle server",
     "Ray: an actor that is not asked to join",
     "Ray: a task starved of CPUs",
+    *(case.name for case in general.CASES if case.code),
     *(case.name for case in (*tasks.CASES, *services.CASES) if case.code),
     *(case.name for case in bundled.CASES if case.code),
 }

@@ -148,9 +148,11 @@ def _restarted(kernel_function: str, arguments: list[int]) -> str:
     """
     if "futex" in kernel_function:
         return "futex"
-    if "nanosleep" in kernel_function:
-        return "clock_nanosleep" if arguments[0] < 16 else "nanosleep"
-    return "poll" if "poll" in kernel_function else "restart_syscall"
+    if "poll" in kernel_function:
+        return "poll"
+    if arguments[0] < 16:  # a clock; some kernels show no function for a sleep that was resumed
+        return "clock_nanosleep"
+    return "nanosleep" if "nanosleep" in kernel_function else "restart_syscall"
 
 
 def awaited_descriptors(

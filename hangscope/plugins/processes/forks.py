@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -36,9 +37,12 @@ def lost_in_fork(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
     is_within = call is not None and (call.is_private or waits_in_library(thread))
     if not (is_within or _is_in_openmp(thread)) or not _lost_threads(thread):
         return None
-    if thread.motion is Motion.BLOCKED and not thread.is_due:
-        return DeadEnd(Basis.INFERRED, is_closed=True)
-    return DeadEnd(Basis.GUESSED) if thread.motion is Motion.POLLING else None
+    if thread.motion is Motion.BLOCKED and thread.wakes_in is None:
+        is_alone = _is_in_openmp(thread) or not any(o.frames for o in libraries.colleagues(thread))
+        return DeadEnd(Basis.INFERRED, is_closed=True) if is_alone else DeadEnd(Basis.GUESSED)
+    is_polling = thread.motion is Motion.POLLING and not (thread.has_moved or thread.loop)
+    is_long = thread.motion is Motion.BLOCKED and not thread.is_due
+    return DeadEnd(Basis.GUESSED) if is_polling or is_long else None
 
 
 def _inherited_lock(thread: ThreadNode) -> Lock | None:
@@ -90,7 +94,7 @@ def _of_its_library(thread: ThreadNode) -> _Lost | None:
 
     def kinds(threads: list[ThreadNode]) -> list[str]:
         return [
-            other.record.name.rstrip("0123456789")
+            re.sub(r"\d+", "", other.record.name)
             for other in filter(libraries.is_helper, threads)
             if library
             in (*libraries.libraries_in(other), *(f.library for f in other.record.native))

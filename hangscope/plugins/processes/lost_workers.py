@@ -182,7 +182,8 @@ def _lost_helper(thread: ThreadNode) -> _Loss | None:
     first, is_all = ended[0], len(ended) == len(workers)
     is_signal = record.handoff or record.polls_for_ever or (record.lock and record.lock.is_signal)
     is_piped = any(descriptor.kind in ("pipe", "socket") for descriptor in record.descriptors)
-    if not (is_signal or (first.pid and is_piped)):
+    has_failed = (_zombie(thread, first) or first).exit_status != 0  # or has left a daemon behind
+    if not ((is_signal and has_failed) or (first.pid and is_piped and not record.peer)):
         return None
     # Had another thread a way to what is awaited, this one would be waiting for that thread.
     is_searched = bool(record.handoff or record.polls_for_ever) and not any(w.pid for w in workers)
@@ -199,7 +200,10 @@ def _lost_helper(thread: ThreadNode) -> _Loss | None:
     kind = "process" if first.pid else "thread"
     what = f"a {kind} of {library.partition(' ')[0]} that has ended"
     advice = f"find out what ended that {kind}; {library} goes on waiting for it"
-    is_sure = is_all and (thread.motion is Motion.BLOCKED or not others)
+    # A library's native thread may call back, unless it too waits for good.
+    natives = (other for other in thread.siblings if not other.frames)
+    is_quiet = all(other.syscall == "futex" and other.wakes_in is None for other in natives)
+    is_sure = is_all and is_quiet and (thread.motion is Motion.BLOCKED or not others)
     return _Loss(what, is_sure, [], advice, is_of_thread=not first.pid)
 
 

@@ -27,11 +27,13 @@ def own_thread(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
     workers = thread.record.fact(WORKERS, [])
     if thread.record.fact(LIMITER) or any(not worker.is_self for worker in workers):
         return None
+    if thread.wakes_in is not None and not thread.record.polls_for_ever:
+        return None
     if workers:
         return DeadEnd(Basis.INFERRED)
     others = (other for other in libraries.colleagues(thread) if other.frames)
     is_alone = all(known.has_own_code(o.frames) and waits_in_library(o) for o in others)
-    return DeadEnd(Basis.GUESSED) if is_alone and not thread.ends_soon else None
+    return DeadEnd(Basis.GUESSED) if is_alone else None
 
 
 def explain_callback(thread: ThreadNode, graph: WaitGraph) -> Label | None:

@@ -25,10 +25,8 @@ def is_dormant(thread: ThreadNode) -> bool:
 
     def sleeps(other: ThreadNode) -> bool:
         call = other.record.syscall
-        is_private = (
-            call is not None and (call.is_private or bool(call.joins)) and call.wakes_in is None
-        )
-        return is_private and other.motion is Motion.BLOCKED
+        is_private = call is not None and (call.is_private or call.joins is not None)
+        return is_private and other.wakes_in is None and other.motion is Motion.BLOCKED
 
     def work_out() -> bool:
         return all(sleeps(other) for other in job.threads(process) if not other.record.task)
@@ -55,14 +53,13 @@ def _expects_signals(process: Process) -> bool:
 
 def finalizer_of(thread: ThreadNode) -> str | None:
     """Return the innermost finalizer that a thread is in, be it Python's or an extension's."""
-    native = [f.symbol for f in libraries.innermost_native(thread) if "dealloc" in f.symbol]
+    native = [f.symbol for f in libraries.innermost_native(thread) if "__dealloc__" in f.symbol]
     python = [
         frame.function
         for frame in thread.frames
         if bare_name(frame) == "__del__" or _WEAK_FINALIZER.matches(frame)
     ]
-    own = [symbol for symbol in native if symbol.endswith("__dealloc__")]
-    return next(reversed([*python, *own]), None)
+    return next(reversed([*python, *native]), None)
 
 
 def is_collecting(thread: ThreadNode) -> bool:

@@ -83,10 +83,8 @@ def _writes(body: Sequence[ast.stmt], path: ast.expr) -> Iterator[Write]:
                         writes[node.lineno] = Write(function.name, node.lineno)
                 case ast.Name() | ast.Attribute() | ast.Subscript() if _is_stored(node):
                     is_item = isinstance(node, ast.Subscript) and is_flag(node.value)
-                    earlier = writes.get(node.lineno, Write("", 0))
-                    if (
-                        is_item or (can_assign and is_flag(node))
-                    ) and earlier.function != function.name:
+                    is_new = writes.get(node.lineno, Write("", 0)).function != function.name
+                    if is_new and (is_item or (can_assign and is_flag(node))):
                         writes[node.lineno] = Write(function.name, node.lineno)
     yield from writes.values()
 

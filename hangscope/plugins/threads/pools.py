@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from hangscope.analyzers import libraries, wording
+from hangscope.analyzers import idling, libraries, wording
 from hangscope.analyzers.activity import activity_of
 from hangscope.analyzers.graph import Cycle, DeadEnd, WaitGraph
 from hangscope.analyzers.label import Label
@@ -19,6 +19,7 @@ from hangscope.plugins.threads.lock_causes import holding
 from hangscope.plugins.threads.lock_waits import lock_name
 
 _MOST_HOLDERS = 3
+_OVERFLOW = "max_overflow"
 
 
 def _executor_key(thread: Thread) -> list[str]:
@@ -45,12 +46,15 @@ def own_server_wait(thread: ThreadNode) -> Wait | None:
         return None
     if not libraries.is_reentered(thread):
         return None
-    reason = "a call to its own server"
-    return Wait(full[1], reason, basis=Basis.INFERRED, needs_all=False, kind=Kind.TASK)
+    # On a handoff, it may as well be waiting for the next part of its client's stream.
+    basis = Basis.GUESSED if thread.record.handoff else Basis.INFERRED
+    return Wait(full[1], "a call to its own server", basis=basis, needs_all=False, kind=Kind.TASK)
 
 
 def _places(limiter: Limiter) -> int:
-    return min(limiter.sizes.values(), default=1)
+    """Return how many places a pool has: its tightest limit, and what it may add to that."""
+    limits = [size for name, size in limiter.sizes.items() if name != _OVERFLOW]
+    return min(limits, default=1) + limiter.sizes.get(_OVERFLOW, 0)
 
 
 def _holders(thread: ThreadNode, limiter: Limiter) -> Counter[tuple[ThreadNode, str]]:
@@ -69,7 +73,7 @@ def place_wait(thread: ThreadNode) -> Wait | None:
     """Return the wait for a place in a library's pool, which any of its holders can give back."""
     if (limiter := thread.record.fact(LIMITER)) is None or thread.record.awaits:
         return None
-    is_complete = len(limiter.holders) >= _places(limiter)
+    is_complete = len(limiter.holders) == _places(limiter)
     return Wait(
         list(dict.fromkeys(holder for holder, _ in _holders(thread, limiter))),
         f"a place in a full {limiter.kind}",
@@ -85,8 +89,16 @@ def leaked_places(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
     """Return a dead end for a wait on a pool of whose places no thread is seen to have any."""
     if thread.record.fact(LIMITER) is None or thread.motion is not Motion.BLOCKED or thread.is_due:
         return None
-    is_alone = all(libraries.is_helper(o) or o is thread.loop_thread for o in thread.siblings)
-    return DeadEnd(Basis.INFERRED) if is_alone else None
+
+    def may_have_one(other: ThreadNode) -> bool:
+        if other is thread.loop_thread or other.record.awaits or LIMITER.name in other.record.facts:
+            return False
+        if idling.is_serving(other) or (other.syscall == "sleep" and libraries.is_helper(other)):
+            return False
+        is_busy = other.record.task or other.record.descriptors or other.motion.is_work
+        return bool(is_busy) or not libraries.is_helper(other)
+
+    return None if any(map(may_have_one, thread.siblings)) else DeadEnd(Basis.INFERRED)
 
 
 def notes(thread: ThreadNode) -> Iterator[str]:
@@ -113,8 +125,8 @@ def explain_leak(thread: ThreadNode, graph: WaitGraph) -> Label | None:
     limiter = thread.record.fact(LIMITER)
     if limiter is None:
         return None
-    label = _used_up(limiter, "none is given back")
-    if not _holders(thread, limiter) and (library := libraries.library_of(thread)):
+    label = _used_up(limiter, "none has come free")
+    if leaked_places(thread, graph) and (library := libraries.library_of(thread)):
         label.help.append(f"if you give back all that you take, {library} itself loses them")
     return label
 
