@@ -44,6 +44,7 @@ class Analysis:
         document = json.loads(self.to_json())
         self.status: str = document["status"]
         self.summary: str = document["summary"]
+        self.stalled_for: float | None = document["stalled_for"]
         self.findings: list[dict[str, Any]] = document["findings"]
         self.gaps: list[str] = document["gaps"]
         self.job: dict[str, Any] = document["job"]

@@ -16,6 +16,10 @@ _SYSTEM = ("libc.", "libc-", "ld-", "libpthread", "libstdc++", "libgcc", "libffi
 _INTERPRETER = ("libpython", "python", "_ctypes", "_cffi_backend")
 _CALLBACK = FramePattern("asyncio/events.py", "_run")
 _REPORT_IT = "or report it there with `--format markdown`"
+_USERS_WAIT = re.compile(
+    r"(Event|Lock|Semaphore|Condition|Queue|Channel|Stream|Mixin)"
+    r"\.(__a?enter__|__anext__|acquire|wait|get|put|join|receive|send)$"
+)
 _WRAPPER = re.compile(r"wrap|decorat|^inner")
 _UNNAMED = "???"
 _PRIMITIVE = re.compile(r"(pthread|cxa|sem)_[a-z_]*(lock|wait|once|acquire)(?![a-z])")
@@ -140,8 +144,13 @@ def _place(frame: Frame) -> str:
 
 
 def advice(thread: ThreadNode) -> str | None:
-    """Return the advice for a wait inside a library, which the user can only look up or report."""
+    """Return the advice for a wait inside a library, which the user can only look up or report.
+
+    There is none where the user waits on the library's event, lock or queue, and should end that.
+    """
     if not (library := library_of(thread)):
+        return None
+    if known.has_own_code(thread.frames) and _USERS_WAIT.search(function_of(thread) or ""):
         return None
     names = (bare_name(frame) for frame in _frames(thread) if known.package_of(frame.file))
     name = next((name for name in names if name[:1].isalpha()), None)

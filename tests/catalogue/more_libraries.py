@@ -242,7 +242,7 @@ CASES = [
     *pair(
         "scikit-learn: a polynomial SVC on unscaled data (scikit-learn/scikit-learn#4648)",
         NO_CAUSE,
-        "svm::Solver::Solve",
+        "BaseLibSVM.fit > BaseLibSVM._dense_fit",
         "scikit-learn==1.5.2",
         """
         import numpy as np

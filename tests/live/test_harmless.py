@@ -421,6 +421,24 @@ def test_a_source_file_that_changed_is_not_quoted(script):
     assert "changed after the job began" in " ".join(report.split())
 
 
+def test_what_a_waiting_loop_tests_and_has_caught_leaks_no_secret(script):
+    job = script("""
+        def log_in(reply, state):
+            try:
+                raise OSError("postgres://me:url-secret-5@db refused")
+            except OSError as error:
+                ready()
+                while reply != "ok" and state != "done":
+                    time.sleep(0.1)
+        log_in("swordfish", "pending")
+    """)
+    report = " ".join(job.attach().stdout.split())
+    saved = "".join(path.read_text() for path in job.out.rglob("*.json"))
+    assert "`state`, which is 'pending'" in report
+    assert "holds the exception OSError: postgres://" in report
+    assert [word for word in ("swordfish", "url-secret-5") if word in report + saved] == []
+
+
 SECRETS = ["env-secret-1", "arg-secret-2", "plain-word-3", "local-secret-4", "url-secret-5"]
 
 

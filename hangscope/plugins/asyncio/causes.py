@@ -84,7 +84,11 @@ def explain_dead_task(task: ThreadNode, graph: WaitGraph) -> Label | None:
             f"{culprits} died of {died.exception}, and {wording.subject(waiters).waits} for it"
         ),
         evidence=[error, "asyncio logs a task's error only once nothing refers to the task"],
-        help=["run it in a TaskGroup, or catch its error and pass that on to those who wait"],
+        help=[
+            f"remove the cause of that error; {library} goes on waiting for its task"
+            if libraries.is_helper(task) and (library := libraries.library_of(task))
+            else "run it in a TaskGroup, or catch its error and pass that on to those who wait"
+        ],
         fault="code",
     )
 

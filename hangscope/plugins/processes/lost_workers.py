@@ -18,7 +18,6 @@ from hangscope.plugins.threads.facts import ERROR, WORKERS, Worker
 
 _REPLACED_SECONDS = 0.1  # a pool's first workers all start within moments of each other
 _STANDARD_HANDOFFS = ("/queue.py", "/threading.py", "/futures/_base.py")
-_WATCH_WORKERS = "wait with a timeout and check that the worker is alive, or use concurrent.futures"
 
 
 def explain_dead_worker(thread: ThreadNode, graph: WaitGraph) -> Label | None:
@@ -29,8 +28,14 @@ def explain_dead_worker(thread: ThreadNode, graph: WaitGraph) -> Label | None:
     return Label(
         "worker-lost",
         lambda culprits, _: f"{culprits} {how}, and {parent.waits} for a result",
-        help=[_WATCH_WORKERS],
+        help=[_about_workers(waiters[0])],
     )
+
+
+def _about_workers(waiter: ThreadNode) -> str:
+    if library := libraries.library_of(waiter):
+        return f"find out what ended that process; {library} goes on waiting for it"
+    return "wait with a timeout and check that the worker is alive, or use concurrent.futures"
 
 
 def lost_result(thread: ThreadNode, graph: WaitGraph) -> DeadEnd | None:
@@ -126,7 +131,7 @@ def _lost_sender(thread: ThreadNode) -> _Loss | None:
         "a process that has ended",
         bool(children),
         evidence or ["no other process has the sending end"],
-        _WATCH_WORKERS,
+        _about_workers(thread),
     )
 
 

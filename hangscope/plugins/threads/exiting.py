@@ -91,9 +91,13 @@ def _exit_blocked(main: ThreadNode, keepers: Sequence[ThreadNode]) -> Label:
         advice = "stop that thread in a `finally`, or start it with daemon=True"
         if libraries.is_helper(keeper) and (library := libraries.library_of(keeper)):
             advice = _close_first(library)
+        elif keeper.stack.has(known.EXECUTOR_THREAD):
+            advice = "make that task return: Python waits at exit for every thread of an executor"
     else:
         what = str(wording.subject(keepers, with_owner=False))
         advice = "end that child in a `finally`, or start it with daemon=True"
+        if not known.has_own_code(keeper.user_frames) and (library := libraries.library_of(keeper)):
+            advice = _close_first(library)
     return Label(
         "exit-blocked",
         f"{who} {ended}, but {what} keeps it alive",

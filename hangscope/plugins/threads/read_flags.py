@@ -15,7 +15,12 @@ from hangscope.plugins.threads.facts import FLAGS, LIMITER, Flag
 from hangscope.plugins.threads.flag_sites import UNKNOWN
 
 _NEAREST_FRAMES, _MOST_FLAGS, _MOST_WRITERS = 3, 3, 8
-_WORD = re.compile(r"[a-z_ ]{1,16}|[A-Z_]{1,16}")  # a state's name; other text may be private
+# The only strings that are kept, since any other may be private.
+_STATES = re.compile(
+    r"(?i)new|created|submitted|queued|scheduled|pending|waiting|starting|started|loading|running"
+    r"|connecting|connected|disconnected|open|active|busy|idle|ready|paused|stopping|stopped"
+    r"|closing|closed|done|finished|completed?|succeeded|failed|error|cancell?ed|unknown"
+)
 _LARGEST_NUMBER = 10**9
 
 
@@ -55,13 +60,13 @@ def note_flags(sample: ProcessSample, thread: Thread, frames: Sequence[LiveFrame
 
 
 def _scalar(python: Interpreter, address: int) -> object:
-    """Return the value of None, a bool, a small integer or a single word, and else UNKNOWN."""
+    """Return the value of None, a bool, a small integer or the name of a state, and else UNKNOWN."""
     if (kind := python.type_name(address)) in ("NoneType", "bool"):
         return None if kind == "NoneType" else python.is_true(address)
     if (number := python.integer(address)) is not None and abs(number) < _LARGEST_NUMBER:
         return number
     text = python.string(address) if kind == "str" else None
-    return text if text and _WORD.fullmatch(text) else UNKNOWN
+    return text if text and _STATES.fullmatch(text) else UNKNOWN
 
 
 def _describe(python: Interpreter, address: int) -> str | None:
