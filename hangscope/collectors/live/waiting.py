@@ -18,7 +18,7 @@ from hangscope.plugins.sample import ProcessSample
 from hangscope.plugins.threads.read import note_waits
 from hangscope.plugins.threads.read_locks import LockReader
 from hangscope.plugins.threads.read_reach import note_reach
-from hangscope.plugins.threads.read_workers import ended_workers
+from hangscope.plugins.threads.read_workers import WorkerReader
 from hangscope.system import procfs
 
 
@@ -48,13 +48,14 @@ def read_waits(
         tasks.sample(sample, locks)
     note_waits(stacks, locks, wants_holds=wants_holds)
     member.readers.run("threads", sample)
+    workers = WorkerReader(sample)
     for thread, live in stacks:
         with contextlib.suppress(*UNEXPECTED):
             if thread.syscall and thread.syscall.name == "sleep":
                 thread.file_lock = polled_lock(member.pid, python, live, sites_of)
             is_waiting = thread.handoff or thread.lock or _polled_names([thread], sources)
             if is_waiting or known.PROCESS_MESSAGE.find(thread.frames):
-                program.ended_workers += ended_workers(python, live, threads.keys())
+                program.ended_workers += workers.ended(thread, live)
     polled = _polled_names([*threads.values(), *tasks.records], sources)
     note_reach(python, stacks, polled, pipe_ends, is_awaited=is_awaited)
     return program

@@ -10,7 +10,7 @@ class Worker(Record):
     """A thread, task, child process or event loop to which an object near a wait refers."""
 
     name: str
-    reference: str  # such as `Handler._thread`
+    reference: str = ""  # such as `Handler._thread`
     has_ended: bool = False  # or, for a loop, no thread of this process runs it
     pid: int | None = None  # as the process itself knows it
     exit_status: int | None = None

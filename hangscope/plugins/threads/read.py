@@ -19,7 +19,7 @@ from hangscope.plugins.threads.facts import LIMITER
 from hangscope.plugins.threads.read_flags import note_flags
 from hangscope.plugins.threads.read_locks import LockReader
 from hangscope.plugins.threads.read_pools import note_executors, note_limiter
-from hangscope.plugins.threads.read_workers import note_error, note_workers
+from hangscope.plugins.threads.read_workers import WorkerReader, note_error
 
 MOST_THREADS = 512
 _MOST_SURROUNDINGS = 8
@@ -91,16 +91,18 @@ def note_waits(stacks: Stacks, locks: LockReader, *, wants_holds: bool = False) 
 
 def note_surroundings(sample: ProcessSample) -> None:
     """Note the workers, pools and flags around the waits of a few threads that stand still."""
-    standing = [pair for pair in sample.stacks if _stands_in_a_wait(pair[0], sample.pid)]
+    standing = [pair for pair in sample.stacks if _stands_still(pair[0], sample.pid)]
     turns: Counter[object] = Counter()
 
     def turn(pair: tuple[Thread, list[LiveFrame]]) -> int:
         turns[place := tuple(frame.position for frame in pair[0].frames)] += 1
         return turns[place]
 
-    limiters = {}
+    limiters, workers = {}, WorkerReader(sample)
     for thread, frames in sorted(standing, key=turn)[:_MOST_SURROUNDINGS]:
-        for note in (note_limiter, note_flags, note_workers, note_error):
+        with contextlib.suppress(*UNEXPECTED):
+            workers.note(thread, frames)
+        for note in (note_limiter, note_flags, note_error):
             with contextlib.suppress(*UNEXPECTED):
                 note(sample, thread, frames)
         if (awaited := thread.handoff or thread.lock) and (limiter := thread.fact(LIMITER)):
@@ -110,15 +112,12 @@ def note_surroundings(sample: ProcessSample) -> None:
             thread.note(LIMITER, limiters[awaited.key])
 
 
-def _stands_in_a_wait(thread: Thread, pid: int) -> bool:
-    """Return whether the user's thread waits where it did before, and not in torch or the like."""
+def _stands_still(thread: Thread, pid: int) -> bool:
+    """Return whether the user's thread stands where it did before, and not in torch or the like."""
     stacks = [sample.stack for sample in thread.samples[-2:]]
-    is_needed = (
-        thread.tid == pid
-        or known.has_own_code(thread.frames)
-        or bool(thread.task and (thread.handoff or thread.awaits))
-    )
-    if not (is_needed and thread.syscall and len(stacks) == 2 and stacks[0] == stacks[1]):
+    is_users = thread.tid == pid or known.has_own_code(thread.frames)
+    is_needed = is_users or bool(thread.task and (thread.handoff or thread.awaits))
+    if not (is_needed and len(stacks) == 2 and stacks[0] == stacks[1]):
         return False
     innermost = thread.frames[-1].file
     return not (known.is_library(innermost) and known.package_of(innermost))

@@ -89,14 +89,10 @@ class LockReader:
         nearby = dict.fromkeys(words(pointer, _STACK_WORDS) if pointer else ())
         for address in filter(looks_like_pointer, nearby):
             fields = words(address, _LOCK_WORDS)
-            if futex not in fields[2:] or not (kind := self.python.kind_of(address)).isprintable():
+            if futex not in fields[2:] or not (kind := self.python.kind_of(address)):
                 continue
-            at = fields.index(futex, 2)
-            beside = (
-                fields[max(2, at - 2) : min(at + 3, self.python.size_of(address) // 8)]
-                if kind
-                else ()
-            )
+            at, size = fields.index(futex, 2), self.python.size_of(address) // 8
+            beside = fields[max(2, at - 2) : min(at + 3, size)] if kind.isprintable() else ()
             if len(owners := self.tids.keys() & beside) == 1:
                 return Lock(hex(address), f"native {kind}", owner=self.tids[owners.pop()])
         return None
