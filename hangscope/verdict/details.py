@@ -58,6 +58,7 @@ def _calls(threads: Sequence[ThreadNode]) -> Iterator[str]:
         who = wording.subject(threads, with_owner=False)
         who = who if threads[1:] else Subject(wording.thread_name(first, with_owner=False))
         is_endless = first.motion is Motion.BLOCKED and first.wakes_in is None
+        is_endless &= "timed" not in calls[-1]
         timeout = (
             ", with no timeout"
             if is_endless and first.syscall not in (None, "sleep") and not first.record.task

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hangscope.analyzers import idling, releasers
+from hangscope.analyzers import idling, motion, releasers
 from hangscope.analyzers.initial_state import LONGEST_NAP
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.liveness import Basis, Kind
@@ -16,7 +16,8 @@ def loop_wait(task: ThreadNode) -> Wait | None:
     """Return a task's wait for its loop's thread, if the task is ready or the loop is held up."""
     if (thread := task.loop_thread) is None:
         return None
-    is_ready = task.syscall is None
+    # One that has run lately was only caught between two of its turns.
+    is_ready = task.syscall is None and not motion.keeps_waking(task.samples)
     return (
         Wait([thread], "its event loop", kind=Kind.LOOP)
         if is_ready or idling.holds_up_its_loop(thread)
