@@ -26,14 +26,11 @@ _DELETED = (1 << 64) - 1  # the hash of a set's former entry
 # tp_flags
 _INLINE_VALUES, _MANAGED_DICT, _HOLDS_REFERENCES = 1 << 2, 1 << 4, 1 << 14
 _IS_DICT, _IS_EXCEPTION, _IS_TYPE = 1 << 29, 1 << 30, 1 << 31
-_TP_BASICSIZE, _TP_FLAGS, _TP_WEAKLIST, _TP_DICT, _TP_DICTOFFSET, _TP_BASES = (
-    32,
-    168,
-    208,
-    264,
-    288,
-    336,
-)
+_IS_HEAP_TYPE = 1 << 9
+_TP_BASICSIZE, _TP_FLAGS, _TP_WEAKLIST, _TP_MEMBERS = 32, 168, 208, 240
+_TP_BASE, _TP_DICT, _TP_DICTOFFSET, _TP_BASES = 256, 264, 288, 336
+_MEMBER, _HOLDS_OBJECT = struct.Struct("=Qi4xQ16x"), 16  # a PyMemberDef, and Py_T_OBJECT_EX
+_MOST_SLOTS, _MOST_BASES = 64, 16
 
 
 class Interpreter:
@@ -45,6 +42,7 @@ class Interpreter:
     def __init__(self, memory: Memory) -> None:
         self.memory = memory
         self._type_names: dict[int, str] = {}
+        self._slots: dict[int, dict[str, int]] = {}
         self._names: dict[int, str | None] = {}  # keys of modules and attributes, which live long
         self._module_table = b"", 0  # `sys.modules` when `_found_modules` was read
         self._found_modules: dict[str, int] = {}
@@ -188,9 +186,28 @@ class Interpreter:
         return self.attributes(module) if (module := self._found_modules.get(name)) else {}
 
     def attributes(self, address: int) -> dict[str, int]:
-        """Return an object's attributes by name, as `vars()` would."""
+        """Return an object's attributes by name: those of `vars()`, and those in `__slots__`."""
         word = self.memory.word
-        kind = word(address + 8)
+        if (kind := word(address + 8)) not in self._slots:
+            self._slots[kind] = dict(self._slot_offsets(kind))
+        slots = {name: own for name, at in self._slots[kind].items() if (own := word(address + at))}
+        return slots | self._vars(address, kind) if slots else self._vars(address, kind)
+
+    def _slot_offsets(self, kind: int) -> Iterator[tuple[str, int]]:
+        word, read = self.memory.word, self.memory.read
+        with contextlib.suppress(Unreadable):
+            for _ in range(_MOST_BASES):
+                if not word(kind + _TP_FLAGS) & _IS_HEAP_TYPE:
+                    return
+                count = min(word(kind + 16), _MOST_SLOTS)
+                members = read(word(kind + _TP_MEMBERS), count * _MEMBER.size) if count else b""
+                for name, holds, offset in _MEMBER.iter_unpack(members):
+                    if holds == _HOLDS_OBJECT:
+                        yield read(name, 64).partition(b"\0")[0].decode(errors="replace"), offset
+                kind = word(kind + _TP_BASE)
+
+    def _vars(self, address: int, kind: int) -> dict[str, int]:
+        word = self.memory.word
         flags = word(kind + _TP_FLAGS)
         if self.layout.attributes is Attributes.NOWHERE or not flags & _MANAGED_DICT:
             offset = word(kind + _TP_DICTOFFSET)

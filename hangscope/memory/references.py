@@ -15,7 +15,7 @@ _ENDS = {
     *("", "NoneType", "bool", "bytes", "float", "int", "str", "code", "frame", "traceback"),
     *("module", "function", "builtin_function_or_method", "Logger", "RootLogger"),
 }
-_MOST_ITEMS = 64  # of one container
+_MOST_ITEMS, _FEW_ITEMS = 64, 8  # of one container
 
 
 class Reference(NamedTuple):
@@ -36,11 +36,15 @@ def references(
     most: int,
     avoiding: Collection[int] = (),
 ) -> Iterator[Reference]:
-    """Yield up to `most` of the objects that `starts` lead to, in up to `deepest` steps."""
+    """Yield up to `most` of the objects that `starts` lead to, in up to `deepest` steps.
+
+    The items of a large variable come last, so that a program's data cannot crowd out the rest.
+    """
     waiting = deque((address, name, name, 0) for name, address in starts)
+    later: deque[tuple[int, str, str, int]] = deque()
     seen = set(avoiding)
-    while waiting and most > 0:
-        address, start, name, depth = waiting.popleft()
+    while (waiting or later) and most > 0:
+        address, start, name, depth = (waiting or later).popleft()
         if address in seen:
             continue
         seen.add(address)
@@ -54,4 +58,6 @@ def references(
             # An event loop leads to every task, and they to everything.
             if depth < deepest and not kind.endswith("Loop"):
                 waiting += ((a, start, f"{kind}.{n}", depth + 1) for n, a in attributes.items())
-                waiting += ((item, start, name, depth + 1) for item in items[-_MOST_ITEMS:])
+                is_bulk = name == start and not attributes and len(items) > _FEW_ITEMS
+                queue = later if is_bulk else waiting
+                queue += ((item, start, name, depth + 1) for item in items[-_MOST_ITEMS:])

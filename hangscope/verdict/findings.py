@@ -55,7 +55,7 @@ def build_findings(judgement: Judgement, solution: Solution) -> list[Finding]:
     """Return the findings, the surest first, and then by how many ranks each holds up."""
     graph, levels = solution.graph, by_level(solution.job.rules.labels)
     causes = [
-        _Cause(root, confidence, _label(root, levels, solution))
+        _Cause(root, confidence, _label(root, levels, judgement.status, solution))
         for root, confidence in judgement.causes.items()
         if root.state is not State.IDLE
     ]
@@ -70,12 +70,15 @@ def build_findings(judgement: Judgement, solution: Solution) -> list[Finding]:
     return sorted(findings, key=lambda f: (CONFIDENCES.index(f.confidence), -len(f.waiting_ranks)))
 
 
-def _label(root: Root, levels: list[list[Rule[Label]]], solution: Solution) -> Label:
+def _label(
+    root: Root, levels: list[list[Rule[Label]]], status: Status, solution: Solution
+) -> Label:
     place, graph = root.place, solution.graph
     apt = ([rule for rule in level if isinstance(place, rule.about)] for level in levels)
     label = best_answer(apt, lambda label: label.code, place, graph)
-    if label is None:
-        label = place.label if isinstance(place, Obstacle) else general_label(root, solution)
+    if label is None and isinstance(place, Obstacle):
+        label = place.label
+    label = label or general_label(root, status, solution)
     dead_end = solution.dead_ends.get(place) if isinstance(place, ThreadNode) else None
     if root.hope and not (dead_end and dead_end.hope):  # of which its label has spoken
         label.evidence.insert(0, hope_from(root.hope))

@@ -18,6 +18,7 @@ from hangscope.analyzers.roots import Root
 from hangscope.analyzers.solver import Solution
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.analyzers.wording import Suspect
+from hangscope.model.diagnosis import Status
 from hangscope.plugins.mpi.facts import MPI_CALL
 from hangscope.plugins.threads.facts import ERROR, FLAGS
 from hangscope.verdict import post_mortem
@@ -75,7 +76,7 @@ def _ends(threads: Sequence[ThreadNode], graph: WaitGraph) -> list[ThreadNode]:
     return sorted(found, key=libraries.is_helper)
 
 
-def general_label(root: Root, solution: Solution) -> Label:
+def general_label(root: Root, status: Status, solution: Solution) -> Label:
     """Describe a root by no more than what its culprits are seen to do."""
     job, graph = solution.job, solution.graph
     if not root.culprits:
@@ -87,10 +88,7 @@ def general_label(root: Root, solution: Solution) -> Label:
     if root.state is State.ADVANCING:
         return Label("slow-rank", lambda who, waiting: f"{waiting.waits} for {who}, {doing}")
     steps = list(_about_the_end(first, graph)) if isinstance(first, ThreadNode) else []
-    if (
-        not (isinstance(first, ThreadNode) and stalls.has_long_stood(first, solution))
-        or job.incident
-    ):
+    if status != "hang" or job.incident:
         steps += _if_meant(job, root.culprits)
     if job.incident and job.is_overdue:
         since = f"made no progress for {wording.duration(job.incident.silence)}"

@@ -113,3 +113,31 @@ def test_a_deadlock_is_found_among_more_threads_than_are_read(script):
     verdict = job.diagnose()
     assert (verdict.status, verdict.cause["code"]) == ("hang", "lock-deadlock")
     assert "was read in only 512 of them" in verdict.gaps
+
+
+@pytest.mark.quick_variants("12")
+@pytest.mark.parametrize("minor", range(9, 16))
+def test_reads_attributes_in_slots_past_a_large_variable(script, minor):
+    if (python := interpreter(minor)) is None:
+        pytest.skip(f"needs Python 3.{minor}")
+    job = script(
+        """
+        import threading
+        class Base:
+            __slots__ = ("unset", "writer")
+        class Sink(Base):
+            def flush(self, rows, columns):
+                self.done.wait()
+        sink = Sink()
+        sink.done, sink.writer = threading.Event(), threading.Thread(name="writer")
+        sink.writer.start()
+        sink.writer.join()
+        ready()
+        sink.flush(*([[[n]] for n in range(100)] for _ in range(2)))
+        """,
+        python=python,
+    )
+    job.diagnose()
+    (process,) = job.saved_processes()
+    (worker,) = process["threads"][0]["facts"]["workers"]
+    assert worker == {"name": "writer", "reference": "Sink.writer", "has_ended": True}

@@ -9,6 +9,7 @@ from hangscope.analyzers.node import Wait
 from hangscope.analyzers.thread import GONE, ThreadNode
 from hangscope.patterns import FramePattern
 from hangscope.plugins.processes.pools import is_helper
+from hangscope.plugins.threads.facts import WORKERS
 
 _SPAWN_JOIN = FramePattern("torch/multiprocessing/spawn.py", "join")
 
@@ -24,6 +25,11 @@ def child_wait(thread: ThreadNode) -> Wait | None:
         if child.state not in GONE and not is_helper(job.main(child))
     ]
     wanted = {frame.integer("pid") for frame in thread.stack.library}
+    if thread.is_in(known.SUBPROCESS_WAIT) and thread.record.descriptors:
+        referred = {worker.pid for worker in thread.record.fact(WORKERS, [])}
+        ended = (child for child in job.children(thread.process) if child.state in GONE)
+        if referred and referred <= {child.inner_pid or child.pid for child in ended}:
+            return None  # only the child's pipe is left to wait for
     if thread.record.syscall and thread.syscall == "wait4":
         wanted.add(thread.record.syscall.argument)
     named = [child for child in children if (child.inner_pid or child.pid) in wanted]

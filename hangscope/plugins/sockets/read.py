@@ -28,7 +28,10 @@ _HANDLERS = [
 ]
 _SOCKETS = {"socket", "SSLSocket", "_wrefsocket"}  # the last is gevent's
 _WRAPPERS = {"StreamWriter", "StreamReader", "Connection"}
-_LEADING_ON = ("_transport", "transport", "_ssl_protocol", "connection", "request", "_sock")
+_LEADING_ON = (
+    *("_transport", "transport", "_ssl_protocol", "_protocol"),
+    *("connection", "request", "_sock"),
+)
 _NUMBERS = ("_sock_fd", "_fileno", "_handle")
 _LIBUV_DESCRIPTOR = 184  # in a uv_stream_t
 _EVENTFD = "anon_inode:[eventfd]"

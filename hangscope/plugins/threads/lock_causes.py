@@ -80,13 +80,15 @@ def explain_deadlock(cycle: Cycle, graph: WaitGraph) -> Label | None:
 
 
 def _is_of_library(thread: ThreadNode, lock: Lock) -> bool:
-    return not lock.name and libraries.library_of(thread) is not None
+    is_unnamed = not lock.name or libraries.is_helper(thread)
+    return is_unnamed and libraries.library_of(thread) is not None
 
 
 def _for_a_librarys_lock(waiter: ThreadNode, wants: dict[ThreadNode, Lock]) -> str | None:
     """Return the advice for a deadlock on a lock that is not the user's to change."""
     library, is_alone = libraries.library_of(waiter), waiter in holders(waiter, wants[waiter])
-    if own := [lock for lock in wants.values() if lock.name and hold_of(waiter, lock)]:
+    named = (lock for t, lock in wants.items() if lock.name and not _is_of_library(t, lock))
+    if own := [lock for lock in named if hold_of(waiter, lock)]:
         return f"do not hold {lock_name(own[0])} while calling {library}, which has its own lock"
     if is_alone and (interruption := dormant.interruption_of(waiter)):
         return f"{library} is not reentrant: do not call it from {interruption}"
