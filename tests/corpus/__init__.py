@@ -16,6 +16,7 @@ from catalogue import (
     more_libraries,
     nccl,
     nccl_reported,
+    other_libraries,
     schedulers,
 )
 from catalogue.generated import generate
@@ -26,7 +27,7 @@ SETS = {
     "catalogue": CASES,
     "generated": [generate(seed, 60) for seed in range(100)],
     "frameworks": frameworks.CASES,
-    "libraries": libraries.CASES + more_libraries.CASES,
+    "libraries": libraries.CASES + more_libraries.CASES + other_libraries.CASES,
     "nccl": nccl.CASES + nccl_reported.CASES,
     "gpu": gpu.CASES,
     "schedulers": schedulers.CASES,
