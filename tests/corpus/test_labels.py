@@ -25,7 +25,7 @@ def judgement(diagnosis):
 def test_with_every_label_off_the_corpus_keeps_its_statuses_and_culprits(monkeypatch):
     labelled = {name: judgement(diagnose(capture)) for name, capture in captures().items()}
     # Not even the words that a device or a logged error brings along.
-    monkeypatch.setattr(findings, "_label", lambda root, _, solved: general_label(root, solved))
+    monkeypatch.setattr(findings, "_label", lambda root, _, *rest: general_label(root, *rest))
     bare = replace(guarded_rules(), labels=(), advisers=())
     unlabelled = {name: diagnose(capture, bare) for name, capture in captures().items()}
     assert {name: judgement(diagnosis) for name, diagnosis in unlabelled.items()} == labelled

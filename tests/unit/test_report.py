@@ -53,7 +53,7 @@ def test_a_long_finding_gives_up_notes_and_never_its_fix():
     diagnosis.root_cause.evidence = [f"fact {number} " + "word " * 20 for number in range(9)]
     lines = [line.plain for line in render(diagnosis, bundle="saved")]
     assert len(lines) <= 23
-    assert lines[-5:-3] == [
+    assert lines[-6:-4] == [
         "note: 4 more, which --stacks and --json show",
         "help: all ranks must take the `if` at train.py:2 alike, or barrier must move out",
     ]
