@@ -336,9 +336,11 @@ class ThreadNode(Node):
     def _is_in_polling_code(self) -> bool:
         """Whether it ran only in a framework's polling loop or progress bar."""
         seen = {sample.stack for sample in self.samples if sample.stack is not None}
-        stacks = (self.job.stack_of(self.record.stacks[index]) for index in seen)
+        stacks = [self.record.stacks[index] for index in seen]
+        # A running thread is read without a pause, so a stack may have lost its outer frames.
+        whole = [s for s in stacks if s and known.is_thread_start(s[0])] or stacks
         polls = tuple(self.job.rules.polling_frames)
-        if not seen or not all(stack.is_in(polls) for stack in stacks):
+        if not seen or not all(self.job.stack_of(stack).is_in(polls) for stack in whole):
             return False
         is_watched = motion.span(self.samples) > 0
         return is_watched and not (self.issued_collectives or motion.moves_data(self.samples))

@@ -82,7 +82,7 @@ def test_the_flight_recorder_dates_a_stall_whose_culprit_polls(ranks):
     assert stalled_since(job, began).status == "hang"
 
 
-@pytest.mark.extended
+@pytest.mark.long
 def test_two_minutes_make_a_hang_of_an_unexplained_wait_but_not_of_an_idle_server(script):
     stuck, began = script(UNEXPLAINED), time.monotonic()
     server, napper = script(IDLE_SERVER), script("ready(); time.sleep(900)")

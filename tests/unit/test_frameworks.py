@@ -208,3 +208,15 @@ def test_a_slow_shutdown_on_a_crowded_machine_is_no_hang(cpu_ms, last_stack):
     assert blames([exiting]) == [("exit-blocked", "0")]
     main.samples[1].cpu_ns, main.samples[1].stack = cpu_ms * 10**6, last_stack
     assert blames([exiting]) == []
+
+
+def test_a_torn_stack_does_not_make_work_of_a_loop_that_polls():
+    ranks = [rank(0, 2, SAVE), rank(1, 2, FINISH, call("barrier"))]
+    start = Frame("/usr/lib/python3.11/threading.py", 1, "Thread._bootstrap")
+    bar = inside("lightning/pytorch/callbacks/progress/rich_progress.py:run")
+    ranks[0].threads.append(drawing := thread(55, [start, *bar], busy=True, moving=True))
+    drawing.stacks.insert(0, [Frame("/usr/lib/python3.11/selectors.py", 1, "register")])
+    for index, sample in enumerate(drawing.samples):
+        sample.stack = int(index != 1)
+    ranks[0].threads[0].native = ranks[1].threads[0].native = thread(0, [], native=["x"]).native
+    assert blames(ranks, SOURCE) == [("rank-absent", "0")]
