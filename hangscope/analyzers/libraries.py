@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from itertools import dropwhile, groupby, takewhile
 
 from hangscope import frames as known
+from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.model.capture import Frame, NativeFrame
 from hangscope.patterns import FramePattern, bare_name
@@ -152,6 +153,9 @@ def advice(thread: ThreadNode) -> str | None:
         return None
     if known.has_own_code(thread.frames) and _USERS_WAIT.search(function_of(thread) or ""):
         return None
+    if thread.motion is Motion.POLLING and thread.syscall == "sleep" and not is_helper(thread):
+        limit = "see if the call takes a timeout or a limit on its attempts"
+        return f"it sleeps and tries again inside {library}; {limit}, {_REPORT_IT}"
     names = (bare_name(frame) for frame in _frames(thread) if known.package_of(frame.file))
     name = next((name for name in names if name[:1].isalpha()), None)
     is_called = name and not is_helper(thread) and library == _package(thread, _frames(thread)[0])

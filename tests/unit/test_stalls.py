@@ -111,3 +111,11 @@ def test_a_polling_loop_gives_its_flags_and_their_writers_but_no_secret():
 def test_indentation_tells_which_lines_are_in_a_while():
     outline = Outline(POLLING)
     assert [line for line in range(2, 15) if outline.is_in_while(line)] == [8, 9, 10, 11]
+
+
+def test_a_library_that_sleeps_and_tries_again_is_not_said_to_have_a_fault():
+    retrying = waiting(None, syscall="sleep", wakes_in=0.3)
+    for index, sample in enumerate(retrying.samples):
+        sample.switches += 3 * index
+    (advice, _) = diagnose(program(retrying)).help
+    assert advice.startswith("it sleeps and tries again inside shelf-client 4.2; see if the call")
