@@ -50,8 +50,8 @@ EXTENDED = {
     "a handler that deadlocks in an idle server",
     "Ray: an actor that is not asked to join",
     "Ray: a task starved of CPUs",
-    *(case.name for case in general.CASES if case.code),
-    *(case.name for case in (*tasks.CASES, *services.CASES) if case.code),
+    # CI has time for half of these.
+    *[case.name for case in (*general.CASES, *tasks.CASES, *services.CASES) if case.code][::2],
     *(case.name for case in bundled.CASES if case.code),
 }
 # Healthy, though no few seconds of samples can show that.

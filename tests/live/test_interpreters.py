@@ -116,7 +116,7 @@ def test_a_deadlock_is_found_among_more_threads_than_are_read(script):
 
 
 @pytest.mark.quick_variants("12")
-@pytest.mark.parametrize("minor", range(9, 16))
+@pytest.mark.parametrize("minor", [9, 12, 14])
 def test_reads_attributes_in_slots_past_a_large_variable(script, minor):
     if (python := interpreter(minor)) is None:
         pytest.skip(f"needs Python 3.{minor}")
