@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import dropwhile, groupby, takewhile
 
 from hangscope import frames as known
@@ -80,8 +80,12 @@ def innermost_native(thread: ThreadNode) -> list[NativeFrame]:
 def telling_native(thread: ThreadNode) -> list[NativeFrame]:
     """Return the libraries' frames among those, and the system's function that they have called."""
     native = innermost_native(thread)
-    system = takewhile(lambda frame: frame.library.startswith(_SYSTEM), reversed(native))
-    return [*foreign(native), *[frame for frame in system if frame.symbol != _UNNAMED][-1:]]
+    return [*foreign(native), *[f for f in _in_system(native) if f.symbol != _UNNAMED][-1:]]
+
+
+def _in_system(native: Sequence[NativeFrame]) -> Iterator[NativeFrame]:
+    """Yield the system's frames with which a native stack ends, innermost first."""
+    return takewhile(lambda frame: frame.library.startswith(_SYSTEM), reversed(native))
 
 
 def foreign(frames: Sequence[NativeFrame]) -> list[NativeFrame]:
@@ -135,8 +139,7 @@ def calls_of(thread: ThreadNode) -> list[str]:
         calls += symbols[-_MOST_NATIVE:] or ["native code"]
         if not (symbols and library_of(thread)):
             calls[-1] += f" ({own[-1].library.partition('.')[0]})"
-    system = takewhile(lambda frame: frame.library.startswith(_SYSTEM), reversed(native))
-    primitives = [found[0] for frame in system if (found := _PRIMITIVE.search(frame.symbol))]
+    primitives = [found[0] for f in _in_system(native) if (found := _PRIMITIVE.search(f.symbol))]
     return calls + primitives[-1:] * bool(own)
 
 

@@ -68,31 +68,32 @@ class Sources:
         """
         with self._lock:
             if frame.position not in self._lock_sites:
-                opened = self._outline(frame.file, pid, started_at, [])
-                is_usable = opened is not None and not opened[1]
-                sites = opened[0].lock_sites(frame.line) if opened and is_usable else None
+                outline = self._unchanged(frame.file, pid, started_at)
+                sites = outline.lock_sites(frame.line) if outline else None
                 self._lock_sites[frame.position] = sites
             return self._lock_sites[frame.position]
 
     def calls_at(self, frame: Frame, pid: int, started_at: float) -> list[ast.Call]:
         with self._lock:
-            opened = self._outline(frame.file, pid, started_at, [])
-            return opened[0].calls_at(frame.line) if opened and not opened[1] else []
+            outline = self._unchanged(frame.file, pid, started_at)
+            return outline.calls_at(frame.line) if outline else []
 
     def poll_at(self, frame: Frame, pid: int, started_at: float) -> Poll | None:
         with self._lock:
             if frame.position not in self._polls:
-                opened = self._outline(frame.file, pid, started_at, [])
-                is_usable = opened is not None and not opened[1]
-                self._polls[frame.position] = (
-                    opened[0].poll_at(frame) if opened and is_usable else None
-                )
+                outline = self._unchanged(frame.file, pid, started_at)
+                self._polls[frame.position] = outline.poll_at(frame) if outline else None
             return self._polls[frame.position]
 
     def is_in_while(self, frame: Frame, pid: int, started_at: float) -> bool:
         with self._lock:
-            opened = self._outline(frame.file, pid, started_at, [])
-            return opened is not None and not opened[1] and opened[0].is_in_while(frame.line)
+            outline = self._unchanged(frame.file, pid, started_at)
+            return outline is not None and outline.is_in_while(frame.line)
+
+    def _unchanged(self, file: str, pid: int | None, started_at: float) -> Outline | None:
+        """Return a file's outline, unless the file has changed since the process began."""
+        opened = self._outline(file, pid, started_at, [])
+        return opened[0] if opened and not opened[1] else None
 
     def _outline(
         self, file: str, pid: int | None, started_at: float, gaps: list[Gap]
