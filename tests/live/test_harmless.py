@@ -18,6 +18,7 @@ from harness import HANGSCOPE, Verdict, hangscope, needs, needs_root, wait_until
 from hangscope.collectors.live import native, pyspy, session, table
 from hangscope.collectors.live.discovery import find_job
 from hangscope.collectors.live.session import LiveCapture
+from hangscope.model import bundle
 from hangscope.system.helpers import Helpers
 from hangscope.verdict import diagnose
 
@@ -325,6 +326,26 @@ def test_py_spy_is_tried_again_after_one_timeout(script, tmp_path):
     (tmp_path / "py-spy").chmod(0o755)
     verdict = job.diagnose(env={"HANGSCOPE_PY_SPY": str(tmp_path / "py-spy")})
     assert (verdict.status, verdict.gaps) == ("healthy", "")
+
+
+def test_a_sleeping_thread_keeps_its_wait_when_later_dumps_fail(script, tmp_path):
+    job = script("""
+        import threading
+        def tick():
+            while True:
+                time.sleep(0.01)
+        threading.Thread(target=tick).start(); gate = threading.Lock()
+        with gate:
+            ready()
+            with gate:
+                pass
+    """)
+    program = f'mkdir "$0.1" || mkdir "$0.2" || exit 1; exec {pyspy.find_py_spy()} "$@"'
+    (tmp_path / "py-spy").write_text(f"#!/bin/sh\n{program}\n")
+    (tmp_path / "py-spy").chmod(0o755)
+    job.attach("--duration", "2", env={"HANGSCOPE_PY_SPY": str(tmp_path / "py-spy")})
+    main = bundle.load(next(job.out.iterdir())).processes[0].main_thread
+    assert (main.samples[-1].stack, main.lock.name, len(main.holds)) == (None, "gate", 1)
 
 
 @pytest.mark.extended

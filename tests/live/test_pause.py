@@ -134,8 +134,10 @@ def test_a_thread_that_keeps_writing_loses_nothing(new_job):
                     os._exit(1)
             os._exit(0)
         threading.Thread(target=stream).start()
-        with (gate := threading.Lock()), gate:
-            pass
+        gate = threading.Lock()
+        with gate:
+            with gate:
+                pass
     """)
     reader, writer = os.pipe()
     job.start([PYTHON, "train.py"], stdout=writer).start(["wc", "-c"], stdin=reader)

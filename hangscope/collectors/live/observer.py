@@ -217,14 +217,11 @@ class Observer:
         member, shared, pid = self.member, self._shared, self.member.pid
         lasting = {name for name, kind in installed().fact_kinds.items() if kind.is_lasting}
         for tid, thread in self.threads.items():
-            thread.lock = thread.handoff = thread.file_lock = thread.peer = None
-            thread.holds, thread.serves, thread.descriptors = [], [], []
-            thread.may_release, thread.mentions, thread.is_reach_known = [], [], False
-            thread.runs, thread.queued, thread.pipes = [], [], {}
-            thread.awaits, thread.clients = [], []
-            thread.facts = {name: fact for name, fact in thread.facts.items() if name in lasting}
-            thread.title = ""
-            thread.is_request = thread.awaits_channel = thread.polls_for_ever = False
+            # A busy thread can make a whole dump fail. A sleeping one still waits for the same.
+            if self._by_ident or not _has_slept(thread):
+                _forget_wait(thread, lasting)
+            thread.file_lock = thread.peer = None
+            thread.descriptors = []
             if thread.stacks or tid == pid or is_zeromq_thread(thread):
                 numbers = awaited_descriptors(pid, tid, thread.syscall, memory)
                 thread.descriptors = list(map(self._describe, numbers))
@@ -473,6 +470,23 @@ def _awaits_other_process(thread: Thread) -> bool:
     """
     library = blocking_frames(thread.frames) if user_frames(thread.frames) else []
     return bool(library) and "/multiprocessing/" in library[0].file
+
+
+def _forget_wait(thread: Thread, lasting_facts: set[str]) -> None:
+    thread.lock = thread.handoff = None
+    thread.holds, thread.serves = [], []
+    thread.may_release, thread.mentions, thread.is_reach_known = [], [], False
+    thread.runs, thread.queued, thread.pipes = [], [], {}
+    thread.awaits, thread.clients = [], []
+    thread.facts = {name: fact for name, fact in thread.facts.items() if name in lasting_facts}
+    thread.title = ""
+    thread.is_request = thread.awaits_channel = thread.polls_for_ever = False
+
+
+def _has_slept(thread: Thread) -> bool:
+    """Whether it has not run since the sample before."""
+    counters = {(sample.cpu_ns, sample.switches) for sample in thread.samples[-2:]}
+    return len(counters) == 1 and thread.samples[-1].state != "R"
 
 
 def _mostly_sleeps(thread: Thread) -> bool:
