@@ -135,6 +135,11 @@ def user_frames(frames: Sequence[Frame]) -> list[Frame]:
     return []
 
 
+def program_frames(frames: Sequence[Frame]) -> list[Frame]:
+    """Return the frames of the user's code, and of the frameworks and packages that it uses."""
+    return [frame for frame in frames[own_start(frames) :] if not is_library(frame.file)]
+
+
 def blocking_frames(frames: Sequence[Frame]) -> Sequence[Frame]:
     """Return the library frames below the user's innermost line: the call that the thread is in."""
     frames = frames[own_start(frames) :]

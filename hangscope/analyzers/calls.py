@@ -119,7 +119,10 @@ class Call:
 
     @property
     def group_name(self) -> str:
-        return "default group" if self.group.is_default else f"group {self.group.name[:8]}"
+        group = self.group
+        return (
+            "default group" if group.is_default else f"group {group.description or group.name[:8]}"
+        )
 
     def __str__(self) -> str:
         """`all_reduce #58 (default group)`"""

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from hangscope.model.diagnosis import Fault, Link, Location
+from hangscope.model.diagnosis import Difference, Fault, Link, Location
+from hangscope.model.variables import GuardKind
 
 if TYPE_CHECKING:
     from hangscope.analyzers.wording import Subject, Suspect
@@ -30,6 +31,9 @@ class Label:
     bad_hosts: Sequence[str] = ()
     location: Location | None = None  # of the culprits, where their latest lines say less
     shown: Suspect | None = None  # the culprit whose line says the most
-    # For a cause that shows in a job's history, and not in where its threads stand now:
+    observation: str = ""  # what was seen at `location`
+    # For a cause that shows in a job's history, and not in where its threads stand now.
     chain: list[Link] | None = None
-    observation: str = ""
+    differences: list[Difference] = field(default_factory=list)
+    deciding: GuardKind | None = None  # the kind of guard at which the ranks parted
+    is_explained: bool = False  # its evidence shows why they did

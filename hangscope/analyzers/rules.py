@@ -100,6 +100,7 @@ class Rules:
     claims: Sequence[Callable[[ThreadNode, WaitGraph], Claim | None]] = ()  # from beyond the graph
 
     labels: Sequence[Rule[Label]] = ()  # (a root's node or cycle, graph)
+    reasons: Sequence[Callable[[Label, Root, WaitGraph], None]] = ()  # add why it came about
     advisers: Sequence[Callable[[Label, Root, WaitGraph], None]] = ()  # add to any label's words
 
     held_errors: Sequence[Callable[[Process], Iterable[str]]] = ()  # that a library has kept

@@ -17,7 +17,8 @@ _LONGEST_TITLE = 48
 Suspect = ThreadNode | MissingRank
 
 # Linux's numbers: the capture may be read on a system that has others.
-_SIGNALS = {1: "HUP", 2: "INT", 4: "ILL", 6: "ABRT", 7: "BUS", 9: "KILL", 11: "SEGV", 15: "TERM"}
+_SIGNALS = {1: "HUP", 2: "INT", 4: "ILL", 6: "ABRT", 7: "BUS", 9: "KILL", 10: "USR1", 11: "SEGV"}
+_SIGNALS |= {12: "USR2", 14: "ALRM", 15: "TERM"}
 
 
 @dataclass(frozen=True)
@@ -164,11 +165,11 @@ def ending(status: int | None) -> str:
         return "exited"
     if status >= 0:
         return f"exited with code {status}"
-    return (
-        f"killed by SIG{_SIGNALS[-status]}"
-        if -status in _SIGNALS
-        else f"killed by signal {-status}"
-    )
+    return f"killed by {signal_name(-status)}"
+
+
+def signal_name(number: int) -> str:
+    return f"SIG{_SIGNALS[number]}" if number in _SIGNALS else f"signal {number}"
 
 
 def ended(status: int | None) -> str:

@@ -14,7 +14,7 @@ from hangscope.collectors.bootstrap.commands import commands
 from hangscope.collectors.hosts import choice, wire
 from hangscope.collectors.hosts.failures import Failure
 from hangscope.collectors.hosts.fleet import Fleet
-from hangscope.collectors.hosts.messages import PROTOCOL, Offer, Report, Request
+from hangscope.collectors.hosts.messages import PROTOCOL, Offer, Report, Request, Threads
 from hangscope.collectors.hosts.transport import Transport, users_command
 from hangscope.errors import HangscopeError
 from hangscope.model.capture import Capture, Gap
@@ -25,6 +25,7 @@ from hangscope.verdict import (
     needs_more_samples,
     share_native_stacks,
     without_bystanders,
+    worth_comparing,
     worth_pausing,
 )
 from hangscope.version import __version__
@@ -64,8 +65,11 @@ def capture_cluster(
         chosen = _choose(fleet, request)
         fleet.order(choice.order_for(chosen, fleet.found()))
         capture, diagnosis = _sample(fleet, duration, progress)
-        if native and (wanted := worth_pausing(capture, diagnosis)):
-            fleet.ask_for_native_stacks(wanted)
+        diagnosis = diagnosis or diagnose(capture)
+        ranks = worth_comparing(capture, diagnosis)
+        wanted: dict[str, Threads] = {p.host: {} for p in capture.processes if p.rank in ranks}
+        if wanted := wanted | (worth_pausing(capture, diagnosis) if native else {}):
+            fleet.look_closer(wanted, ranks)
     _drop_strays(fleet, chosen)
     if not (capture := fleet.capture()).processes:
         raise fleet.error()

@@ -206,12 +206,12 @@ def _watch(
             except Empty:
                 order = None
         if isinstance(order, Finish):
+            live.read_variables(order.variables)
             live.read_native_stacks(order.threads[name])
-        elif request.native:
-            from hangscope.verdict import worth_pausing  # the engine is slow to import
+        else:
+            from hangscope.capturing.local import look_closer  # the engine is slow to import
 
-            for threads in worth_pausing(live.snapshot()).values():
-                live.read_native_stacks(threads)
+            look_closer(live, live.snapshot(), native=request.native)
         link.send(Part(_snapshot(live), watched, is_last=True, is_unordered=is_unordered))
 
 

@@ -10,11 +10,13 @@ from hangscope.capturing.schedule import FEWEST_SAMPLES, interval
 from hangscope.errors import HangscopeError, require_linux
 from hangscope.model.capture import Capture
 from hangscope.verdict import (
+    diagnose,
     is_proven_by_records,
     lacks_starting_ranks,
     needs_more_samples,
     share_native_stacks,
     without_bystanders,
+    worth_comparing,
     worth_pausing,
 )
 
@@ -55,13 +57,20 @@ def capture_job(
                 break
             if all(member.pid in known for member in members if member.role == "rank"):
                 break
-        for threads in worth_pausing(capture).values() if native else ():
-            progress(f"native stacks of {len(threads)} processes")
-            live.read_native_stacks(threads)
+        progress("variables and native stacks")
+        look_closer(live, capture, native=native)
         share_native_stacks(capture := live.snapshot())
         for process in capture.processes:
             process.is_target = process.pid in pids
         return without_bystanders(capture)
+
+
+def look_closer(live: Sampler, capture: Capture, *, native: bool) -> None:
+    """Read the variables and native stacks that may explain what a capture of this host shows."""
+    diagnosis = diagnose(capture)
+    live.read_variables(worth_comparing(capture, diagnosis))
+    for threads in worth_pausing(capture, diagnosis).values() if native else ():
+        live.read_native_stacks(threads)
 
 
 def _watch(live: Sampler, duration: float | None, progress: Callable[[str], None]) -> Capture:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from importlib.util import decode_source
 
+from hangscope.collectors.guards import Guards
 from hangscope.collectors.loops import LOOPS, Loops, exit_tests
 from hangscope.collectors.redact import is_secret_name
 from hangscope.collectors.redact.code import mask_file
@@ -76,6 +77,11 @@ class Outline:
 
     def lock_sites(self, line: int) -> LockSites:
         return lock_sites(self._body, line)
+
+    @cached_property
+    def guards(self) -> Guards:
+        lines = self._text.split("\n")
+        return Guards(self._body, lambda line: lines[line - 1].rstrip()[:_LONGEST_LINE])
 
     def calls_at(self, line: int) -> list[ast.Call]:
         nodes = (node for top in self._body if _spans(top, line) for node in ast.walk(top))

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import os
 import stat
 import threading
+from collections.abc import Container
 
 from msgspec.structs import replace
 
 from hangscope.collectors.outline import Outline
 from hangscope.collectors.redact import Redactor
 from hangscope.model.capture import Frame, Gap, Site
+from hangscope.model.variables import Guard
 from hangscope.plugins.threads.flag_sites import Poll
 from hangscope.plugins.threads.lock_sites import LockSites
 from hangscope.system import procfs
@@ -77,6 +80,14 @@ class Sources:
         with self._lock:
             outline = self._unchanged(frame.file, pid, started_at)
             return outline.calls_at(frame.line) if outline else []
+
+    def guards_at(
+        self, frame: Frame, running: Container[str], pid: int, started_at: float
+    ) -> list[Guard]:
+        with self._lock, contextlib.suppress(RecursionError):
+            outline = self._unchanged(frame.file, pid, started_at)
+            return outline.guards.of(frame.line, running) if outline else []
+        return []
 
     def poll_at(self, frame: Frame, pid: int, started_at: float) -> Poll | None:
         with self._lock:

@@ -44,20 +44,24 @@ DEEPSPEED = Framework(
         Collective(
             FramePattern(f"{_ZERO}partitioned_param_coordinator.py", "fetch_sub_module"),
             "the ZeRO-3 model",
-            hint="it gathers its parameters in each pass; `generate()` needs `synced_gpus=True`",
+            hint="it gathers its parameters in each pass",
             weight=0,
         ),
     ],
     fixes={
-        Mistake.UNEVEN_STEPS: (
-            "every rank must call `engine.backward()` and `step()` as often; under ZeRO-3, pass "
-            "`synced_gpus=True` to `generate()`"
-        ),
+        Mistake.UNEVEN_STEPS: "every rank must run the engine for as many steps",
         Mistake.DIVERGED: (
             "under ZeRO every rank must run the same modules in the same order; mark a block that "
             "routes by data with `set_z3_leaf_modules()`"
         ),
     },
+    within=[
+        (
+            FramePattern("transformers/generation/utils.py", "generate"),
+            "under ZeRO-3, pass `synced_gpus=True` to `generate()`",
+        )
+    ],
+    passes=[FramePattern(_ENGINE, "forward", "backward", "step"), FramePattern(_ZERO)],
     handle_waits=[
         FramePattern(_PARTITION, "wait"),
         FramePattern("deepspeed/runtime/pipe/p2p.py", "wait"),

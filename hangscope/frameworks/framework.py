@@ -12,7 +12,9 @@ from hangscope.patterns import FramePattern
 class Mistake(Enum):
     """Ways to hang that many frameworks share, and for which each has a fix of its own."""
 
-    UNEVEN_STEPS = auto()
+    UNEVEN_STEPS = auto()  # for whatever reason
+    EARLY_STOP = auto()  # some ranks decide to stop
+    UNEVEN_DATA = auto()  # some run out of batches
     LONE_FORWARD = auto()  # some ranks run a model that DDP wraps
     UNUSED_PARAMETER = auto()  # some ranks wait for gradients that the others never sent
     DIVERGED = auto()  # ranks take different paths in the framework, from the same user lines
@@ -59,6 +61,11 @@ class Framework:
     launcher_frames: Sequence[FramePattern] = ()
     collectives: Sequence[Collective] = ()
     fixes: Mapping[Mistake, str] = field(default_factory=dict)
+    states: Mapping[str, str] = field(
+        default_factory=dict
+    )  # the fix for each that is seen to differ
+    within: Sequence[tuple[FramePattern, str]] = ()  # fixes for ranks that part in these functions
+    passes: Sequence[FramePattern] = ()  # that run the model forward or backward
     # Its own loop over batches, and what it runs once that is over.
     step: Sequence[FramePattern] = ()
     after_steps: Sequence[FramePattern] = ()

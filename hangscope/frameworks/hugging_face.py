@@ -9,6 +9,13 @@ _GOES_FIRST = (
     "ranks go through `main_process_first()` in turn, so nothing inside it may gather, "
     "wait for the others or prepare a model"
 )
+_STOP_ALIKE = (
+    "a callback must set `should_training_stop` alike on every process, so reduce its "
+    "decision first"
+)
+_ACT_ALIKE = (
+    "a callback must set `should_log`, `should_evaluate` and `should_save` alike on every process"
+)
 _MAP = FramePattern("datasets/utils/py_utils.py", "iflatmap_unordered")
 
 ACCELERATE = Framework(
@@ -54,8 +61,10 @@ ACCELERATE = Framework(
         ),
     ],
     fixes={
-        Mistake.UNEVEN_STEPS: (
-            "to stop early, call `accelerator.set_trigger()` and break on `check_trigger()`; "
+        Mistake.EARLY_STOP: (
+            "to stop early, call `accelerator.set_trigger()` and break on `check_trigger()`"
+        ),
+        Mistake.UNEVEN_DATA: (
             "for uneven shards, pass the loader to `prepare()` or use `join_uneven_inputs()`"
         ),
         Mistake.LONE_FORWARD: (
@@ -66,6 +75,7 @@ ACCELERATE = Framework(
             "`DistributedDataParallelKwargs(find_unused_parameters=True)` in `kwargs_handlers`"
         ),
     },
+    passes=[FramePattern(_ACCELERATOR, "backward")],
 )
 
 TRAINER = Framework(
@@ -77,8 +87,7 @@ TRAINER = Framework(
         Collective(
             FramePattern(_TRAINER, "_maybe_log_save_evaluate"),
             "the step that logs, evaluates and saves",
-            fix="a callback must set `should_log`, `should_evaluate` and `should_save` alike on "
-            "every process",
+            fix=_ACT_ALIKE,
         ),
         Collective(
             FramePattern(_TRAINER, "evaluate", "predict"),
@@ -97,10 +106,8 @@ TRAINER = Framework(
         ),
     ],
     fixes={
-        Mistake.UNEVEN_STEPS: (
-            "a callback must set `should_training_stop` alike on every process, so reduce its "
-            "decision first; with an iterable dataset, set `max_steps` to what every shard has"
-        ),
+        Mistake.EARLY_STOP: _STOP_ALIKE,
+        Mistake.UNEVEN_DATA: "with an iterable dataset, set `max_steps` to what every shard has",
         Mistake.LONE_FORWARD: (
             "to run the model on one process alone, use `trainer.model`, not `model_wrapped`"
         ),
@@ -108,6 +115,10 @@ TRAINER = Framework(
             "if some processes skip parameters, set `ddp_find_unused_parameters=True` in "
             "TrainingArguments"
         ),
+    },
+    states={
+        "should_training_stop": _STOP_ALIKE,
+        **dict.fromkeys(("should_log", "should_evaluate", "should_save"), _ACT_ALIKE),
     },
     step=[FramePattern(_TRAINER, "_run_epoch", "training_step", "get_batch_samples")],
     after_steps=[FramePattern(_TRAINER, "_finalize_training", "_load_best_model")],

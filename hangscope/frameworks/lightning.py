@@ -4,6 +4,7 @@ from hangscope.frameworks.framework import Collective, Framework, Mistake
 from hangscope.patterns import FramePattern
 
 _LOGGING = "to log on one rank alone, pass `rank_zero_only=True` and drop `sync_dist=True`"
+_STOP_ALIKE = "set `trainer.should_stop` on all, after `trainer.strategy.reduce_boolean_decision()`"
 
 LIGHTNING = Framework(
     "Lightning",
@@ -42,9 +43,9 @@ LIGHTNING = Framework(
         ),
     ],
     fixes={
-        Mistake.UNEVEN_STEPS: (
-            "give every rank as many batches, or set `limit_train_batches` to the fewest; "
-            "set `trainer.should_stop` on all, after `trainer.strategy.reduce_boolean_decision()`"
+        Mistake.EARLY_STOP: _STOP_ALIKE,
+        Mistake.UNEVEN_DATA: (
+            "give every rank as many batches, or set `limit_train_batches` to the fewest"
         ),
         Mistake.OUT_OF_STEP: (
             "ranks fall out of step where a hook calls `trainer.strategy.barrier()`, or logs with "
@@ -55,6 +56,7 @@ LIGHTNING = Framework(
             '`strategy="ddp_find_unused_parameters_true"`'
         ),
     },
+    states={"should_stop": _STOP_ALIKE},
     step=[FramePattern("loops/training_epoch_loop.py", "advance")],
     after_steps=[
         FramePattern("loops/training_epoch_loop.py", "on_advance_end"),  # validation

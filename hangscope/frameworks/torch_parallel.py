@@ -63,15 +63,16 @@ FSDP = Framework(
         ),
     ],
     fixes={
-        Mistake.UNEVEN_STEPS: (
-            "FSDP has no `join()`: give every rank as many steps, with dummy batches if need be, "
-            "and agree on an early stop with all_reduce"
+        Mistake.EARLY_STOP: "agree on an early stop with all_reduce",
+        Mistake.UNEVEN_DATA: (
+            "FSDP has no `join()`: give every rank as many steps, with dummy batches if need be"
         ),
         Mistake.DIVERGED: (
             "every rank must run the same sharded modules in the same order; give a branch that "
             "some skip a dummy input, or shard it with its parent"
         ),
     },
+    passes=[FramePattern(_FSDP)],
 )
 
 PIPELINE = Framework(
@@ -91,6 +92,7 @@ PIPELINE = Framework(
             "over its data-parallel group, or have all stages take part"
         ),
     },
+    passes=[FramePattern("torch/distributed/pipelining/")],
 )
 
 TENSOR_PARALLEL = Framework(
@@ -114,4 +116,8 @@ TENSOR_PARALLEL = Framework(
         ),
         Mistake.DIVERGED: "ranks that share a split model must get the same inputs at every step",
     },
+    passes=[
+        FramePattern("torch/distributed/tensor/"),
+        FramePattern("torch/distributed/_functional_collectives.py"),
+    ],
 )

@@ -52,6 +52,10 @@ class Code:
     def title(self) -> str:
         return self._python.string(self._field(self._layout.code_title)) or ""
 
+    @property
+    def first_line(self) -> int:
+        return self._field(self._layout.code_first_line) & 0xFFFFFFFF
+
     @cached_property
     def names(self) -> frozenset[str]:
         """The globals and attributes that it uses."""
@@ -71,9 +75,9 @@ class Code:
     def frame_at(self, offset: int) -> Frame:
         """Return the file, line and function of the instruction at `offset`, in bytes."""
         layout = self._layout
-        first_line = self._field(layout.code_first_line) & 0xFFFFFFFF
         table = self._python.data(self._field(layout.code_lines), _LONGEST_LINE_TABLE)
-        return Frame(self.file, line_at(offset, first_line, table, layout.line_table), self.title)
+        line = line_at(offset, self.first_line, table, layout.line_table)
+        return Frame(self.file, line, self.title)
 
     @property
     def nested(self) -> list[Code]:

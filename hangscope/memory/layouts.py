@@ -48,6 +48,7 @@ class Layout:
     stack_top: int = 72
     stack_top_form: StackTop = StackTop.POINTER
     has_unbound_exits: bool = False  # a `with` keeps `__exit__` and its manager in two slots
+    handled: tuple[int, int] = (8, 24)  # in a thread's record of it: the exception, the next record
     # Code
     code_file: int = 104
     code_title: int = 112  # its name, qualified where that is kept
@@ -90,6 +91,7 @@ LAYOUTS[11] = replace(
     instruction_size=None,
     stack_top=64,
     stack_top_form=StackTop.INDEX,
+    handled=(0, 8),
     code_file=112,
     code_title=128,
     code_flags=48,

@@ -21,14 +21,15 @@ _LONGEST_STRING = 4096
 _MOST_CONTENTS, _MOST_FIELDS = 256, 24
 _STRING_HEAD = struct.Struct("=8xQQ8xB")
 _DEQUE_BLOCK = 64
-_LENGTHS = {"list": 16, "bytearray": 16, "collections.deque": 16, "dict": 16, "set": 24}
+_LENGTHS = dict.fromkeys(("list", "tuple", "bytearray", "collections.deque", "dict"), 16)
+_LENGTHS |= {"set": 24, "frozenset": 24}
 _DELETED = (1 << 64) - 1  # the hash of a set's former entry
 # tp_flags
 _INLINE_VALUES, _MANAGED_DICT, _HOLDS_REFERENCES = 1 << 2, 1 << 4, 1 << 14
 _IS_DICT, _IS_EXCEPTION, _IS_TYPE = 1 << 29, 1 << 30, 1 << 31
-_IS_HEAP_TYPE = 1 << 9
+_IS_HEAP_TYPE, _IS_LIST, _IS_TUPLE = 1 << 9, 1 << 25, 1 << 26
 _TP_BASICSIZE, _TP_FLAGS, _TP_WEAKLIST, _TP_MEMBERS = 32, 168, 208, 240
-_TP_BASE, _TP_DICT, _TP_DICTOFFSET, _TP_BASES = 256, 264, 288, 336
+_TP_BASE, _TP_DICT, _TP_DICTOFFSET, _TP_BASES, _TP_MRO = 256, 264, 288, 336, 344
 _MEMBER, _HOLDS_OBJECT = struct.Struct("=Qi4xQ16x"), 16  # a PyMemberDef, and Py_T_OBJECT_EX
 _MOST_SLOTS, _MOST_BASES = 64, 16
 
@@ -42,6 +43,7 @@ class Interpreter:
     def __init__(self, memory: Memory) -> None:
         self.memory = memory
         self._type_names: dict[int, str] = {}
+        self._ancestries: dict[int, frozenset[str]] = {}
         self._slots: dict[int, dict[str, int]] = {}
         self._names: dict[int, str | None] = {}  # keys of modules and attributes, which live long
         self._module_table = b"", 0  # `sys.modules` when `_found_modules` was read
@@ -61,6 +63,15 @@ class Interpreter:
             name = self.memory.read(self.memory.word(kind + 24), 64).partition(b"\0")[0]
             self._type_names[kind] = name.decode(errors="replace")
         return self._type_names[kind]
+
+    def ancestry(self, address: int) -> frozenset[str]:
+        """Return the names of an object's class, and of all classes from which that derives."""
+        if (kind := self.memory.word(address + 8)) not in self._ancestries:
+            order = self.memory.word(kind + _TP_MRO)
+            count = min(self.memory.word(order + 16), 4 * _MOST_BASES)
+            bases = self.memory.words(order + self.layout.tuple_items, count)
+            self._ancestries[kind] = frozenset(map(self.name_of_type, bases))
+        return self._ancestries[kind]
 
     def integer(self, address: int) -> int | None:
         if self.type_name(address) != "int":
@@ -130,17 +141,19 @@ class Interpreter:
 
     def elements(self, address: int) -> tuple[int, ...]:
         """Return the elements of a list or tuple, and none for any other object."""
-        kind, size = self.type_name(address), self.memory.word(address + 16)
-        if kind not in ("list", "tuple") or size > _MOST_ITEMS:
+        flags, size = self._flags(address), self.memory.word(address + 16)
+        if not flags & (_IS_LIST | _IS_TUPLE) or size > _MOST_ITEMS:
             return ()
-        if kind == "list":
+        if flags & _IS_LIST:
             return self.memory.words(self.memory.word(address + 24), size)
         return self.memory.words(address + self.layout.tuple_items, size)
 
     def length(self, address: int) -> int | None:
         """Return how many items a built-in container has, and None for any other object."""
-        offset = _LENGTHS.get(self.type_name(address))
-        return self.memory.word(address + offset) if offset else None
+        if self.type_name(address) == "range":
+            return self.integer(self.memory.word(address + 40))
+        kinds = self.ancestry(address) & _LENGTHS.keys()
+        return next((self.memory.word(address + _LENGTHS[kind]) for kind in kinds), None)
 
     def members(self, address: int) -> list[int]:
         """Return the members of a set, list or tuple."""
@@ -170,7 +183,7 @@ class Interpreter:
 
     def items(self, address: int) -> list[tuple[int, int]]:
         """Return a dict's keys and values in order, and none for any other object."""
-        if self.type_name(address) != "dict":
+        if not self._flags(address) & _IS_DICT:
             return []
         return self._entries(*self.memory.words(address + 32, 2))
 

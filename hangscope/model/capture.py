@@ -15,6 +15,7 @@ from msgspec import Meta, Struct
 from hangscope.model.facts import HasFacts
 from hangscope.model.ranks import MAX_RANK, RankSet
 from hangscope.model.timing import History, Profile
+from hangscope.model.variables import Variables
 
 Rank = Annotated[int, Meta(ge=0, lt=MAX_RANK)]
 Role = Literal["launcher", "rank", "worker", "main"]
@@ -201,6 +202,18 @@ class Task(Record):
     may_time_out: bool = False  # that scheduler has timers, and whose they are is not read
 
 
+class Crash(Record):
+    """How a rank failed: by an exception, or, with no `kind`, by ending before a failing job."""
+
+    kind: str = ""
+    message: str = ""
+    frames: list[Frame] = []
+
+    @property
+    def text(self) -> str:
+        return f"{self.kind}: {self.message}"
+
+
 class Thread(Record, HasFacts):
     """A thread, or an asyncio task.
 
@@ -238,6 +251,8 @@ class Thread(Record, HasFacts):
     is_request: bool = False  # it has a request to answer
     clients: list[Descriptor] = []  # the connections that it has accepted, or been handed
     is_daemon: bool = False
+    handling: Crash | None = None  # the exception whose `except`, `finally` or `__exit__` it is in
+    signal: int | None = None  # whose handler it is in
     rank: Rank | None = None  # where ranks are threads of one process
     owner_rank: Rank | None = None  # the rank, itself a thread, for which this one works
     native_of: str = ""  # the process from whose like thread `native` was copied, if any
@@ -287,7 +302,8 @@ class Operation(Record):
     place: int = 0  # goes up through all of the rank's groups
     transfer: int = 0  # of a send or recv, how many the rank has issued on the group
     frames: list[Frame] = []  # where it was issued; of most, only the user's innermost
-    path: int = 0  # the same where all of the user's lines that led to it are; 0 if not known
+    path: int = 0  # the same where all of the program's lines that led to it are; 0 if not known
+    thread: str = ""  # the function of the thread that issued it, unless that is the main one
     results: int = 0  # the elements of its outputs, where its inputs need not agree
     has_started: bool = False  # on the GPU, which is on record only if the job asks for timing
     issued_at: int = 0  # nanoseconds since 1970, by its host's clock
@@ -336,18 +352,6 @@ class Group(Record):
 ABORTED = (
     -6
 )  # the exit status with which a library of collectives ends a rank that has lost its peer
-
-
-class Crash(Record):
-    """How a rank failed: by an exception, or, with no `kind`, by ending before a failing job."""
-
-    kind: str = ""
-    message: str = ""
-    frames: list[Frame] = []
-
-    @property
-    def text(self) -> str:
-        return f"{self.kind}: {self.message}"
 
 
 class LogEvent(Record):
@@ -448,6 +452,8 @@ class Process(Record, HasFacts):
     packages: dict[str, str] = {}
     history: History | None = None  # only of a rank that had not long been still
     profile: Profile | None = None
+    variables: Variables | None = None  # only of a few ranks of a stalled job
+    groups_made: int | None = None  # process groups, also those of which it is no member
     origins: list[Origin] = []  # the files that tell of it, where it was not seen live
     log: list[LogEvent] = []
     gaps: list[Gap] = []

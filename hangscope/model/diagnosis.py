@@ -56,6 +56,18 @@ class Link(Struct, frozen=True):
     address: Address | None = None  # of the first of those that the row stands for
 
 
+class Difference(Struct, frozen=True):
+    """A variable or setting by which the culprits differ from other ranks, as it is now."""
+
+    name: str
+    values: list[tuple[RankSet, str]]  # the culprits' first
+    location: Location | None = None  # of the test, loop or call that reads it
+    is_setting: bool = False  # of the environment, or a package's version; the evidence has it too
+
+    def __str__(self) -> str:
+        return "; ".join(f"{ranks.phrase()}: {value}" for ranks, value in self.values)
+
+
 class Finding(Struct, kw_only=True):
     code: str
     status: Status = "hang"  # the job's
@@ -69,6 +81,8 @@ class Finding(Struct, kw_only=True):
     location: Location | None = None  # the line to show
     shown: Address | None = None  # whose line that is
     observation: str = ""  # what was seen at that line
+    marked: str = ""  # the part of that line of which it speaks, if not all
+    differences: list[Difference] = []
     evidence: list[str] = []
     help: list[str] = []
 

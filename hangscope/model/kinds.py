@@ -73,7 +73,8 @@ def from_rows(kinds: Kinds, rows: Sequence[Row]) -> list[Process]:
 
 def _process_key(process: Process) -> Hashable:
     timing = process.history and len(process.history.kinds), process.profile is None
-    return process.role, len(process.command), *process.environment, *process.facts, timing
+    shape = process.role, len(process.command), timing, id(process.variables)
+    return shape, *process.environment, *process.facts
 
 
 def _thread_key(thread: Thread) -> Hashable:

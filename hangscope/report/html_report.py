@@ -112,12 +112,17 @@ def _finding(finding: Finding) -> Iterator[h.Node]:
             rows.append(h.tr[(h.td[cell] for cell in cells)])
         yield h.div(class_="scroll")[h.table(class_="mono")[rows]]
     if finding.location:
-        lines = text_report.source(finding.location, finding.observation, 110, "")
-        kinds = itertools.chain(["place", "faint", "", finding.status], itertools.repeat(""))
+        lines = text_report.source(finding, 110, "")
+        kinds = itertools.chain(["place", "faint", ""], itertools.repeat(finding.status))
         spans = (
             [h.span(class_=kind)[row.plain], h.br] for row, kind in zip(lines, kinds, strict=False)
         )
         yield h.pre[spans]
+    if finding.differences:
+        yield h.h2["What differs", h.small[marks.VALUES_OF_NOW]]
+        head = h.tr[(h.th[title] for title in marks.DIFFERENCE_COLUMNS)]
+        rows = [h.tr[(h.td[cell] for cell in row)] for row in marks.difference_rows(finding)]
+        yield h.div(class_="scroll")[h.table(class_="mono")[head, rows]]
     yield from _list("Fix", finding.help)
     yield from _list("Evidence", finding.evidence)
 

@@ -7,7 +7,15 @@ from typing import Any
 
 import msgspec
 
-from hangscope.model.diagnosis import Culprit, Diagnosis, Finding, Location, Pace, StackGroup
+from hangscope.model.diagnosis import (
+    Culprit,
+    Diagnosis,
+    Difference,
+    Finding,
+    Location,
+    Pace,
+    StackGroup,
+)
 
 SCHEMA = 1
 
@@ -47,8 +55,14 @@ def _finding(finding: Finding) -> dict[str, Any]:
         "culprits": [_culprit(culprit) for culprit in finding.culprits],
         "waiting_ranks": list(finding.waiting_ranks),
         "evidence": [*_chain(finding), *finding.evidence],
+        "differences": [_difference(difference) for difference in finding.differences],
         "help": finding.help,
     }
+
+
+def _difference(difference: Difference) -> dict[str, Any]:
+    values = [{"ranks": list(ranks), "value": value} for ranks, value in difference.values]
+    return {"name": difference.name, **_location(difference.location), "values": values}
 
 
 def _chain(finding: Finding) -> list[str]:

@@ -59,9 +59,21 @@ def _finding(finding: Finding) -> Iterator[str]:
         yield "Who waits for whom:"
         yield _fenced(text_report.chain(finding.chain, _WIDTH))
     if finding.location:
-        yield _fenced(text_report.source(finding.location, finding.observation, _WIDTH, ""))
+        yield _fenced(text_report.source(finding, _WIDTH, ""))
+    if finding.differences:
+        yield from ("### What differs", _differences(finding), f"The {marks.VALUES_OF_NOW}.")
     yield from _list("Evidence", finding.evidence)
     yield from _list("Fix", finding.help)
+
+
+def _differences(finding: Finding) -> str:
+    rows = [list(marks.DIFFERENCE_COLUMNS), ["---"] * 4]
+    rows += ([_cell(text) for text in row] for row in marks.difference_rows(finding))
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _cell(text: str) -> str:
+    return _code(text).replace("|", "¦") if text else ""  # a bar ends a cell even within code
 
 
 def _table(table: GroupTable) -> Iterator[str]:
@@ -70,8 +82,7 @@ def _table(table: GroupTable) -> Iterator[str]:
     rows = [["", *(f"`#{number}`" for number in numbers), "now"], ["---"] * (len(numbers) + 2)]
     for row in table.rows[:_MOST_ROWS]:
         cells = (f"{marks.entry_text(row.at(n))} {row.at(n).inputs}".rstrip() for n in numbers)
-        # A bar ends a cell even within code.
-        rows.append([_code(text).replace("|", "¦") for text in (row.who, *cells, row.activity)])
+        rows.append([_cell(text or "–") for text in (row.who, *cells, row.activity)])
     yield "\n".join(f"| {' | '.join(row)} |" for row in rows)
     if len(table.rows) > _MOST_ROWS:
         yield f"`hangscope view` shows {len(table.rows) - _MOST_ROWS} more rows."

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hangscope.model.diagnosis import Confidence
+from hangscope.model.diagnosis import Confidence, Finding
 from hangscope.model.overview import Entry, Fold, State
 
 # The sign, and its style on a terminal.
@@ -20,6 +20,9 @@ CONFIDENCES: dict[Confidence, str] = {
     "likely": "one explanation fits",
     "possible": "other explanations fit too",
 }
+VALUES_OF_NOW = "values are as they are now, and may have changed since the ranks parted"
+FIRST_DIFFERENCES = 3  # that a report shows beside its finding
+DIFFERENCE_COLUMNS = ("name", "ranks", "value", "read at")
 ENTRY_LEGEND = "✓ done   ▸ in it   • issued   – not reached   ? not known"
 _ENTRIES = {"done": "✓", "pending": "▸", "issued": "•", "missing": "–", "unknown": "?"}
 _UNNAMED = {"missing": "not reached", "issued": "issued"}
@@ -36,6 +39,15 @@ def tally(state: State, count: int) -> str:
 
 def entry_text(entry: Entry) -> str:
     return f"{_ENTRIES[entry.progress]} {entry.name or _UNNAMED.get(entry.progress, '')}".rstrip()
+
+
+def difference_rows(finding: Finding) -> list[tuple[str, str, str, str]]:
+    """Return a table's rows: name, ranks, value and line. A name and its line stand once."""
+    return [
+        (own.name * (not index), str(ranks), value, str(own.location or "") * (not index))
+        for own in finding.differences
+        for index, (ranks, value) in enumerate(own.values)
+    ]
 
 
 def fold_text(fold: Fold) -> str:

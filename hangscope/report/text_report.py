@@ -13,6 +13,7 @@ from rich.text import Text
 from hangscope.frames import import_path
 from hangscope.model.diagnosis import Diagnosis, Finding, Link, Location, Moment, StackGroup, Status
 from hangscope.report import explain
+from hangscope.report.marks import FIRST_DIFFERENCES, VALUES_OF_NOW
 from hangscope.report.preamble import stall
 from hangscope.report.styled import labelled, line, plain
 from hangscope.shell import command_line
@@ -89,7 +90,8 @@ def _finding(finding: Finding, width: int, room: int | None) -> list[Text]:
     blocks = [
         labelled(label, f"bold {colour}", heading, width, "bold"),
         [*chain(finding.chain, width, colour)],
-        [*source(finding.location, finding.observation, width, colour)] if finding.location else [],
+        [*source(finding, width, colour)],
+        [*differences(finding, width)],
     ]
     notes = [labelled("note", "bold", evidence, width) for evidence in finding.evidence]
     advice = [row for text in finding.help for row in labelled("help", "bold cyan", text, width)]
@@ -158,7 +160,18 @@ def short_path(file: str, room: int) -> str:
     return file
 
 
-def source(location: Location, observation: str, width: int, colour: str) -> Iterator[Text]:
+def differences(finding: Finding, width: int) -> Iterator[Text]:
+    """Yield a row for each of the first differences that the finding's line does not show."""
+    rest = [d for d in finding.differences if not d.is_setting][:FIRST_DIFFERENCES]
+    for difference in rest[any(str(own) in finding.observation for own in rest[:1]) :]:
+        where = f", read at {difference.location}" if difference.location else ""
+        yield from labelled("differs", "bold", f"`{difference.name}` on {difference}{where}", width)
+    yield from labelled("note", "bold", VALUES_OF_NOW, width) if rest else ()
+
+
+def source(finding: Finding, width: int, colour: str) -> Iterator[Text]:
+    if (location := finding.location) is None:
+        return
     gutter = " " * (len(str(location.line)) + 1)
     place = f":{location.line}" + (f" in {location.function}" if location.function else "")
     file = short_path(plain(location.file), width - len(gutter) - 4 - len(place))
@@ -170,8 +183,20 @@ def source(location: Location, observation: str, width: int, colour: str) -> Ite
     code.truncate(room, overflow="ellipsis")
     yield line((f"{gutter} |", "blue"))
     yield line((f" {location.line} | ", "blue")) + code
-    carets = "^" * max(1, min(code.cell_len, room - len(observation) - 1))
-    yield line((f"{gutter} | ", "blue"), (f"{carets} {observation}".rstrip(), f"bold {colour}"))
+    for row in underline(finding, code.plain, room):
+        yield line((f"{gutter} | ", "blue"), (row, f"bold {colour}"))
+
+
+def underline(finding: Finding, code: str, room: int) -> list[str]:
+    """Return the rows that go under a finding's line: carets, and what was seen there."""
+    observation = finding.observation
+    carets = "^" * max(1, min(cell_len(code), room - len(observation) - 1))
+    marked = finding.marked and re.search(rf"(?<![\w.]){re.escape(finding.marked)}(?!\w)", code)
+    if marked:
+        carets = " " * cell_len(code[: marked.start()]) + "^" * cell_len(marked[0])
+    if finding.differences and len(carets) + len(observation) >= room:
+        return [carets if marked else "^" * cell_len(code), *textwrap.wrap(observation, room)]
+    return [f"{carets} {observation}".rstrip()]
 
 
 def group_links(groups: Sequence[StackGroup]) -> list[Link]:

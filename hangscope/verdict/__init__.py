@@ -10,6 +10,7 @@ from hangscope.verdict.sampling import (
     is_proven_by_records,
     lacks_starting_ranks,
     needs_more_samples,
+    worth_comparing,
 )
 
 __all__ = [
@@ -22,5 +23,6 @@ __all__ = [
     "needs_more_samples",
     "share_native_stacks",
     "without_bystanders",
+    "worth_comparing",
     "worth_pausing",
 ]

@@ -11,7 +11,7 @@ from hangscope.analyzers.solver import Solution, solve
 from hangscope.model.capture import Capture
 from hangscope.model.diagnosis import Diagnosis
 from hangscope.plugins.registry import guarded_rules
-from hangscope.verdict import post_mortem, summary, whereabouts
+from hangscope.verdict import post_mortem, settings, summary, whereabouts
 from hangscope.verdict.facts import incident_facts, job_facts
 from hangscope.verdict.findings import build_findings
 from hangscope.verdict.gaps import describe_gaps
@@ -35,6 +35,8 @@ def describe(solution: Solution) -> Diagnosis:
     job, judgement = solution.job, judge(solution)
     findings = build_findings(judgement, solution)
     whereabouts.annotate(findings, job)
+    for finding in findings[:1]:
+        settings.set_apart(finding, job)
     if job.is_post_mortem and findings:
         post_mortem.annotate(findings[0], job)
     words, help = (findings[0].summary, []) if findings else summary.of_job(judgement, solution)

@@ -22,6 +22,7 @@ from hangscope.model.diagnosis import (
     CONFIDENCES,
     Confidence,
     Culprit,
+    Difference,
     Fault,
     Finding,
     Link,
@@ -82,7 +83,7 @@ def _label(
     dead_end = solution.dead_ends.get(place) if isinstance(place, ThreadNode) else None
     if root.hope and not (dead_end and dead_end.hope):  # of which its label has spoken
         label.evidence.insert(0, hope_from(root.hope))
-    for advise in solution.job.rules.advisers:
+    for advise in (*solution.job.rules.reasons, *solution.job.rules.advisers):
         advise(label, root, graph)
     return label
 
@@ -153,7 +154,7 @@ def _finding(causes: Sequence[_Cause], status: Status, graph: WaitGraph) -> Find
     evidence = list(first.evidence)
     if len(causes) > 1 and len(causes[0].root.culprits) != 1:
         evidence.append(f"the same holds in {len(causes) - 1} more groups")
-    if status != "slow":
+    if status != "slow" and first.code != "stuck-in-handler":
         evidence += describe_waits(threads, graph, has_rows=first.code == "no-progress")
     evidence += _introductions(threads, victims)
     whole_ranks = [thread for thread in (*victims, *threads) if wording.is_whole_rank(thread)]
@@ -171,15 +172,29 @@ def _finding(causes: Sequence[_Cause], status: Status, graph: WaitGraph) -> Find
         chain=_chain([*reversed(layers), culprits] if culprits else layers[::-1], culprits, graph),
         location=location,
         shown=alignment.address(shown) if shown and location else None,
-        observation=_observation(shown, culprits, stand_ins) if location else "",
+        observation=first.observation
+        or (_observation(shown, culprits, stand_ins) if location else ""),
+        differences=first.differences,
         evidence=evidence,
         help=_merged_help(labels),
     )
+    if first.differences and first.differences[0].location:
+        _point_at(first.differences[0], finding)
     if first.chain is not None:
         finding.chain, finding.location = first.chain, first.location
         finding.observation, finding.evidence = first.observation, first.evidence
         finding.waiting_ranks = threads[0].job.world - wording.ranks_of(culprits)
     return finding
+
+
+def _point_at(difference: Difference, finding: Finding) -> None:
+    """Show the line that reads what differs, in place of the one at which a culprit waits."""
+    assert difference.location
+    finding.location, finding.observation = difference.location, str(difference)
+    if difference.name in (difference.location.text or ""):
+        finding.marked = difference.name
+    else:
+        finding.observation = f"`{difference.name}` on {difference}"
 
 
 def _fault(labels: Sequence[Label]) -> Fault:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import takewhile
+from itertools import islice, takewhile
 
 from hangscope.analyzers import motion
 from hangscope.analyzers.calls import DEVICE, held_call
@@ -16,9 +16,11 @@ from hangscope.analyzers.solver import STILL_SECONDS, Solution, period_of
 from hangscope.analyzers.thread import GONE, ThreadNode
 from hangscope.model.capture import Capture
 from hangscope.model.diagnosis import Diagnosis
+from hangscope.model.ranks import RankSet
 from hangscope.plugins.registry import RULES
 from hangscope.verdict.examination import diagnose
 
+_OF_EACH_KIND, _MOST_COMPARED = 3, 8
 _SETTLING_SECONDS = 3.5
 _DOUBT_SECONDS = 5.0
 _STEPS_SECONDS = 12.0
@@ -72,6 +74,21 @@ def is_on_record(diagnosis: Diagnosis, job: Job) -> bool:
     is_read = all(any(g.is_queued and g.is_recorded for g in process.groups) for process in ranks)
     is_mismatch = cause is not None and cause.code in ("collective-mismatch", "uneven-work")
     return is_read and is_mismatch and diagnosis.findings[0].confidence == "confirmed"
+
+
+def worth_comparing(capture: Capture, diagnosis: Diagnosis) -> RankSet:
+    """Return the ranks whose variables may show why a job stalls: a few of each kind.
+
+    The culprits come first, then those nearest to them in the chain of waits.
+    """
+    ranks = capture.ranks
+    if diagnosis.status not in ("hang", "inconclusive") or not ranks:
+        return RankSet()
+    rows = [link.ranks for finding in diagnosis.findings[:2] for link in reversed(finding.chain)]
+    rows += sorted((group.ranks for group in diagnosis.stack_groups if group.is_main), key=len)
+    few = (rank for row in rows for rank in islice(row, _OF_EACH_KIND) if rank in ranks)
+    chosen = dict.fromkeys((*few, *(ranks if len(ranks) <= _MOST_COMPARED else ())))
+    return RankSet(islice(chosen, _MOST_COMPARED))
 
 
 def _has_just_halted(main: ThreadNode) -> bool:

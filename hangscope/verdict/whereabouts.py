@@ -12,7 +12,7 @@ from hangscope.analyzers.hosts import missing_hosts
 from hangscope.analyzers.job import Job
 from hangscope.model.diagnosis import Finding
 from hangscope.model.ranks import RankSet
-from hangscope.verdict import differences
+from hangscope.verdict import settings
 
 
 def annotate(findings: list[Finding], job: Job) -> None:
@@ -28,7 +28,7 @@ def annotate(findings: list[Finding], job: Job) -> None:
                 for culprit in finding.culprits
             ]
     findings[0].evidence += _repeated_ranks(job)
-    differences.mention(findings[0], job)
+    settings.mention(findings[0], job)
 
 
 def unseen_gap(job: Job) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import selectors
 import socket
 import struct
@@ -35,7 +36,7 @@ class Membership(msgspec.Struct):
 class Message(msgspec.Struct):
     kind: str
     command: str = ""  # as /proc has it, in hexadecimal
-    name: str = ""  # of a thread
+    name: str = ""  # of a thread, or at the start the variable with its rank
     rank: int | None = None
     total: int = 0
     step: int | None = None
@@ -68,6 +69,8 @@ class Peer:
     error: Crash | None = None
     thread_errors: dict[str, Crash] = field(default_factory=dict)  # the latest, by thread name
     has_left: bool = False
+    given: str = ""  # the variable by which a launcher has numbered it, as in `RANK=3`
+    is_early: bool = False  # it raised before it had joined the other ranks
 
 
 class Channel:
@@ -86,6 +89,7 @@ class Channel:
     ) -> None:
         self._helpers = helpers
         self._peers: dict[int, Peer] = {}
+        self._numbering: set[str] = set()  # the variables by which processes were given ranks
         self.heartbeat_at: float | None = None
         self.step: int | None = None
         self.collective_at: float | None = None
@@ -203,6 +207,8 @@ class Channel:
         match message.kind:
             case "start":
                 peer.command = procfs.words(bytes.fromhex(message.command).decode(errors="replace"))
+                peer.given = message.name if re.fullmatch(r"\w+=[0-9]{1,6}", message.name) else ""
+                self._numbering.add(peer.given.partition("=")[0])
                 self._on_start(peer.command)
             case "service":
                 peer.service = connection
@@ -248,12 +254,23 @@ class Channel:
         self._close(connection, asker)
 
     def _depart(self, peer: Peer) -> None:
+        if peer.rank is None and peer.error and self._is_launched(peer):
+            peer.rank, peer.is_early = int(peer.given.partition("=")[2]), True
         is_of_device = peer.error is not None and agent.is_of_device(peer.error.message)
         if (peer.rank is None and not is_of_device) or peer.has_left:
             self.release(peer)
         else:
             peer.has_left = True
             self._on_departure(peer)
+
+    def _is_launched(self, peer: Peer) -> bool:
+        """Whether a process is the one that a launcher has started as a rank.
+
+        A rank's helpers inherit its number, and a launcher may itself have one from Slurm.
+        """
+        innermost = next((name for name in agent.RANK_VARIABLES if name in self._numbering), None)
+        first = next((other for other in self.peers if other.given == peer.given), peer)
+        return peer.given.partition("=")[0] == innermost and first is peer
 
 
 def _is_closed(connection: socket.socket) -> bool:

@@ -8,7 +8,8 @@ from msgspec import Struct
 
 from hangscope.model.capture import Capture, Incident
 from hangscope.model.diagnosis import Diagnosis, Status
-from hangscope.verdict import diagnose, has_ended, is_coming_to_a_halt
+from hangscope.model.ranks import RankSet
+from hangscope.verdict import diagnose, has_ended, is_coming_to_a_halt, worth_comparing
 from hangscope.verdict.second_look import has_moved_on, was_disturbed
 from hangscope.watchdog.channel import Peer
 from hangscope.watchdog.incidents import incident_of
@@ -23,6 +24,7 @@ class Decision(Struct):
     summary: str = ""  # of any report
     bundle: str = ""
     must_report: bool = False
+    compared: RankSet = RankSet()  # the ranks whose variables are to be read for that report
     must_end: bool = False
     is_final: bool = False  # the job is past --kill-after, and is not to be restarted
     has_moved_on: bool = False  # since the report
@@ -60,6 +62,7 @@ def judge_look(whole: Capture, reported: Status | None, may_wait: Callable[[], b
     is_due = incident.is_overdue or diagnosis.is_deadlock
     return Decision(
         must_report=is_due and reported != "hang" and is_news(whole, diagnosis, reported),
+        compared=worth_comparing(whole, diagnosis),
         must_end=reported == "hang" and diagnosis.is_fatal,
         rest=_rest(incident),
     )

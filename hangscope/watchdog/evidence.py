@@ -15,7 +15,14 @@ from hangscope.model.capture import Capture, Crash, Gap, Incident, Trigger
 from hangscope.model.ranks import RankSet
 from hangscope.plugins.launchers.variables import RANK_VARIABLES
 from hangscope.system.helpers import Helpers
-from hangscope.verdict import has_advanced, share_native_stacks, without_bystanders, worth_pausing
+from hangscope.verdict import (
+    diagnose,
+    has_advanced,
+    share_native_stacks,
+    without_bystanders,
+    worth_comparing,
+    worth_pausing,
+)
 from hangscope.verdict.second_look import has_lost_processes
 from hangscope.watchdog.agent_reports import ChannelClient, departed_process
 from hangscope.watchdog.channel import Channel, Peer
@@ -30,6 +37,7 @@ class _Pace(NamedTuple):
     answer_seconds: float  # for the agents' records
 
 
+_SMALL_JOB = 64  # ranks
 _UNHURRIED = _Pace(4, 0.5, 1.0)
 _HURRIED = _Pace(3, 0.2, 0.3)  # the job is being ended
 _AT_DEPARTURE = _Pace(2, 0.15, 0.3)  # a rank is held at its exit meanwhile
@@ -136,9 +144,17 @@ class Evidence:
         unread = {p.pid for p in processes if not any(group.is_recorded for group in p.groups)}
         self._channel.ask_for_records(seconds, unread)
 
-    def read_native_stacks(self, incident: Incident) -> None:
+    def look_closer(self, incident: Incident, compared: RankSet) -> None:
+        """Read native stacks, and the variables of the ranks that are to be `compared`.
+
+        If none were named, a host of a small job chooses by what it sees.
+        """
         assert self._live
-        for threads in worth_pausing(self.capture(incident)).values():
+        diagnosis = diagnose(capture := self.capture(incident))
+        if not compared and all((p.world_size or 0) <= _SMALL_JOB for p in capture.processes):
+            compared = worth_comparing(capture, diagnosis)
+        self._live.read_variables(compared)
+        for threads in worth_pausing(capture, diagnosis).values():
             self._live.read_native_stacks(threads)
 
     def capture(self, incident: Incident, crashes: Mapping[int, Crash] | None = None) -> Capture:
@@ -163,6 +179,9 @@ class Evidence:
             if rank is not None and rank not in present:
                 gone = departed_process(peer, capture.hosts[0].name)
                 zombie = next((p for p in capture.processes if p.pid == gone.pid), None)
+                if peer.is_early and peer.error:
+                    error = self._live.describe_crash(peer.pid, peer.error)
+                    gone.exception, gone.exception_message = error.kind, error.message
                 gone.exit_status = zombie.exit_status if zombie else None
                 capture.processes = [*(p for p in capture.processes if p is not zombie), gone]
                 capture.hosts[0].pids += [] if zombie else [gone.pid]

@@ -15,10 +15,12 @@ from hangscope.analyzers.solver import STILL_SECONDS
 from hangscope.analyzers.wording import duration
 from hangscope.model.capture import Capture, Incident, Trigger
 from hangscope.model.diagnosis import Status
+from hangscope.model.ranks import RankSet
 from hangscope.system import procfs
 from hangscope.system.helpers import Helpers
 from hangscope.verdict import diagnose, has_advanced
 from hangscope.watchdog import decisions
+from hangscope.watchdog.agent import agent
 from hangscope.watchdog.channel import Channel, Peer, wait_for
 from hangscope.watchdog.decisions import Decision
 from hangscope.watchdog.departures import Departures
@@ -63,6 +65,7 @@ class Monitor:
         )
         self._publisher = Publisher(settings, helpers)
         self._probes = ProbeSchedule(self._progress.at)
+        self._compared = RankSet()  # as the last look at the whole job has chosen them
         self._reported: Status | None = None  # of the open incident
         self._is_reporter = True  # False where another host's supervisor reported it
         self._look_at = 0.0  # the earliest time to ask the other hosts again
@@ -287,7 +290,7 @@ class Monitor:
         return self._settings.on_stall != "report" and not self._progress.has_resumed()
 
     def _report(self, incident: Incident) -> None:
-        self._evidence.read_native_stacks(incident)
+        self._evidence.look_closer(incident, self._compared)
         self._publish(self._evidence.capture(incident))
         self._evidence.discard()  # the pause woke its threads
         self._end_if_still_hung()
@@ -333,6 +336,7 @@ class Monitor:
     def _obey(self, decision: Decision | None) -> None:
         if decision is None:
             return
+        self._compared = decision.compared
         if decision.host and decision.summary:
             say(f"{decision.summary}; {decision.host} has the report, saved in {decision.bundle}")
         if decision.host and decision.bundle:
@@ -390,7 +394,7 @@ class Monitor:
             self._note_progress()
         self._evidence.sample_for(call.trigger)
         if call.trigger in ("stall", "request") and not call.is_look:
-            self._evidence.read_native_stacks(self._progress.incident(call.trigger))
+            self._evidence.look_closer(self._progress.incident(call.trigger), self._compared)
         return self._capture(call.trigger)
 
     def _capture(self, trigger: Trigger) -> Capture:
@@ -452,7 +456,8 @@ class Monitor:
             self.channel.release(peer)
         self._departures.capture = self._capture("crash")
         self._evidence.discard()
-        if peer.error:
+        # What raised so early may be a step that prepares the job, and is allowed to fail.
+        if peer.error and (not peer.is_early or agent.is_of_device(peer.error.message)):
             self._conclude(1, was_ending=False)
             self._reported = "failed"
 

@@ -17,7 +17,14 @@ from hangscope.frames import user_frames
 from hangscope.model.capture import Frame, Group
 from hangscope.model.ranks import RankSet
 from hangscope.model.timing import History
-from hangscope.plugins.torch.flight_recorder import Dump, Entry, by_group, close_passed, operation
+from hangscope.plugins.torch.flight_recorder import (
+    Dump,
+    Entry,
+    by_group,
+    close_passed,
+    description_of,
+    operation,
+)
 from hangscope.plugins.torch.history import history_length, history_of
 
 LARGEST = 1 << 30
@@ -172,7 +179,7 @@ def _as_today(entry: dict[str, Any]) -> dict[str, Any]:
 def _group(name: str, config: _Config) -> Group:
     ranks, order = _members(config.ranks if isinstance(config.ranks, str) else str(config.ranks))
     is_default = config.desc == "default_pg" or name == "0"
-    description = "" if config.desc in ("undefined", "default_pg", name) else config.desc
+    description = description_of(name, config.desc)
     return Group(name, ranks, is_default=is_default, order=order, description=description)
 
 

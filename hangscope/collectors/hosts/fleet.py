@@ -31,6 +31,7 @@ from hangscope.collectors.hosts.transport import Ended, Event, Gone, Transport, 
 from hangscope.errors import HangscopeError
 from hangscope.model.capture import Capture, Host
 from hangscope.model.codec import DAMAGE
+from hangscope.model.ranks import RankSet
 from hangscope.model.sharing import ProcessDecoder
 
 if TYPE_CHECKING:
@@ -65,8 +66,8 @@ class Fleet:
         self._transport.tell(wire.lines(order))
         self._told_at = time.monotonic()
 
-    def ask_for_native_stacks(self, wanted: Mapping[str, Threads]) -> None:
-        """Ask hosts for the native stacks of their `wanted` threads, and wait for their last parts.
+    def look_closer(self, wanted: Mapping[str, Threads], ranks: RankSet) -> None:
+        """Have these hosts unwind their `wanted` threads, and read the variables of `ranks`.
 
         Each host is sent only its own list, and those of the hosts that share its input.
         """
@@ -74,9 +75,10 @@ class Fleet:
         for name, threads in wanted.items():
             audiences[self._transport.audience(name)][name] = threads
         for own in audiences.values():
-            order = Finish({f.collector: t for n, t in own.items() if (f := self.remotes[n].found)})
+            named = {f.collector: t for n, t in own.items() if (f := self.remotes[n].found)}
+            order = Finish(named, ranks)
             self._transport.tell(wire.lines(order), own.keys())
-        self.gather("native stacks", lambda remote: remote.name not in wanted)
+        self.gather("variables and native stacks", lambda remote: remote.name not in wanted)
 
     def gather(
         self, stage: str, has_answered: Callable[[Remote], object], extra: float = 0

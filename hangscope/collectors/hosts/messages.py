@@ -89,9 +89,10 @@ class Report(_Message):
 
 
 class Finish(_Message):
-    """Read native stacks, send the last part, and end."""
+    """Read variables and native stacks, send the last part, and end."""
 
     threads: dict[str, Threads]  # by collector; the others go on
+    variables: RankSet = RankSet()  # the ranks of which to read them
 
 
 class Bare(_Message):

@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 from hangscope.collectors.live import deep_stacks, pyspy
 from hangscope.collectors.live.agent_client import AGENT_FILE, AgentClient
@@ -19,6 +20,7 @@ from hangscope.collectors.live.member import Member
 from hangscope.collectors.live.native import is_unwinder
 from hangscope.collectors.live.profiler import Profiler
 from hangscope.collectors.live.program import ProgramState
+from hangscope.collectors.live.rank_variables import VariableReader
 from hangscope.collectors.live.sock_diag import Traffic
 from hangscope.collectors.live.sockets import Sockets, Tables, read_sockets
 from hangscope.collectors.live.syscalls import awaited_descriptors, read_syscall
@@ -32,8 +34,9 @@ from hangscope.collectors.spy_format import SpyThread
 from hangscope.frames import blocking_frames, user_frames
 from hangscope.memory.objects import Interpreter, is_free_threaded
 from hangscope.memory.process import ProcessMemory
-from hangscope.memory.reader import Unreadable
+from hangscope.memory.reader import UNEXPECTED, Unreadable
 from hangscope.model.capture import Descriptor, Gap, Group, ProcessState, Thread, by_pipe
+from hangscope.model.variables import Variables
 from hangscope.plugins.asyncio.watch import TaskWatch
 from hangscope.plugins.files.read import blocking_lock
 from hangscope.plugins.gpu.read import GpuWatch
@@ -91,6 +94,7 @@ class Observer:
         self.ages = Ages(member.stat, shared.began)
         self.owes_for: float | None = None
         self.program = ProgramState()
+        self.variables: Variables | None = None
         self.used_fallback = False
         self.is_too_deep = False  # for py-spy
         self.is_free_threaded = False
@@ -143,7 +147,7 @@ class Observer:
     def _sample(self) -> None:
         pid = self.member.pid
         at = round(time.monotonic() - self._shared.began, 3)
-        looks = procfs.look_at_threads(pid, at)
+        looks, self.variables = procfs.look_at_threads(pid, at), None
         self._read_state()
         if self.state in ("ended", "zombie"):
             self.tasks.records = []
@@ -179,6 +183,22 @@ class Observer:
             if memory:
                 self._look_at_gpus(memory)
                 self._read_times()
+
+    def plan_variables(self, reader: VariableReader, until: float) -> Variables:
+        member, sources, stacks = self.member, self._shared.sources, {}
+        with contextlib.suppress(OSError, *UNEXPECTED), self._memory:
+            stacks = self._group_watch.look_further_back(member.world) if member.world else {}
+        for frame in (frame for stack in stacks.values() for frame in user_frames(stack)):
+            sources.site(frame, member.pid, member.stat.started_at)
+        threads = sorted(self._by_ident.values(), key=lambda thread: thread.tid != member.pid)
+        guards_at = partial(sources.guards_at, pid=member.pid, started_at=member.stat.started_at)
+        return reader.plan(threads, stacks, guards_at, until)
+
+    def read_variables(self, reader: VariableReader, plan: Variables, seconds: float) -> None:
+        with contextlib.suppress(OSError, *UNEXPECTED), self._memory:
+            assert self.member.interpreter
+            reader.read(plan, self.member.interpreter, self._by_ident, time.thread_time() + seconds)
+            self.variables = plan
 
     def note_packages(self, libraries: Mapping[str, procfs.Library]) -> None:
         """Look up the distributions that its stacks show, given the native libraries it has."""
@@ -339,6 +359,7 @@ class Observer:
             self.used_fallback |= bool(spied)
         host_tids = {look.inner_tid: tid for tid, look in looks.items()}
         self._keep_stacks(spied or [], memory, interpreter, host_tids)
+        self._group_watch.settle_blocking_calls(thread.frames for thread in self._by_ident.values())
         self._last_dump.tids = [thread.tid for thread in self._by_ident.values()]
 
     def _dump(self, interpreter: Interpreter | None) -> list[SpyThread]:
@@ -473,7 +494,7 @@ def _awaits_other_process(thread: Thread) -> bool:
 
 
 def _forget_wait(thread: Thread, lasting_facts: set[str]) -> None:
-    thread.lock = thread.handoff = None
+    thread.lock = thread.handoff = thread.handling = thread.signal = None
     thread.holds, thread.serves = [], []
     thread.may_release, thread.mentions, thread.is_reach_known = [], [], False
     thread.runs, thread.queued, thread.pipes = [], [], {}

@@ -19,6 +19,7 @@ from hangscope.collectors.live.proxy_sampler import READY, Begin, Step
 from hangscope.collectors.live.session import LiveCapture
 from hangscope.model import codec
 from hangscope.model.capture import Capture, Gap
+from hangscope.model.ranks import RankSet
 from hangscope.system.deadline import map_within
 from hangscope.system.helpers import Helpers
 
@@ -30,6 +31,8 @@ _LOST = Gap("its supervisor stopped answering, so later samples are missing", "a
 
 class Sampler(Protocol):
     def sample(self) -> None: ...
+
+    def read_variables(self, ranks: RankSet) -> None: ...
 
     def read_native_stacks(self, threads: Threads) -> None: ...
 
@@ -98,6 +101,9 @@ class _ProxySampler:
     def sample(self) -> None:
         self._take(Step())
 
+    def read_variables(self, ranks: RankSet) -> None:
+        self._take(Step({}, ranks))
+
     def read_native_stacks(self, threads: Threads) -> None:
         self._take(Step({pid: list(tids) for pid, tids in threads.items()}))
 
@@ -117,6 +123,9 @@ class _Several:
 
     def sample(self) -> None:
         map_within(2 * _STEP_SECONDS, lambda sampler: sampler.sample(), self._samplers)
+
+    def read_variables(self, ranks: RankSet) -> None:
+        map_within(2 * _STEP_SECONDS, lambda s: s.read_variables(ranks), self._samplers)
 
     def read_native_stacks(self, threads: Threads) -> None:
         map_within(2 * _STEP_SECONDS, lambda s: s.read_native_stacks(threads), self._samplers)

@@ -14,6 +14,7 @@ from hangscope.collectors.live import identity
 from hangscope.collectors.live.session import LiveCapture
 from hangscope.collectors.live.table import Table
 from hangscope.model import codec
+from hangscope.model.ranks import RankSet
 from hangscope.system.helpers import Helpers, end_with_parent
 
 READY = b"deputy 2\n"  # has the protocol's version, since the two hangscopes may differ
@@ -25,9 +26,10 @@ class Begin(Struct):
 
 
 class Step(Struct):
-    """An order to take a sample, or to read native stacks. The answer is the capture so far."""
+    """An order to take a sample, or to look closer. The answer is the capture so far."""
 
     native: dict[int, list[int]] | None = None  # the threads to unwind; None asks for a sample
+    variables: RankSet = RankSet()  # the ranks of which to read them first
 
 
 def main(supervisor: str) -> None:
@@ -42,9 +44,10 @@ def main(supervisor: str) -> None:
         live = LiveCapture(members, helpers, begin.pids[0], keep_locals=begin.keep_locals)
         live.follow_pace()
         for line in orders:
-            if (threads := codec.decode(line, Step).native) is None:
+            if (step := codec.decode(line, Step)).native is None:
                 live.sample()
             else:
-                live.read_native_stacks(threads)
+                live.read_variables(step.variables)
+                live.read_native_stacks(step.native)
             answers.write(codec.encode(live.snapshot()) + b"\n")
             answers.flush()

@@ -13,7 +13,7 @@ from msgspec.structs import asdict, replace
 from hangscope.collectors.live import identity
 from hangscope.collectors.live.observer import Observer
 from hangscope.collectors.redact import MASK, Redactor
-from hangscope.model.capture import Gap, Group, Process, Thread
+from hangscope.model.capture import Crash, Gap, Group, Process, Thread
 from hangscope.model.codec import to_builtins
 from hangscope.plugins.loading import installed
 from hangscope.plugins.sockets.facts import is_zeromq_thread
@@ -39,6 +39,8 @@ def process_record(
     return Process(
         history=history,
         profile=profile,
+        variables=observer.variables,
+        groups_made=member.world.groups_made if member.world else None,
         host=host,
         pid=member.pid,
         parent=member.stat.parent,
@@ -106,6 +108,7 @@ def _thread_record(thread: Thread, redactor: Redactor) -> Thread:
         name=redactor.text(thread.name),
         lock=thread.lock and replace(thread.lock, name=redactor.source(thread.lock.name)),
         title=redactor.text(thread.title),
+        handling=thread.handling and masked_crash(thread.handling, redactor),
         task=thread.task and replace(thread.task, message=redactor.message(thread.task.message)),
         holds=[replace(hold, file=redactor.path(hold.file)) for hold in thread.holds],
         samples=samples,
@@ -122,6 +125,11 @@ def _thread_record(thread: Thread, redactor: Redactor) -> Thread:
         file_lock=lock and replace(lock, path=redactor.path(lock.path)),
         facts=saved_facts(thread.facts, redactor),
     )
+
+
+def masked_crash(crash: Crash, redactor: Redactor) -> Crash:
+    frames = [replace(frame, file=redactor.path(frame.file)) for frame in crash.frames]
+    return Crash(crash.kind, redactor.message(crash.message), frames)
 
 
 def saved_facts(facts: Mapping[str, Any], redactor: Redactor) -> dict[str, Any]:
@@ -159,6 +167,8 @@ def _masked(value: Any, mask: Callable[[str], str]) -> Any:
 
 
 def masked_group(group: Group, redactor: Redactor) -> Group:
+    if group.description:
+        group = replace(group, description=redactor.text(group.description))
     files = {frame.file for operation in group.operations for frame in operation.frames}
     masked = {file: redactor.path(file) for file in files}
     if all(file == kept for file, kept in masked.items()):

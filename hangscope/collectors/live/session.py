@@ -18,9 +18,11 @@ from hangscope.collectors.live.member import Member
 from hangscope.collectors.live.neighbours import Neighbours
 from hangscope.collectors.live.observer import Observer, Shared
 from hangscope.collectors.live.profiler import Profiler
-from hangscope.collectors.live.records import process_record
+from hangscope.collectors.live.rank_variables import VariableReader
+from hangscope.collectors.live.records import masked_crash, process_record
 from hangscope.frames import has_own_code, is_past_python, user_frames
 from hangscope.model.capture import Capture, Crash, Gap, Site, Thread
+from hangscope.model.ranks import RankSet
 from hangscope.plugins.loading import installed
 from hangscope.plugins.sockets.facts import ZEROMQ_PEERS
 from hangscope.plugins.threads.read import MOST_THREADS
@@ -30,6 +32,8 @@ from hangscope.system.helpers import Helpers
 
 _SAMPLE_DEADLINE = pyspy.DEADLINE + 3
 _NEIGHBOURS_DEADLINE = 3.0
+# Of CPU time on a host: to parse sources, and to read objects. A busy host may take longer.
+_PARSING_SECONDS, _READING_SECONDS, _VARIABLES_DEADLINE = 0.4, 0.5, 8.0
 _MOST_LANES = 32
 _MOST_GUESTS = 16
 _RECENT_SAMPLES = 4
@@ -144,15 +148,12 @@ class LiveCapture:
 
     def describe_crash(self, pid: int, crash: Crash) -> Crash:
         """Return the crash with its secrets masked, and look up the source lines of its frames."""
-        redactor, observer = self._shared.redactor, self._observers.get(pid)
+        observer = self._observers.get(pid)
         for frame in user_frames(crash.frames) if observer else ():
             self._shared.sources.site(
                 frame, pid, observer.member.stat.started_at if observer else 0
             )
-        message = redactor.message(crash.message)
-        return Crash(
-            crash.kind, message, [replace(f, file=redactor.path(f.file)) for f in crash.frames]
-        )
+        return masked_crash(crash, self._shared.redactor)
 
     def describe_errors(self, pid: int, errors: Mapping[str, Crash]) -> dict[str, Crash]:
         """Do the same for the errors of threads, which are keyed by their names."""
@@ -161,6 +162,27 @@ class LiveCapture:
 
     def sites(self) -> dict[str, dict[int, Site]]:
         return self._shared.sources.masked(self._shared.redactor)
+
+    def read_variables(self, ranks: RankSet) -> None:
+        """Read the variables and the earlier operations of those of these ranks that are here."""
+        chosen = [
+            observer
+            for observer in self._observers.values()
+            if observer.member.role == "rank" and observer.member.rank in ranks
+            if observer.member.interpreter and not observer.is_unresponsive
+        ]
+
+        def read() -> None:
+            reader, until = (
+                VariableReader(self._shared.redactor),
+                time.thread_time() + _PARSING_SECONDS,
+            )
+            plans = [observer.plan_variables(reader, until) for observer in chosen]
+            for observer, plan in zip(chosen, plans, strict=True):
+                observer.read_variables(reader, plan, _READING_SECONDS / len(chosen))
+
+        if chosen:
+            call_within(_VARIABLES_DEADLINE, read)
 
     def read_native_stacks(self, threads: native.Threads) -> None:
         """Read the native stacks of these threads, or note a gap where that cannot be done.

@@ -12,6 +12,7 @@ from hangscope.analyzers.label import LET_IT_FINISH, Label
 from hangscope.analyzers.motion import Motion
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.model.capture import SHORT_WAIT
+from hangscope.plugins.collectives.handlers import explain_handler, is_diverted
 from hangscope.plugins.collectives.mismatch import uneven_work
 from hangscope.plugins.collectives.rendezvous import never_came
 
@@ -24,6 +25,8 @@ def explain_absence(thread: ThreadNode, graph: WaitGraph) -> Label | None:
         return _computing()
     if claims.may_meet(thread, claim) or initial_state.is_served(thread):
         return _slow(thread, meeting.first)
+    if thread.is_whole_rank and is_diverted(thread) and not is_diverted(meeting.first):
+        return explain_handler([thread])
     is_whole = claim.is_certain and thread.is_main and not thread.is_recorded
     if is_whole and (loop := control_flow.loop_left(meeting.first, thread)):
         return uneven_work(list(meeting.calls), [thread], loop)

@@ -16,12 +16,13 @@ from hangscope.analyzers.liveness import Basis
 from hangscope.analyzers.node import Node
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.frames import user_frames
-from hangscope.model.capture import Operation
+from hangscope.model.capture import Group, Operation
 from hangscope.plugins.collectives.mismatch import Divergence, Side, divergence, first_of, mismatch
-from hangscope.plugins.collectives.sequences import Sequences, inputs
+from hangscope.plugins.collectives.sequences import Sequences, habit, inputs, odd_by_habit, stack_of
 from hangscope.plugins.collectives.tally import unfinished
 
 GroupKey = Hashable
+_Held = Mapping[int | None, tuple[ThreadNode, Call]]
 _MOST_TRIED = 3
 
 
@@ -64,66 +65,92 @@ def _first_difference(meetings: Sequence[Meeting]) -> Divergence | None:
     names = {op.name for op in record.at(numbers[0] - 1).values()}
     tried = [numbers[0] - 1] * bool(len(names) > 1 and names & ROOTED.keys()) + numbers
     found = next((number for number in tried if len(record.alike(number)) > 1), None)
-    parted = record.where_steps_part(found or numbers[0])
+    may_have_parted = record.group.is_recorded and (found or _stand_still(record, held))
+    parted = record.where_steps_part(found or numbers[0]) if may_have_parted else None
     if (number := parted or found) is None:
         return _unbalanced(record, meetings[0])
-    groups = record.alike(number, by_path=parted is not None)
+    made = record.at(number)
+    groups = (
+        record.by_step(number)
+        if parted
+        else [{r: made[r] for r in own} for own in record.alike(number)]
+    )
     standing = {thread: thread.issued_from for thread, _ in held.values()}
-    sides = [dict(_member(record, rank, number, held) for rank in ranks) for ranks in groups]
-    odd = record.odd_one_of_two(groups, number)
-    split = mismatch(sides, Basis.READ if found else Basis.INFERRED, stray=odd)
+    sides = [dict(_member(record, held, *own) for own in side.items()) for side in groups]
+    split = mismatch(sides, Basis.READ if found else Basis.INFERRED, stray=_odd_one(record, groups))
     label = split.label
     if number < (stuck_at := found or numbers[0]):
         label.evidence.append(f"they part at #{number}, which went unnoticed until #{stuck_at}")
     if label.code == "collective-mismatch" and len(groups) == 2:
-        _name_the_step(split, record, groups, sides, number)
+        _name_the_step(split, record, groups, sides)
     places = {t.location for t in split.suspects if isinstance(t, ThreadNode)}
-    if parted and len(places) == 1:
-        label.location = places.pop()  # while the chain shows where all have got to since
-        for thread, frames in standing.items():
-            thread.stand_at(frames)
+    if (parted and len(places) == 1) or not record.group.is_queued:
+        label.location = places.pop() if len(places) == 1 else None
+        for thread in (thread for side in sides for thread in side):
+            thread.stand_at(standing.get(thread, []))  # the chain shows where all have got to since
     return split
 
 
-def _member(
-    record: Sequences, rank: int, number: int, held: Mapping[int | None, tuple[ThreadNode, Call]]
-) -> tuple[ThreadNode, Call]:
-    job, logged = record.job, record.at(number)[rank]
+def _stand_still(record: Sequences, held: _Held) -> bool:
+    """Whether no rank of the group is on its way to the others, so that they are not just slow."""
+    job = record.job
+    absent = [
+        job.main(job.ranks[r])
+        for r in record.group.ranks - job.unseen - job.exited
+        if r not in held
+    ]
+    return not any(thread.motion.is_work or thread.ends_soon for thread in absent)
+
+
+def _model(record: Sequences, side: dict[int, Operation]) -> tuple[int, Operation]:
+    """Return the rank of a side whose record is the longest, with its operation."""
+    return max(side.items(), key=lambda own: record.job.ranks[own[0]].variables is not None)
+
+
+def _odd_one(record: Sequences, sides: list[dict[int, Operation]]) -> int | None:
+    """Of two equal sides, return the index of the only one that does not go on as it used to."""
+    if len(sides) != 2 or len(sides[0]) != len(sides[1]) or not record.group.is_recorded:
+        return None
+    models = [_model(record, side) for side in sides]
+    return odd_by_habit([(record.job.ranks[rank], operation) for rank, operation in models])
+
+
+def _member(record: Sequences, held: _Held, rank: int, made: Operation) -> tuple[ThreadNode, Call]:
+    job = record.job
     thread, call = held.get(rank) or (job.main(job.ranks[rank]), None)
-    if call is None or call.number != number:
-        group = job.group_of(rank, record.group) or record.group
-        call = Call(logged.name, logged.name, group, number=number)
-        if group.is_queued and group.is_recorded:
-            thread.stand_at(user_frames(logged.frames))
-    return thread, replace(call, inputs=inputs(logged))
+    return thread, standing_at(thread, call, job.group_of(rank, record.group) or record.group, made)
+
+
+def standing_at(thread: ThreadNode, held: Call | None, group: Group, made: Operation) -> Call:
+    """Return the call for a recorded operation, and put its thread at the lines that made it."""
+    if held is None or (held.group.key, held.number) != (group.key, made.number):
+        held = Call(made.name, made.name, group, number=made.number)
+        whole = user_frames(stack_of(thread.process, made))
+        if group.is_recorded and (whole or group.is_queued):
+            thread.stand_at(whole or user_frames(made.frames))
+    return replace(held, inputs=inputs(made))
 
 
 def _name_the_step(
-    split: Divergence, record: Sequences, groups: list[list[int]], sides: list[Side], number: int
+    split: Divergence, record: Sequences, groups: list[dict[int, Operation]], sides: list[Side]
 ) -> None:
     """Add to the label which step the odd ranks skipped or added, if their records show one."""
     blamed = [index for index, side in enumerate(sides) if first_of(side)[0] in split.suspects]
     if len(blamed) != 1:
         return
-    odd, usual = groups[blamed[0]][0], groups[1 - blamed[0]][0]
+    (odd, ours), (usual, theirs) = (_model(record, groups[i]) for i in (blamed[0], 1 - blamed[0]))
     (_, odd_call), (_, usual_call) = first_of(sides[blamed[0]]), first_of(sides[1 - blamed[0]])
-    ours, theirs = record.at(number)[odd], record.at(number)[usual]
-    if ours.path == theirs.path or not record.group.is_queued:
+    is_skipped, is_extra = record.makes(usual, ours), record.makes(odd, theirs)
+    if ours.path == theirs.path or not record.group.is_recorded:
         return
     who = wording.subject(list(sides[blamed[0]]))
-    if record.makes(usual, ours):
+    if is_skipped:
         step = f"{usual_call.label} of {usual_call.inputs}" if theirs.sizes else usual_call.label
-        split.label.evidence.insert(
-            0, f"{who.has} skipped the others' {step}, and gone on to a later step"
-        )
-        split.label.help = [
-            "no rank may skip a collective alone, as after an exception or a `continue`: "
-            "agree on skipping with an all_reduce of a flag"
-        ]
-    elif record.makes(odd, theirs):
-        split.label.evidence.insert(
-            0, f"this {odd_call.label} is an extra one, which the others never make"
-        )
+        split.step = f"{who.has} skipped the others' {step}, and gone on to a later step"
+        split.label.help = [f"every rank must make this {usual_call.label}, or all must skip it"]
+    elif is_extra and not is_skipped and habit(record.job.ranks[usual], theirs):
+        split.step = f"this {odd_call.label} is an extra one, which the others never make"
+    split.label.evidence[:0] = [split.step] * bool(split.step)
 
 
 def _unequal_transfer(meeting: Meeting) -> Divergence | None:

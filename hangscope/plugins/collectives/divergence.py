@@ -16,9 +16,15 @@ from hangscope.analyzers.node import Node
 from hangscope.analyzers.obstacle import Obstacle, Weight
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.plugins.collectives import mesh
+from hangscope.plugins.collectives.crossing import parted_across_groups
 from hangscope.plugins.collectives.disagreement import by_group, on_record, waits_of_group
+from hangscope.plugins.collectives.handlers import in_handlers
 from hangscope.plugins.collectives.mismatch import Divergence, Side, first_of, mismatch
-from hangscope.plugins.collectives.rendezvous import differing_settings
+from hangscope.plugins.collectives.rendezvous import (
+    SAME_GROUPS,
+    differing_counts,
+    differing_settings,
+)
 
 _FURTHEST_AHEAD = 2  # a broadcast lets some ranks go on
 
@@ -35,22 +41,29 @@ def divergences(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
 
 def _candidates(job: Job, graph: WaitGraph, covered: set[Node]) -> Iterator[Obstacle]:
     for meetings in by_group(job, graph).values():
-        found = next(filter(None, map(differing_settings, meetings)), None)
-        if found := found or _far_apart(meetings) or on_record(meetings):
+        forming = (differing_settings(m) or differing_counts(m, graph) for m in meetings)
+        found = next(filter(None, forming), None)
+        if found := found or _far_apart(meetings) or _or_handler(on_record(meetings)):
             yield replace(found, holds_up=waits_of_group(meetings[0], graph))
     for cycle in graph.cycles:
-        if covered.isdisjoint(cycle.nodes) and (found := _in_cycle(cycle, graph)):
-            yield replace(found, holds_up=cycle.meetings)
+        if covered.isdisjoint(cycle.nodes) and not cycle.is_local:
+            found = in_handlers(cycle.threads, cycle.basis) if cycle.is_closed else None
+            if found := found or _in_cycle(cycle, graph):
+                yield replace(found, holds_up=cycle.meetings)
     full = [m for m in graph.meetings if not graph.targets(m) and m not in covered]
     # Stack dumps that do not say whose they are wait for nobody, in whichever meeting.
     for meetings in [[meeting] for meeting in full] if job.ranks else [graph.meetings] * bool(full):
-        if found := _by_call_site(meetings):
+        if found := _or_handler(_by_call_site(meetings)):
             yield replace(found, holds_up=meetings)
 
 
+def _or_handler(found: Divergence | None) -> Obstacle | None:
+    """Prefer an exception in flight to a count of heads: it shows who left the common way."""
+    threads = (thread for side in found.sides for thread in side) if found else ()
+    return found and (in_handlers(threads, found.basis) or found)
+
+
 def _in_cycle(cycle: Cycle, graph: WaitGraph) -> Divergence | None:
-    if cycle.is_local:
-        return None
     kinds = [meeting.call for meeting in cycle.meetings]
     # A library's last barrier, and a rendezvous, have no group of their own to tell them apart.
     groups = {call.group.key for call in kinds if not (call.is_rendezvous or call.may_run_at_exit)}
@@ -64,11 +77,11 @@ def _in_cycle(cycle: Cycle, graph: WaitGraph) -> Divergence | None:
     if not (is_one_group and len(kinds) > 1):
         inside = set(cycle.threads)
         calls = {t: call for m in cycle.meetings for t, call in m.calls.items() if t in inside}
-        return mesh.across_groups(calls, graph, basis)
+        return mesh.across_groups(calls, graph, basis) or parted_across_groups(cycle, graph, basis)
     found = mismatch([side for m in cycle.meetings for side in _sides(m)], basis)
     if any(call.is_rendezvous for call in kinds):
         found.label.code, found.label.fault = "rendezvous-incomplete", "code"
-        found.label.help = ["every rank must call new_group, in the same order, members or not"]
+        found.label.help = [SAME_GROUPS]
     return found
 
 

@@ -39,7 +39,13 @@ def explain_exit(suspect: Suspect, graph: WaitGraph) -> Label | None:
     start = waiters[0]
     if has_left and isinstance(start, Meeting) and start.call.operation == "init_process_group":
         label = never_came(start)
-        label.evidence.append("it has exited; see the end of its log")
+        process = suspect.process if isinstance(suspect, ThreadNode) else None
+        if process and process.exception:
+            error = f"{process.exception}: {process.exception_message}".removesuffix(": ")
+            label.evidence.append(f"it has exited after {error}")
+            label.help = [f"fix that {process.exception}: the hang follows from it"]
+        else:
+            label.evidence.append("it has exited; see the end of its log")
         return label
     if isinstance(suspect, MissingRank):
         if not suspect.has_exited:

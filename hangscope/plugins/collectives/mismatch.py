@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import permutations
 
 from hangscope.analyzers import alignment, control_flow, wording
 from hangscope.analyzers.calls import ROOTED, Call, Source
@@ -23,6 +24,7 @@ class Divergence(Obstacle):
 
     sides: Sequence[Side] = ()
     is_tie: bool = False
+    step: str = ""  # the evidence of which step was skipped or added, going by the records alone
 
     def settle(self, strayed: Sequence[ThreadNode], reason: str) -> None:
         """Break the tie by blaming `strayed`, and give `reason` as the evidence."""
@@ -46,7 +48,9 @@ def mismatch(sides: Sequence[Side], basis: Basis, stray: int | None = None) -> D
     """
     sides = _with_those_let_go(sides)
     weights = _weights(sides)
-    if stray is not None:
+    pairs = permutations(first_of(side)[0] for side in sides) if len(sides) == 2 else ()
+    # The end of a loop breaks a rank's habit too, and the other rank's loop may be too long.
+    if stray is not None and not any(control_flow.loop_left(*pair) for pair in pairs):
         weights[stray] = 0
     by_weight = sorted(range(len(sides)), key=weights.__getitem__)
     odd, usual = sides[by_weight[0]], sides[by_weight[-1]]
@@ -162,7 +166,6 @@ def uneven_work(
         f"{done.has} left the loop at {loop}, and {looping.is_} still in it",
         evidence=evidence,
         help=[
-            "give every rank the same number of steps (DistributedSampler pads its shards), "
-            "agree on an early stop with all_reduce, or wrap the loop in `with model.join():`"
+            f"every rank must go round the loop at {loop} as often, or all must leave it together"
         ],
     )

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 from hangscope.analyzers import wording
-from hangscope.analyzers.graph import Meeting
+from hangscope.analyzers.graph import Meeting, WaitGraph
 from hangscope.analyzers.label import Label
 from hangscope.analyzers.liveness import Basis, State
 from hangscope.analyzers.obstacle import Obstacle, Weight
 from hangscope.analyzers.wording import Suspect
 from hangscope.model.capture import Process
+from hangscope.plugins.collectives.mismatch import Side, mismatch
 
+SAME_GROUPS = "every rank must call new_group, in the same order, members or not"
 _SETTINGS: dict[str, Callable[[Process], object]] = {
     "world size": lambda process: process.world_size,
     "address": lambda process: process.meeting_point,
@@ -51,6 +53,25 @@ def differing_settings(meeting: Meeting) -> Obstacle | None:
         basis = Basis.GUESSED if is_alias else Basis.INFERRED
         return Obstacle(State.STUCK, basis, label, culprits, weight=Weight.SETUP)
     return None
+
+
+def differing_counts(meeting: Meeting, graph: WaitGraph) -> Obstacle | None:
+    """Find ranks that are all in `new_group`, and have made different numbers of groups before."""
+    if meeting.call.operation != "new_group" or graph.targets(meeting):
+        return None
+    sides: dict[int | None, Side] = defaultdict(dict)
+    for thread, call in meeting.calls.items():
+        sides[thread.process.groups_made][thread] = call
+    if len(sides) < 2 or None in sides:
+        return None
+    found = mismatch(list(sides.values()), Basis.INFERRED)
+    (odd, few), *_, (usual, many) = sorted(sides.items(), key=lambda side: len(side[1]))
+    ours, theirs = wording.subject(list(few)), wording.subject(list(many))
+    summary = (
+        f"{ours.is_} in new_group for group {(odd or 1) - 1}, {theirs} for group {(usual or 1) - 1}"
+    )
+    found.label = Label("rendezvous-incomplete", summary, [SAME_GROUPS], fault="code")
+    return found
 
 
 def never_came(meeting: Meeting) -> Label:

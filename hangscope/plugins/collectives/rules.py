@@ -12,10 +12,12 @@ from hangscope.plugins.collectives import (
     cycle,
     divergence,
     halted,
+    handlers,
     lagging,
     meetings,
     messages,
     missing,
+    reasons,
     stalled,
 )
 from hangscope.plugins.pace.causes import mention_recent_dumps, stragglers
@@ -32,6 +34,8 @@ RULES = Rules(
         stalled.cut_links,
         stragglers,
     ],
+    notes=[handlers.notes],
+    reasons=[reasons.give_reason],
     advisers=[mention_recent_dumps],
     dead_ends=[crashed.gave_up],
     labels=[

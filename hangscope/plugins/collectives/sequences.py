@@ -4,11 +4,20 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from functools import cached_property
+from itertools import pairwise
 
-from hangscope.analyzers.calls import EQUAL_INPUTS
+from hangscope.analyzers.alignment import common_depth
+from hangscope.analyzers.calls import EQUAL_INPUTS, Call
 from hangscope.analyzers.job import Job
-from hangscope.model.capture import Group, Operation
+from hangscope.analyzers.stacks import place
+from hangscope.analyzers.thread import ThreadNode
+from hangscope.model.capture import Frame, Group, Operation, Process
+
+_IN_STEP = 8  # ranks that have made so many collectives from the same lines are in step
+_HABIT = 2  # times
+_MOST_CLASSES = 16
 
 
 class Sequences:
@@ -25,66 +34,128 @@ class Sequences:
         """Return each rank's collective of this number."""
         return self._by_number.get(number, {})
 
-    def alike(self, number: int, *, by_path: bool = False) -> list[list[int]]:
-        """Group the ranks whose collectives of this number match, and with `by_path` their lines
-        too.
-        """
+    def alike(self, number: int) -> list[list[int]]:
+        """Group the ranks whose collectives of this number match."""
         made = self.at(number)
         if any(op.dtypes == [""] for op in made.values()):  # a log gives sizes alone
             made = {rank: _as_in_a_log(op) for rank, op in made.items()}
         sides: dict[Hashable, list[int]] = defaultdict(list)
         for rank, operation in made.items():
-            sides[signature(operation), by_path and operation.path].append(rank)
+            sides[signature(operation)].append(rank)
         return list(sides.values())
+
+    def by_step(self, number: int) -> list[dict[int, Operation]]:
+        """Group the ranks by the lines from which they made this collective.
+
+        One whose record does not reach so far back goes with the ranks that it is like since.
+        """
+        sides: dict[Hashable, dict[int, Operation]] = defaultdict(dict)
+        for ranks in self._classes:
+            if made := self.at(number).get(ranks[0]):
+                sides[step_of(made)] |= {r: self.at(number).get(r, made) for r in sorted(ranks)}
+        return list(sides.values())
+
+    @cached_property
+    def _classes(self) -> list[list[int]]:
+        """The ranks whose latest steps are the same, each time with the longest record first."""
+        classes: dict[Hashable, list[tuple[int, int]]] = defaultdict(list)
+        for rank in self.group.ranks - self.job.unseen:
+            made = own.collectives if (own := self.job.group_of(rank, self.group)) else []
+            if made and made[-1].path:
+                latest = tuple([(op.number, op.path, op.name) for op in made[-_IN_STEP:]])
+                classes[latest].append((-len(made), rank))
+        return [[rank for _, rank in sorted(own)] for own in classes.values()]
 
     def makes(self, rank: int, operation: Operation) -> bool:
         """Whether a rank issues such an operation from those lines, at any number."""
         own = (made[rank] for made in self._by_number.values() if rank in made)
-        return any(_step(other) == _step(operation) for other in own)
+        return any(step_of(other) == step_of(operation) for other in own)
 
     def where_steps_part(self, number: int) -> int | None:
         """Return the earlier number at which some ranks' lines fell out of step, if there is one.
 
         Collectives of one size pair up whatever they were meant for, so that can be long before a
-        hang.
+        hang. Within a loop, ranks that are out of step may still be on the same line for a while.
         """
-        if not (self.group.is_queued and self.group.is_recorded):
+        models = [ranks[0] for ranks in self._classes][:_MOST_CLASSES]
+        steps: dict[int, dict[Hashable, int]] = {}  # a rank for each, by number
+        reached = number
+        for earlier in range(number, 0, -1):
+            made = {rank: op for rank in models if (op := self.at(earlier).get(rank))}
+            if (len(made) < 2 and earlier < number) or earlier + _IN_STEP < min(
+                steps, default=number
+            ):
+                break
+            reached, own = earlier, {step_of(op): rank for rank, op in made.items()}
+            if len(own) > 1 and not self._is_meant(earlier, list(own.values())):
+                steps[earlier] = own
+        if not steps or (first := min(steps)) == number or (reached == first > 1):
             return None
-        everyone = max(map(len, self._by_number.values()), default=0)
-        first = number if len(self.at(number)) == everyone else number - 1
-        while len(self.at(first - 1)) == everyone > 0 and self._paths(first - 1) > 1:
-            first -= 1
-        sides = self.alike(first, by_path=True)
-        if first == number or len(sides) != 2 or len(self.at(first - 1)) < everyone:
-            return None
-        (one, *_), (other, *_) = sides
-        is_shifted = self.makes(one, self.at(first)[other]) or self.makes(
-            other, self.at(first)[one]
-        )
-        return first if is_shifted else None
+        is_lasting = len(steps) > 1 or first == number - 1
+        return first if is_lasting and len(steps[first]) == 2 else None
 
-    def _paths(self, number: int) -> int:
-        return len({operation.path for operation in self.at(number).values()})
+    def _is_meant(self, number: int, ranks: Sequence[int]) -> bool:
+        """Whether ranks that made one collective from different lines seem to do so on purpose.
 
-    def odd_one_of_two(self, sides: list[list[int]], number: int) -> int | None:
-        """Of two equal sides, return the index of the only one whose last two steps are a
-        new pair.
+        They do if neither ever uses the other's line, or if the lines are the branches of one `if`.
         """
-        if len(sides) != 2 or len(sides[0]) != len(sides[1]) or not self.group.is_queued:
-            return None
-        breaks = [not self._is_habit(ranks[0], number) for ranks in sides]
-        return breaks.index(True) if sum(breaks) == 1 else None
+        (one, ours), (other, theirs) = ((rank, self.at(number)[rank]) for rank in ranks[:2])
+        if signature(ours) != signature(theirs):
+            return False
+        if not (self.makes(one, theirs) or self.makes(other, ours)):
+            return True
+        sides = [(self.job.ranks[one], ours), (self.job.ranks[other], theirs)]
+        stacks = [stack_of(*side) or side[1].frames for side in sides]
+        depth = common_depth([list(map(place, stack)) for stack in stacks])
+        branches = [
+            _branches(self.job, process, stack[depth]) if stack[depth:] else {}
+            for (process, _), stack in zip(sides, stacks, strict=True)
+        ]
+        return any(branches[1].get(test, start) != start for test, start in branches[0].items())
 
-    def _is_habit(self, rank: int, number: int) -> bool:
-        def pair(last: int) -> tuple[Hashable, ...]:
-            made = (self.at(n).get(rank) for n in (last - 1, last))
-            return tuple(_step(op) for op in made if op and op.path)
 
-        earlier = (pair(n) for n in self._by_number if n < number)
-        return len(pair(number)) == 2 and pair(number) in earlier
+def _branches(job: Job, process: Process, frame: Frame) -> dict[Hashable, int]:
+    """Return the first line of each branch that a frame is in, by the place of its `if`."""
+    site, variables, name = job.site(process, frame), process.variables, place(frame)[0]
+    guards = variables.guards.get(frame.file, {}).get(frame.line, []) if variables else []
+    found: dict[Hashable, int] = {(name, g.line): g.start for g in guards if g.kind == "if"}
+    return found | {(name, b.header): b.start for b in (site.blocks if site else ()) if b.header}
 
 
-def _step(operation: Operation) -> Hashable:
+def stack_of(process: Process, operation: Operation) -> list[Frame]:
+    """Return the program's frames that issued an operation, if the rank's variables were read."""
+    stacks = process.variables.stacks if process.variables else {}
+    return [Frame(*frame) for frame in stacks.get(operation.path, ())]
+
+
+def issued_from(thread: ThreadNode, call: Call) -> list[Frame]:
+    own = thread.job.group_of(thread.rank or 0, call.group)
+    made = (op for op in (own.collectives if own else ()) if op.number == call.number)
+    return next((stack_of(thread.process, operation) for operation in made), [])
+
+
+def odd_by_habit(sides: Sequence[tuple[Process, Operation]]) -> int | None:
+    """Of two ranks, return the index of the one that does something new while the other goes on.
+
+    A new size from a known line proves nothing, as DDP rebuilds its buckets after the first step.
+    """
+    habits = [habit(process, operation) for process, operation in sides]
+    if min(habits) > 0 or max(habits) < _HABIT:
+        return None
+    process, odd = sides[habits.index(0)]
+    earlier = (op for g in process.groups for op in g.collectives if op.place < odd.place)
+    sizes = {signature(op) for op in earlier if step_of(op) == step_of(odd)}
+    return habits.index(0) if signature(odd) in sizes or not sizes else None
+
+
+def habit(process: Process, operation: Operation) -> int:
+    """Return how often before a rank has made this collective right after its previous one."""
+    made = sorted((op for g in process.groups for op in g.collectives), key=lambda op: op.place)
+    pairs = list(pairwise(step_of(op) for op in made if op.path and op.place <= operation.place))
+    return pairs.count(pairs[-1]) - 1 if pairs else 0
+
+
+def step_of(operation: Operation) -> Hashable:
     """Return a key for a step of the program. Without Python frames, as in DDP, sizes serve."""
     return operation.path, operation.name if operation.frames else signature(operation)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import permutations
 from typing import NamedTuple
 
 from hangscope.analyzers import alignment, control_flow, wording
@@ -17,7 +18,7 @@ from hangscope.model.capture import Frame
 from hangscope.model.diagnosis import Location
 from hangscope.plugins.frameworks import stacks
 
-_MISTAKES = {"uneven-work": Mistake.UNEVEN_STEPS, "fork-inherited-lock": Mistake.FORKED}
+_JOIN = "if the inputs cannot be evened out, wrap the loop in `with model.join():`"
 _AFTER_RESTART = {
     "collective-mismatch": "if they part over resuming after the restart, let rank 0 decide",
     "uneven-work": "after a restart all must resume at one step: have rank 0 broadcast it",
@@ -52,8 +53,14 @@ def advise(label: Label, root: Root, graph: WaitGraph) -> None:
         mistake = Mistake.CROSSED_TRANSFERS if all(transfers) else Mistake.STRAY_COLLECTIVE
         if any(transfers) and (fix := stacks.fix_for(mistake, frames)):
             label.help = [fix]
-    elif label.code in _MISTAKES and (fix := stacks.fix_for(_MISTAKES[label.code], frames)):
+    elif label.code == "uneven-work":
+        _reword_uneven_work(label, sides, frames)
+    elif label.code == "fork-inherited-lock" and (fix := stacks.fix_for(Mistake.FORKED, frames)):
         label.help = [fix]
+    if setting := stacks.fix_for_values([own.name for own in label.differences[:1]], frames):
+        label.help = [setting]
+    if label.code in ("collective-mismatch", "uneven-work"):
+        label.help += stacks.fixes_within(frames)
     _mention_restart(label, culprits[0])
 
 
@@ -87,6 +94,25 @@ def _frames_around(threads: Sequence[ThreadNode]) -> Iterator[Frame]:
         yield from threads[0].job.main(process).frames
 
 
+def _reword_uneven_work(
+    label: Label, sides: Mapping[ThreadNode, Call], frames: Sequence[Frame]
+) -> None:
+    """Add the fix for training steps, if those are what the loop makes, by how it was left."""
+    left = {b for a, b in permutations(list(sides)[:2], 2) if control_flow.loop_left(a, b)}
+    sides = {thread: call for thread, call in sides.items() if thread not in left}
+    in_model = any(call.source in (Source.FORWARD, Source.BACKWARD) for call in sides.values())
+    if not (in_model or any(stacks.is_in_step(thread.frames) for thread in sides)):
+        return
+    mistakes = [Mistake.EARLY_STOP, Mistake.UNEVEN_DATA]
+    if label.deciding:
+        mistakes = {"break": mistakes[:1], "for": mistakes[1:]}.get(label.deciding, [])
+    fixes = [stacks.fix_for(mistake, frames) for mistake in (Mistake.UNEVEN_STEPS, *mistakes)]
+    if any(fixes):
+        label.help = [*label.help * bool(label.deciding), "; ".join(filter(None, fixes))]
+    elif in_model and Mistake.UNEVEN_DATA in mistakes:
+        label.help.append(_JOIN)
+
+
 def _reword_mismatch(
     label: Label, sides: Mapping[ThreadNode, Call], frames: Sequence[Frame]
 ) -> None:
@@ -106,10 +132,17 @@ def _reword_mismatch(
     # If one side's call is under an `if`, an unconditional call is not the mistake.
     likely = [suspect for suspect in suspects if suspect.condition or not guarded]
     suspect = max(likely, key=lambda s: s.collective.weight, default=None)
+    if label.is_explained:  # then only the call that the guard governs is worth a word
+        is_in_step = label.deciding == "if" and any(stacks.is_in_step(t.frames) for t in sides)
+        mistake = (
+            mistake if mistake is Mistake.LONE_FORWARD else Mistake.DIVERGED if is_in_step else None
+        )
+        suspect = suspect if suspect and suspect.condition and suspect.collective.weight else None
     fixes = [fix] if mistake and (fix := stacks.fix_for(mistake, frames)) else []
     if suspect and (not fixes or suspect.collective.weight or suspect.collective.fix):
         fixes.append(_call_it_everywhere(suspect))
-    label.help = fixes or label.help
+    is_kept = label.is_explained and not suspect and mistake is not Mistake.LONE_FORWARD
+    label.help = [*label.help * is_kept, *fixes] or label.help
     if suspect and suspect.collective.weight == 1:
         label.shown = suspect.thread
     elif len(guarded) == 1:
@@ -118,6 +151,7 @@ def _reword_mismatch(
     label.evidence += [
         f"{wording.subject([s.thread.job.main(s.thread.process)]).is_} in {s.name}"
         for s in suspects
+        if s.collective.weight or not label.is_explained
         if s.thread.location and _word(s.name) not in (s.thread.location.text or "")
     ]
 

@@ -27,6 +27,23 @@ def fix_for(mistake: Mistake, frames: Iterable[Frame]) -> str | None:
     return next((known.fixes[mistake] for known in in_use(frames) if mistake in known.fixes), None)
 
 
+def fix_for_values(names: Sequence[str], frames: Iterable[Frame]) -> str | None:
+    """Return the fix for a framework's own variable, if one of these is such."""
+    fixes = (known.states.get(n.rpartition(".")[2]) for known in in_use(frames) for n in names)
+    return next(filter(None, fixes), None)
+
+
+def fixes_within(frames: Sequence[Frame]) -> list[str]:
+    """Return the fixes that hold only within certain functions, for those among `frames`."""
+    return [fix for known in in_use(frames) for at, fix in known.within if at.find(frames)]
+
+
+def is_in_step(frames: Sequence[Frame]) -> bool:
+    """Return whether a framework is running a step of its model in this stack."""
+    patterns = (pattern for known in in_use(frames) for pattern in (*known.step, *known.passes))
+    return any(pattern.find(frames) for pattern in patterns)
+
+
 def collective_in(frames: Sequence[Frame]) -> tuple[Collective, str] | None:
     """Return the framework's collective that the user's innermost line has led to, and its name."""
     library = blocking_frames(frames)

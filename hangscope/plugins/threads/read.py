@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from hangscope import frames as known
 from hangscope.memory.frames import LiveFrame, live_frames, thread_states
+from hangscope.memory.handlers import handled_exception, handled_signal
 from hangscope.memory.objects import Interpreter
 from hangscope.memory.reader import UNEXPECTED
 from hangscope.model.capture import Thread
@@ -123,4 +124,18 @@ def _stands_still(thread: Thread, pid: int) -> bool:
     return not (known.is_library(innermost) and known.package_of(innermost))
 
 
-READERS = Readers(threads=[note_executors, note_surroundings], ignored_errors=UNEXPECTED)
+def note_handlers(sample: ProcessSample) -> None:
+    """Note the exception or signal that the main thread is handling, if it stands still."""
+    for thread, frames in sample.stacks:
+        if thread.tid == sample.pid and len({s.stack for s in thread.samples[-2:]}) == 1:
+            ident = next(ident for ident, own in sample.threads.items() if own is thread)
+            state = thread_states(sample.python, [ident])[ident]
+            thread.handling = handled_exception(sample.python, state)
+            for frame in known.user_frames(thread.handling.frames) if thread.handling else ():
+                sample.site(frame)
+            thread.signal = handled_signal(sample.python, frames)
+
+
+READERS = Readers(
+    threads=[note_executors, note_surroundings, note_handlers], ignored_errors=UNEXPECTED
+)

@@ -109,6 +109,11 @@ def operations(dumps: Iterable[Dump]) -> dict[str, list[Operation]]:
     }
 
 
+def description_of(name: str, description: str = "") -> str:
+    """Return the name that the job gave a group, unless torch has made it up."""
+    return "" if description in ("undefined", "default_pg", name) else description
+
+
 def operation_named(name: str) -> str:
     """Normalise an operation's name: `_allgather_base` and `ALLGATHER` become `all_gather`."""
     name = name.lower().lstrip("_")

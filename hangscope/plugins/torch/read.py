@@ -47,6 +47,7 @@ class TorchWorld:
     init_method: str | None
     groups: dict[int, Group] = field(default_factory=dict)  # by the Python object's address
     counters: dict[str, int] = field(default_factory=dict)  # addresses, by group name
+    groups_made: int | None = None
 
     def count_collectives(self, memory: Memory) -> dict[str, int]:
         return {
@@ -88,6 +89,8 @@ def read_world(interpreter: Interpreter) -> TorchWorld | None:
                 size=len(order),
                 init_method=interpreter.string(method) if method else None,
             )
+            if count := module.get("_group_count"):
+                world.groups_made = interpreter.integer(count)
         world.groups[address] = group
         if found := _find_counter(interpreter.memory, native):
             group.backend, world.counters[group.name] = found

@@ -58,6 +58,8 @@ class Recorder:
     def __init__(self, python: Interpreter, address: int, layout: EntryLayout) -> None:
         self._python, self._address, self._layout = python, address, layout
         self._tracebacks: dict[int, int] = {}  # by entry, of the latest reading
+        # Where each call waits for its own end, torch's watchdog is idle and retires nothing.
+        self.is_blocking = False
 
     def entries(self, history: int | None) -> list[Entry]:
         """Read each group's last entry, and `history` on each side of its first unfinished one.
@@ -65,8 +67,10 @@ class Recorder:
         If `history` is None, read all entries.
         """
         raws = self._raw_entries()
-        chosen = raws if history is None else list(self._needed(raws, history))
-        return self._read(chosen)
+        entries = self._read(raws if history is None else list(self._needed(raws, history)))
+        for entry in entries[:-1] if self.is_blocking else ():
+            entry.retired = True
+        return entries
 
     def latest_entries(self, count: int, known: Mapping[int, Entry]) -> list[Entry]:
         """Return the latest `count` entries, reusing the retired ones in `known` (by id)."""
@@ -128,8 +132,9 @@ class Recorder:
         for own in groups.values():
             # Of a batch, which shares its numbers, only the last entry is ever retired.
             batches = [list(same) for _, same in groupby(own, lambda raw: raw.data[numbers])]
-            done = [i for i, batch in enumerate(batches) if batch[-1].data[retired]]
-            pending = [i for i, batch in enumerate(batches) if not batch[-1].data[retired]]
+            are_done = [self.is_blocking or batch[-1].data[retired] for batch in batches]
+            done = [i for i, is_done in enumerate(are_done) if is_done]
+            pending = [i for i, is_done in enumerate(are_done) if not is_done]
             for index in {*done[-history:], *pending[:history], len(batches) - 1}:
                 yield from batches[index][-4 * history :]
 

@@ -12,11 +12,11 @@ from hangscope.model.overview import State
 from hangscope.report.marks import CONFIDENCES, MARKS, counted
 from hangscope.report.preamble import stall
 from hangscope.report.styled import line, plain
-from hangscope.report.text_report import COLOURS, branch_of, short_path
+from hangscope.report.text_report import COLOURS, branch_of, short_path, underline
 from hangscope.tui import rows as make
 from hangscope.tui.rows import PLACE, LazyRows, Row
 from hangscope.tui.source_lines import code
-from hangscope.tui.views import hosts, log, waiting
+from hangscope.tui.views import differences, hosts, log, waiting
 from hangscope.tui.views.pages import Explanation
 from hangscope.tui.views.view import JobView, Shown
 from hangscope.verdict.overview import Inspection
@@ -60,6 +60,7 @@ class Verdict(JobView):
             *self._chain(finding, width),
             *self._source(finding, width),
             *self._fix(finding, width),
+            *differences.summary(self.inspection, finding, width),
             *waiting.summary(self.inspection, width),
             *hosts.summary(self.inspection, width),
             *self._sentences("Evidence", finding.evidence, finding.shown, width),
@@ -167,8 +168,8 @@ class Verdict(JobView):
         under = line((f"{' ' * len(number)}│ ", "dim"))
         yield make.item(gutter + lines[0], finding.shown, handle=(0, len(number)))
         yield from (Row(under + more, "more") for more in lines[1:])
-        carets = "^" * max(1, min(lines[-1].cell_len, room - len(finding.observation) - 1))
-        yield Row(under + line((f"{carets} {finding.observation}", colour)), "more")
+        for row in underline(finding, lines[-1].plain, room):
+            yield Row(under + line((row, colour)), "more")
 
     @staticmethod
     def _fix(finding: Finding, width: int) -> Iterator[Row]:

@@ -38,6 +38,8 @@ _DEVICE_ERRORS = (
     "TPU is already",
     "backend 'cuda'",
 )
+# The innermost launcher first: under `srun torchrun`, Slurm numbers the launchers.
+RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 _HEARTBEAT_SECONDS = 0.2
 _SEND_SECONDS = 2.0
 _EXIT_SECONDS = 3.0
@@ -144,7 +146,16 @@ def _tell_command() -> None:
             command = file.read(_LONGEST_COMMAND).hex().encode()
     except OSError:
         return
-    _send(MESSAGE + b'{"kind": "start", "command": "%s"}\n' % command)
+    fields = command, _given_rank().encode()
+    _send(MESSAGE + b'{"kind": "start", "command": "%s", "name": "%s"}\n' % fields)
+
+
+def _given_rank() -> str:
+    """Such as `RANK=3`, or nothing if no launcher has numbered this process."""
+    for name in RANK_VARIABLES:
+        if (value := os.environ.get(name, "")).isascii() and value.isdigit() and len(value) < 7:
+            return f"{name}={value}"
+    return ""
 
 
 def heartbeat(step: object) -> None:
@@ -359,9 +370,8 @@ def say_goodbye(error: BaseException | None = None) -> None:
     """Leave this rank's record, and stay until the others are captured, should it have failed."""
     try:
         failure = _describe(error or getattr(sys, "last_value", None)) or _spawn_error()
-        if not (
-            (_service or is_of_device(failure and failure["message"])) and (farewell := _connect())
-        ):
+        is_news = failure and (_given_rank() or is_of_device(failure["message"]))
+        if not ((_service or is_news) and (farewell := _connect())):
             return
         farewell.settimeout(_SEND_SECONDS)
         goodbye = _encode({"kind": "goodbye", "error": failure})

@@ -31,7 +31,13 @@ class DivergedCase(FrameworkCase):
         if verdict.status not in ("hang", "failed") or blamed != set(self.blames):
             return "missed"
         first = verdict.findings[0]
-        said = [first["summary"], *(d["name"] for d in first.get("differences", [])[:_SHOWN])]
+        said = [
+            first["summary"],
+            *(
+                f"{d['name']} {[own['value'] for own in d['values']]}"
+                for d in first.get("differences", [])[:_SHOWN]
+            ),
+        ]
         return (
             "right" if any(word in text for word in self.reasons for text in said) else "no reason"
         )

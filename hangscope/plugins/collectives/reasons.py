@@ -1,0 +1,211 @@
+"""Why ranks parted: the test, loop or size that steered them, and the values that it reads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from hangscope.analyzers import wording
+from hangscope.analyzers.calls import Source
+from hangscope.analyzers.comparison import Comparison, Contrast
+from hangscope.analyzers.graph import WaitGraph
+from hangscope.analyzers.label import Label
+from hangscope.analyzers.liveness import State
+from hangscope.analyzers.roots import Root
+from hangscope.frames import has_own_code
+from hangscope.model.capture import Frame
+from hangscope.model.diagnosis import Difference
+from hangscope.model.variables import Operand
+from hangscope.patterns import bare_name
+from hangscope.plugins.collectives.mismatch import Divergence
+from hangscope.plugins.collectives.ways import Fork, Way, ways_of
+
+_PARTED = ("collective-mismatch", "uneven-work", "collective-cycle", "rendezvous-incomplete")
+_JUMPS = ("return", "continue", "break", "raise")
+_SIZED = ("for", "while", "argument")
+_MOST_KEPT, _MOST_PARAMETERS = 8, 2
+# What adds to a value's doubt: being handed down as an argument; a guard over both ways; no guard.
+_HANDED_DOWN, _SHARED, _BY_CHANCE = 2, 4, 8
+
+
+class _Candidate(NamedTuple):
+    doubt: int
+    contrast: Contrast
+    fork: Fork | None = None  # whose outcome it decides
+
+
+def give_reason(label: Label, root: Root, graph: WaitGraph) -> None:
+    """Add to a label what sets its culprits apart, and word it by the guard that reads that."""
+    is_absence = label.code == "rank-absent"
+    if (
+        root.state is State.ADVANCING
+        or label.is_explained
+        or not (is_absence or label.code in _PARTED)
+    ):
+        return
+    if (ways := ways_of(root, graph)) is None:
+        return
+    odd, usual = ways
+    comparison, forks = (
+        Comparison(odd.threads, usual.threads),
+        [*usual.forks(odd), *odd.forks(usual)],
+    )
+    is_sized = odd.path == usual.path and bool(
+        odd.call and usual.call and odd.call.inputs != usual.call.inputs
+    )
+    found = sorted(_candidates(comparison, forks, is_sized), key=lambda own: own.doubt)
+    tests_rank = any(
+        own.contrast.is_identity and own.fork and own.fork.guard.kind not in _SIZED for own in found
+    )
+    found = [own for own in found if not own.contrast.is_identity]
+    best = next((own for own in found if own.fork and own.doubt < _BY_CHANCE), None)
+    if best is None and (tests_rank or is_absence):
+        return  # a rank that is only late differs in all that it has yet to work out
+    if best and best.fork:
+        # Beside a cause, counts and losses would only distract.
+        found = [best, *(own for own in found if own.fork or own.contrast.doubt < 3)]
+        _word(label, root, odd, usual, best.fork, best.contrast.name)
+        label.is_explained = True
+    elif only := _only_way_past(usual, forks):
+        found[:0] = _lost_operands(comparison, only)
+        _word_without_values(label, usual, only)
+        _say_who_strayed(label, root, odd, usual, only)
+    label.differences = _differences(comparison, found)
+    label.evidence += _in_the_model(odd, usual)
+
+
+def _candidates(
+    comparison: Comparison, forks: Sequence[Fork], is_sized: bool
+) -> Iterator[_Candidate]:
+    """Yield each value that sets the ways apart, with the doubt that it is what parted them."""
+    inner: tuple[Fork, Frame] | None = None  # a guard, and the frame whose parameter leads to it
+    for fork in forks if comparison else ():
+        guard = fork.guard
+        inner = inner if inner and inner[0].way is fork.way else None
+        decided, remote = (fork, 0) if fork.is_own else (None, _SHARED)
+        if guard.kind == "argument" and inner and inner[1] is not fork.frame:
+            decided, remote, inner = inner[0], _HANDED_DOWN, None
+        elif guard.kind == "argument":
+            decided, remote = (fork, 0) if is_sized else (None, _BY_CHANCE)
+        # A library hands one value down through many tests, of which few depend on what differs.
+        is_handed = has_own_code([fork.frame]) and any(own.is_parameter for own in guard.operands)
+        if decided and inner is None and is_handed:
+            inner = decided, fork.frame
+        for operand in guard.operands:
+            for found in comparison.of(operand, fork.frame.file, guard.scope):
+                if _is_pertinent(found, operand, is_direct=not remote):
+                    doubt = found.doubt + (not found.is_agreed) + operand.distance + remote
+                    doubt += found.depth + (found.doubt == 1 and guard.kind not in _SIZED)
+                    yield _Candidate(doubt, found, decided)
+    read = {step for fork in forks for operand in fork.guard.operands for step in operand.steps}
+    for found in comparison.everything():
+        is_read = any(found.name.endswith(step) for step in read if not step.isidentifier())
+        yield _Candidate(_BY_CHANCE + found.doubt + found.depth // 2 + 2 * (not is_read), found)
+
+
+def _is_pertinent(found: Contrast, operand: Operand, *, is_direct: bool) -> bool:
+    """Whether a guard's outcome may depend on a value, which is its operand or a part of that."""
+    if found.depth:  # an object's counts and private state change as soon as a rank moves on
+        return found.doubt < 3 and "._" not in found.name[len(operand.path) :]
+    if found.is_identity:
+        return is_direct and operand.distance < 2
+    return not (operand.is_counter and found.doubt > 1) and (is_direct or found.is_agreed)
+
+
+def _only_way_past(usual: Way, forks: Sequence[Fork]) -> Fork | None:
+    """Return the guard by which a rank can miss the others' call, if there is just one.
+
+    A loop counts only if it has no other, since its length would mostly show.
+    """
+    own = [fork for fork in forks if fork.is_own]
+    tests = [fork for fork in own if fork.guard.kind not in ("for", "while")] or own
+    return (
+        tests[0] if len({fork.location for fork in tests}) == 1 and tests[0].way is usual else None
+    )
+
+
+def _lost_operands(comparison: Comparison, fork: Fork) -> list[_Candidate]:
+    """Return what a guard tests, if the ranks that strayed have left its function."""
+    direct = (operand for operand in fork.guard.operands if not operand.distance)
+    lost = (comparison.lost(operand, fork.frame.file, fork.guard.scope) for operand in direct)
+    return [_Candidate(0, contrast, fork) for contrast in lost if contrast][:1]
+
+
+def _differences(comparison: Comparison, found: Sequence[_Candidate]) -> list[Difference]:
+    """Return the first few, without those that are the same thing by another name."""
+    kept: dict[object, Difference] = {}
+    for _, contrast, fork in found:
+        if len(kept) == _MOST_KEPT:
+            break
+        difference = replace(comparison.describe(contrast), location=fork and fork.location)
+        is_flag = contrast.doubt == 0  # many flags are alike by chance, and few other values
+        kept.setdefault(
+            (is_flag and contrast.name.rpartition(".")[2], *difference.values), difference
+        )
+    return list(kept.values())
+
+
+def _word(label: Label, root: Root, odd: Way, usual: Way, fork: Fork, name: str) -> None:
+    """Word the summary and the advice by the guard whose value differs."""
+    label.deciding = kind = fork.guard.kind
+    call = fork.way.call or usual.call or odd.call
+    assert call
+    if kind == "argument":
+        advice = f"give `{name}` the same size on every rank, or pad what {call.label} is given"
+    elif not has_own_code([fork.frame]):
+        advice = f"`{name}` must be the same on every rank, since {fork} depends on it"
+    elif kind in ("for", "while"):
+        advice = f"every rank must go round {fork} alike, so they must agree on `{name}`"
+    else:
+        advice = _agree_on(fork, call.label)
+    label.help = [advice]
+    _say_who_strayed(label, root, odd, usual, fork)
+
+
+def _word_without_values(label: Label, usual: Way, fork: Fork) -> None:
+    label.deciding = kind = fork.guard.kind
+    if usual.call is None or kind in _SIZED:
+        return
+    how = f"the `{kind}` under {fork}" if kind in _JUMPS else str(fork)
+    how = f"an error that {fork} catches" if kind == "try" else how
+    label.evidence.insert(0, f"{how} is the only way that was seen past this {usual.call.label}")
+    if has_own_code([fork.frame]):
+        label.help = [_agree_on(fork, usual.call.label)]
+
+
+def _agree_on(fork: Fork, call: str) -> str:
+    if fork.guard.kind == "try":
+        return f"no rank may skip {call} alone: raise the error in {fork}, or have all ranks skip"
+    advice = f"all ranks must take {fork} alike: agree on its test first"
+    return advice if fork.guard.kind == "break" else f"{advice}, or make the {call} in either case"
+
+
+def _say_who_strayed(label: Label, root: Root, odd: Way, usual: Way, fork: Fork) -> None:
+    other = usual if fork.way is odd else odd
+    is_either = any(own.is_own and own.location == fork.location for own in other.forks(fork.way))
+    is_clear = set(root.culprits) == set(odd.threads) and fork.is_own and not is_either
+    if not (is_clear and label.code in ("collective-mismatch", "rank-absent") and fork.way.call):
+        return
+    own = [frame for frame in fork.way.frames if has_own_code([frame])]
+    function = bare_name(fork.frame if fork.frame in own or not own else own[-1])
+    what = f"{'made an extra' if fork.way is odd else 'skipped the'} {fork.way.call.label}"
+    label.summary = lambda who, _: f"{who} {what}" + f" in {function}" * (function != "<module>")
+    if isinstance(root.place, Divergence):
+        label.evidence = [line for line in label.evidence if line != root.place.step]
+
+
+def _in_the_model(odd: Way, usual: Way) -> Iterator[str]:
+    inside = [way for way in (odd, usual) if way.variables.module and way.is_still_there]
+    if inside and odd.variables.module != usual.variables.module:
+        yield "; ".join(
+            f"{wording.subject(way.threads).is_} in the module `{way.variables.module}`"
+            for way in inside
+        )
+    theirs = usual.variables.without_gradient
+    unused = [name for name in odd.variables.without_gradient if name not in theirs]
+    if unused and usual.call and usual.call.source is Source.BACKWARD:
+        names = ", ".join(f"`{name}`" for name in unused[:_MOST_PARAMETERS])
+        more = f" and {len(unused) - _MOST_PARAMETERS} more" * (len(unused) > _MOST_PARAMETERS)
+        yield f"{wording.subject(odd.threads).has} no gradient for {names}{more}"
