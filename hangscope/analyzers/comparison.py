@@ -7,7 +7,10 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from hangscope.analyzers.alignment import common_depth
 from hangscope.analyzers.thread import ThreadNode
+from hangscope.frames import has_own_code
+from hangscope.model.capture import Frame
 from hangscope.model.diagnosis import Difference
 from hangscope.model.ranks import RankSet
 from hangscope.model.variables import Operand, Value, Variables
@@ -27,6 +30,7 @@ class Contrast(NamedTuple):
     doubt: int  # 0 for a flag on which the others agree, and more for what often differs by chance
     is_agreed: bool  # among the others
     is_identity: bool  # it follows from the rank, or is the process's id
+    is_flag: bool = False
     depth: int = 0  # the steps from where the search began
 
 
@@ -65,11 +69,13 @@ class Comparison:
             yield from self._contrasts(self._walk([(name, nodes)], 3))
 
     def lost(self, operand: Operand, file: str, scope: int) -> Contrast | None:
-        """Return an operand that the usual ranks still have, and no odd rank has."""
+        """Return an operand that only one side still has."""
         name, nodes = self._resolve(operand, _file_name(file), scope)
-        if set(nodes[: self._odd]) != {None} or set(nodes) == {None}:
+        if self._is_on_both_sides(nodes) or set(nodes) == {None}:
             return None
-        return Contrast(name, (_GONE,) * self._odd + nodes[self._odd :], 0, True, False)
+        return Contrast(
+            name, tuple(_GONE if node is None else node for node in nodes), 0, True, False
+        )
 
     def describe(self, contrast: Contrast) -> Difference:
         read = [(rank, node) for rank, node in enumerate(contrast.nodes) if node is not None]
@@ -96,8 +102,25 @@ class Comparison:
 
     def _shared_variables(self) -> Iterator[tuple[str, Nodes]]:
         """Yield the variables of the frames and files that both sides have, innermost first."""
-        for key in reversed(dict.fromkeys(key for own in self._scopes[::-1] for key in own)):
-            tables = [own.get(key, {}) for own in self._scopes]
+        stacks = [[scope for scope in rank.scopes if scope.line] for rank in self._ranks]
+        # A library's wrapper that each side has called from elsewhere holds unrelated things.
+        paths = [[(_file_name(s.file), s.line, s.at) for s in stack] for stack in stacks]
+        depth = common_depth([paths[0], paths[-1]])
+        depth += (
+            all(path[depth:] for path in (paths[0], paths[-1]))
+            and paths[0][depth][:2] == paths[-1][depth][:2]
+        )
+        common = [
+            [
+                stack[i].names if path[i:] and path[i][:2] == paths[0][i][:2] else {}
+                for stack, path in zip(stacks, paths, strict=True)
+            ]
+            for i in reversed(range(depth))
+        ]
+        scopes = self._ranks[0].scopes[::-1]
+        users = (s for s in scopes if not s.line or has_own_code([Frame(s.file, 0, "")]))
+        named = [[own.get((_file_name(s.file), s.line), {}) for own in self._scopes] for s in users]
+        for tables in (*common, *named):
             for name in dict.fromkeys(name for table in tables for name in table):
                 yield name, tuple(table.get(name) for table in tables)
 
@@ -188,7 +211,8 @@ class Comparison:
         is_stark = blank == [rank < self._odd for rank in values]
         doubt = 0 if is_stark else _doubt(list(values.values()))
         is_agreed = len(usual) == 1 or is_stark
-        return Contrast(name, nodes, doubt, is_agreed, self._is_identity(values), depth)
+        is_flag = any(value.kind == "flag" for value in values.values())
+        return Contrast(name, nodes, doubt, is_agreed, self._is_identity(values), is_flag, depth)
 
     def _is_identity(self, values: dict[int, Value]) -> bool:
         if any(value.kind != "integer" for value in values.values()):

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from hangscope.analyzers.roots import Root
     from hangscope.analyzers.thread import ThreadNode
     from hangscope.log_patterns import LogPattern
-    from hangscope.model.capture import Process, Thread
+    from hangscope.model.capture import Capture, Process, Thread
     from hangscope.model.diagnosis import Location
     from hangscope.patterns import FramePattern
 
@@ -70,6 +70,7 @@ class Rule(Generic[Answer]):
 class Rules:
     """One library's rules. Each takes a thread, unless its comment says otherwise."""
 
+    completions: Sequence[Callable[[Capture], Capture]] = ()  # of records, by those of other ranks
     waits: Sequence[Rule[Wait]] = ()
     joint_waits: Sequence[Callable[[Job], Mapping[Node, Wait]]] = ()  # that need a view of all
     calls: Sequence[Rule[Call]] = ()  # the operation between ranks that it is in

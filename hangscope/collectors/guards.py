@@ -108,8 +108,18 @@ class _Function:
                 yield from self._jump(node, line)
             elif _spans(node, line) and node not in evaluated:
                 yield from _enclosing(node, line)
+            elif isinstance(node, ast.If) and _end(node) < line and self._runs_a_part(node):
+                yield "passed", node.test.lineno, [node.test], (node.lineno, _end(node))
         if given:
             yield "argument", line, given, (line, line)
+
+    def _runs_a_part(self, branch: ast.If) -> bool:
+        """Whether a branch of a method calls one of its object's attributes, such as a layer."""
+        calls = (
+            node for node in walk([*branch.body, *branch.orelse]) if isinstance(node, ast.Call)
+        )
+        roots = (ast.unparse(call.func).partition(".")[0] for call in calls)
+        return bool(self._itself) and self._itself in roots
 
     def _jump(self, jump: ast.AST, line: int) -> Iterator[_Decision]:
         """Yield the condition of a `return` or the like, if that can keep the line from running."""

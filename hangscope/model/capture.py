@@ -327,6 +327,7 @@ class Group(Record):
     open_for: float | None = None  # seconds since its first unfinished operation was issued
     quiet_for: float | None = None  # seconds since its latest was
     is_queued: bool = False  # its calls return at once, and a GPU runs them later
+    hides_completion: bool = False  # its record does not say which operations are done
 
     @property
     def key(self) -> tuple[str, RankSet]:

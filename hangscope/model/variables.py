@@ -12,8 +12,11 @@ from msgspec import Struct
 
 # A flag is None, a boolean or a member of an enum. A size is a length or a shape.
 ValueKind = Literal["flag", "size", "integer", "float", "string", "object"]
-# A jump, such as `return`, stands for the `if` that leads to it.
-GuardKind = Literal["if", "for", "while", "return", "continue", "break", "raise", "try", "argument"]
+# A jump, such as `return`, stands for the `if` that leads to it. One that is passed lies before
+# the line, and only decides what else has run.
+GuardKind = Literal[
+    "if", "passed", "for", "while", "return", "continue", "break", "raise", "try", "argument"
+]
 _STEP = re.compile(r"\[[^]]*]|\.?\w+")
 
 
@@ -55,6 +58,7 @@ class Scope(Struct, array_like=True, gc=False):
     file: str
     line: int  # the first of its function
     names: dict[str, int]
+    at: int = 0  # the line at which the frame stands
 
 
 class Variables(Struct, omit_defaults=True, gc=False):

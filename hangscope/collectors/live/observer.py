@@ -359,7 +359,6 @@ class Observer:
             self.used_fallback |= bool(spied)
         host_tids = {look.inner_tid: tid for tid, look in looks.items()}
         self._keep_stacks(spied or [], memory, interpreter, host_tids)
-        self._group_watch.settle_blocking_calls(thread.frames for thread in self._by_ident.values())
         self._last_dump.tids = [thread.tid for thread in self._by_ident.values()]
 
     def _dump(self, interpreter: Interpreter | None) -> list[SpyThread]:

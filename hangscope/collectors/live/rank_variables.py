@@ -88,8 +88,8 @@ class VariableReader:
         frames = [live for stack in stacks[:_MOST_THREADS] for live in _own(stack)]
         calls = {name for live in frames for name in live.code.names}
         reader = ValueReader(python, self._wanted | calls, self._is_harmless)
-        for file, line, names in self._scopes(python, frames):
-            variables.scopes.append(Scope(self._redactor.path(file), line, reader.add(names)))
+        for file, line, names, at in self._scopes(python, frames):
+            variables.scopes.append(Scope(self._redactor.path(file), line, reader.add(names), at))
         reader.follow(until)
         variables.values = reader.values
         with contextlib.suppress(*UNEXPECTED):
@@ -104,7 +104,7 @@ class VariableReader:
 
     def _scopes(
         self, python: Interpreter, frames: Sequence[LiveFrame]
-    ) -> Iterator[tuple[str, int, dict[str, int]]]:
+    ) -> Iterator[tuple[str, int, dict[str, int], int]]:
         """Yield the globals of each file that has guards, and then the variables of each frame."""
         namespaces: dict[str, dict[str, int]] = {}
         with contextlib.suppress(*UNEXPECTED):
@@ -113,20 +113,16 @@ class VariableReader:
                 namespaces[file] = _globals_of(python, file)
         for file, names in namespaces.items():
             is_own = known.has_own_code([Frame(file, 0, "")])
-            kept = {n: value for n, value in names.items() if is_own or n in self._wanted}
+            kept = (n for n in names if is_own or n in self._wanted)
             yield (
                 file,
                 0,
-                {
-                    n: value
-                    for n, value in kept.items()
-                    if _is_state(python, value, n, self._wanted)
-                },
+                {n: names[n] for n in kept if _is_state(python, names[n], n, self._wanted)},
+                0,
             )
         for live in frames:
             with contextlib.suppress(*UNEXPECTED):
-                if live.variables:
-                    yield live.frame.file, live.code.first_line, live.variables
+                yield live.frame.file, live.code.first_line, live.variables, live.frame.line
 
 
 def _is_state(python: Interpreter, value: int, name: str, wanted: set[str]) -> bool:

@@ -18,6 +18,7 @@ from hangscope.memory.objects import Interpreter
 from hangscope.memory.reader import UNEXPECTED, Unreadable
 from hangscope.model.capture import Block, Frame, Group, Site
 from hangscope.model.ranks import RankSet
+from hangscope.plugins.jax.facts import ORBAX
 from hangscope.plugins.torch.facts import C10D, SPAWNER
 from hangscope.plugins.torch_xla.facts import XLA_LOADER, XLA_NEXT_BATCH, XLA_REPLICAS, XLA_SPAWNED
 
@@ -87,7 +88,8 @@ class StackReader:
         for index, (frame, raw) in enumerate(zip(stack, reversed(spied), strict=True)):
             variables = {variable.name: variable for variable in raw.locals or ()}
             values = {name: variable.repr or "" for name, variable in variables.items()}
-            self.redactor.learn((n, v.strip('"')) for n, v in values.items() if v.startswith('"'))
+            strings = ((n, v.strip('"')) for n, v in values.items() if v.startswith('"'))
+            self.redactor.learn(s for s in strings if s[0] != "key" or not ORBAX.matches(frame))
             if self.keep_all:
                 frame.locals = {n: self.redactor.local(n, value) for n, value in values.items()}
             if index and XLA_SPAWNED.matches(stack[index - 1]):

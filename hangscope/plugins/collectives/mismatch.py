@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import permutations
 
 from hangscope.analyzers import alignment, control_flow, wording
 from hangscope.analyzers.calls import ROOTED, Call, Source
@@ -48,9 +47,7 @@ def mismatch(sides: Sequence[Side], basis: Basis, stray: int | None = None) -> D
     """
     sides = _with_those_let_go(sides)
     weights = _weights(sides)
-    pairs = permutations(first_of(side)[0] for side in sides) if len(sides) == 2 else ()
-    # The end of a loop breaks a rank's habit too, and the other rank's loop may be too long.
-    if stray is not None and not any(control_flow.loop_left(*pair) for pair in pairs):
+    if stray is not None and _may_stray_alone(sides[stray], sides[1 - stray]):
         weights[stray] = 0
     by_weight = sorted(range(len(sides)), key=weights.__getitem__)
     odd, usual = sides[by_weight[0]], sides[by_weight[-1]]
@@ -74,6 +71,16 @@ def mismatch(sides: Sequence[Side], basis: Basis, stray: int | None = None) -> D
     advice = _advice(odd_thread, odd_call, usual_thread, usual_call)
     found = divergence(basis, Label("collective-mismatch", summary, [advice], evidence), culprits)
     return replace(found, sides=sides, is_tie=is_tie)
+
+
+def _may_stray_alone(odd: Side, usual: Side) -> bool:
+    """Whether a break of habit can be held against a side.
+
+    The end of a loop is one too, and the order of a backward pass is not the rank's own choice.
+    """
+    (ours, call), (theirs, _) = first_of(odd), first_of(usual)
+    is_uneven = control_flow.loop_left(ours, theirs) or control_flow.loop_left(theirs, ours)
+    return not is_uneven and call.source is not Source.BACKWARD
 
 
 def _with_those_let_go(sides: Sequence[Side]) -> Sequence[Side]:

@@ -65,13 +65,16 @@ def give_reason(label: Label, root: Root, graph: WaitGraph) -> None:
         return  # a rank that is only late differs in all that it has yet to work out
     if best and best.fork:
         # Beside a cause, counts and losses would only distract.
-        found = [best, *(own for own in found if own.fork or own.contrast.doubt < 3)]
+        rest = (own for own in found if own.fork or own.contrast.doubt < 3)
+        found = [best, *_lost_operands(comparison, best.fork), *rest]
         _word(label, root, odd, usual, best.fork, best.contrast.name)
         label.is_explained = True
     elif only := _only_way_past(usual, forks):
         found[:0] = _lost_operands(comparison, only)
         _word_without_values(label, usual, only)
         _say_who_strayed(label, root, odd, usual, only)
+    if label.deciding and isinstance(root.place, Divergence):  # the source says more than records
+        label.evidence = [line for line in label.evidence if line != root.place.step]
     label.differences = _differences(comparison, found)
     label.evidence += _in_the_model(odd, usual)
 
@@ -80,35 +83,50 @@ def _candidates(
     comparison: Comparison, forks: Sequence[Fork], is_sized: bool
 ) -> Iterator[_Candidate]:
     """Yield each value that sets the ways apart, with the doubt that it is what parted them."""
-    inner: tuple[Fork, Frame] | None = None  # a guard, and the frame whose parameter leads to it
-    for fork in forks if comparison else ():
+    for fork, decided, remote in _roles(forks, is_sized) if comparison else ():
         guard = fork.guard
-        inner = inner if inner and inner[0].way is fork.way else None
-        decided, remote = (fork, 0) if fork.is_own else (None, _SHARED)
-        if guard.kind == "argument" and inner and inner[1] is not fork.frame:
-            decided, remote, inner = inner[0], _HANDED_DOWN, None
-        elif guard.kind == "argument":
-            decided, remote = (fork, 0) if is_sized else (None, _BY_CHANCE)
-        # A library hands one value down through many tests, of which few depend on what differs.
-        is_handed = has_own_code([fork.frame]) and any(own.is_parameter for own in guard.operands)
-        if decided and inner is None and is_handed:
-            inner = decided, fork.frame
         for operand in guard.operands:
             for found in comparison.of(operand, fork.frame.file, guard.scope):
-                if _is_pertinent(found, operand, is_direct=not remote):
+                if _is_pertinent(found, operand, decided or fork, is_direct=not remote):
                     doubt = found.doubt + (not found.is_agreed) + operand.distance + remote
                     doubt += found.depth + (found.doubt == 1 and guard.kind not in _SIZED)
                     yield _Candidate(doubt, found, decided)
-    read = {step for fork in forks for operand in fork.guard.operands for step in operand.steps}
+    read = {own.steps[-1] for fork in forks for own in fork.guard.operands}
     for found in comparison.everything():
-        is_read = any(found.name.endswith(step) for step in read if not step.isidentifier())
-        yield _Candidate(_BY_CHANCE + found.doubt + found.depth // 2 + 2 * (not is_read), found)
+        is_read = Operand(found.name).steps[-1] in read
+        yield _Candidate(_BY_CHANCE + found.doubt + found.depth + 2 * (not is_read), found)
 
 
-def _is_pertinent(found: Contrast, operand: Operand, *, is_direct: bool) -> bool:
+def _roles(forks: Sequence[Fork], is_sized: bool) -> Iterator[tuple[Fork, Fork | None, int]]:
+    """Yield each guard with the fork that its operands may have decided, and the doubt of that.
+
+    The arguments of the user's call may decide a guard further in, which reads a parameter.
+    """
+    inner: tuple[Fork, Frame] | None = None  # that guard, and the frame whose parameter leads to it
+    for fork in forks:
+        guard, is_users = fork.guard, has_own_code([fork.frame])
+        inner = inner if inner and inner[0].way is fork.way else None
+        decided, remote = (fork, 0) if fork.is_own else (None, _SHARED)
+        if guard.kind == "argument":
+            decided, remote = (fork, 0) if is_sized else (None, _BY_CHANCE)
+            if inner and inner[1] is not fork.frame and is_users:
+                decided, remote, inner = inner[0], _HANDED_DOWN, None
+            elif inner and inner[1] is not fork.frame and not has_own_code([inner[1]]):
+                inner = None  # a library hands one value down through many tests
+        is_handed = any(operand.is_parameter for operand in guard.operands)
+        if decided and not inner and is_handed and (is_users or guard.kind in ("for", "while")):
+            inner = decided, fork.frame
+        if is_users or guard.kind != "passed":
+            yield fork, decided, remote
+
+
+def _is_pertinent(found: Contrast, operand: Operand, fork: Fork, *, is_direct: bool) -> bool:
     """Whether a guard's outcome may depend on a value, which is its operand or a part of that."""
     if found.depth:  # an object's counts and private state change as soon as a rank moves on
-        return found.doubt < 3 and "._" not in found.name[len(operand.path) :]
+        is_loop = fork.guard.kind == "for"
+        is_near = has_own_code([fork.frame]) or (is_loop and is_direct and not operand.distance)
+        is_apt = found.doubt < 3 and not (is_loop and found.is_flag)
+        return is_near and is_apt and "._" not in found.name[len(operand.path) :]
     if found.is_identity:
         return is_direct and operand.distance < 2
     return not (operand.is_counter and found.doubt > 1) and (is_direct or found.is_agreed)
@@ -119,7 +137,7 @@ def _only_way_past(usual: Way, forks: Sequence[Fork]) -> Fork | None:
 
     A loop counts only if it has no other, since its length would mostly show.
     """
-    own = [fork for fork in forks if fork.is_own]
+    own = [fork for fork in forks if fork.is_own and fork.guard.kind != "passed"]
     tests = [fork for fork in own if fork.guard.kind not in ("for", "while")] or own
     return (
         tests[0] if len({fork.location for fork in tests}) == 1 and tests[0].way is usual else None
@@ -127,7 +145,7 @@ def _only_way_past(usual: Way, forks: Sequence[Fork]) -> Fork | None:
 
 
 def _lost_operands(comparison: Comparison, fork: Fork) -> list[_Candidate]:
-    """Return what a guard tests, if the ranks that strayed have left its function."""
+    """Return what a guard tests, if one side has left its function."""
     direct = (operand for operand in fork.guard.operands if not operand.distance)
     lost = (comparison.lost(operand, fork.frame.file, fork.guard.scope) for operand in direct)
     return [_Candidate(0, contrast, fork) for contrast in lost if contrast][:1]
@@ -140,10 +158,8 @@ def _differences(comparison: Comparison, found: Sequence[_Candidate]) -> list[Di
         if len(kept) == _MOST_KEPT:
             break
         difference = replace(comparison.describe(contrast), location=fork and fork.location)
-        is_flag = contrast.doubt == 0  # many flags are alike by chance, and few other values
-        kept.setdefault(
-            (is_flag and contrast.name.rpartition(".")[2], *difference.values), difference
-        )
+        word = contrast.is_flag and contrast.name.rpartition(".")[2]  # flags are alike by chance
+        kept.setdefault((word, *difference.values), difference)
     return list(kept.values())
 
 
@@ -179,25 +195,33 @@ def _agree_on(fork: Fork, call: str) -> str:
     if fork.guard.kind == "try":
         return f"no rank may skip {call} alone: raise the error in {fork}, or have all ranks skip"
     advice = f"all ranks must take {fork} alike: agree on its test first"
-    return advice if fork.guard.kind == "break" else f"{advice}, or make the {call} in either case"
+    return (
+        advice
+        if fork.guard.kind in ("break", "passed")
+        else f"{advice}, or make the {call} in either case"
+    )
 
 
 def _say_who_strayed(label: Label, root: Root, odd: Way, usual: Way, fork: Fork) -> None:
     other = usual if fork.way is odd else odd
     is_either = any(own.is_own and own.location == fork.location for own in other.forks(fork.way))
     is_clear = set(root.culprits) == set(odd.threads) and fork.is_own and not is_either
+    if fork.guard.kind == "passed":
+        return
     if not (is_clear and label.code in ("collective-mismatch", "rank-absent") and fork.way.call):
         return
     own = [frame for frame in fork.way.frames if has_own_code([frame])]
     function = bare_name(fork.frame if fork.frame in own or not own else own[-1])
     what = f"{'made an extra' if fork.way is odd else 'skipped the'} {fork.way.call.label}"
     label.summary = lambda who, _: f"{who} {what}" + f" in {function}" * (function != "<module>")
-    if isinstance(root.place, Divergence):
-        label.evidence = [line for line in label.evidence if line != root.place.step]
 
 
 def _in_the_model(odd: Way, usual: Way) -> Iterator[str]:
-    inside = [way for way in (odd, usual) if way.variables.module and way.is_still_there]
+    inside = [
+        way
+        for way in (odd, usual)
+        if way.variables.module.strip("0123456789") and way.is_still_there
+    ]
     if inside and odd.variables.module != usual.variables.module:
         yield "; ".join(
             f"{wording.subject(way.threads).is_} in the module `{way.variables.module}`"

@@ -12,7 +12,7 @@ from hangscope.analyzers.graph import Cycle, WaitGraph
 from hangscope.analyzers.roots import Root
 from hangscope.analyzers.stacks import place
 from hangscope.analyzers.thread import ThreadNode
-from hangscope.frames import program_frames
+from hangscope.frames import program_frames, user_frames
 from hangscope.model.capture import Frame
 from hangscope.model.diagnosis import Location
 from hangscope.model.variables import Guard, Variables
@@ -41,7 +41,8 @@ class Way:
 
     @property
     def is_still_there(self) -> bool:
-        return self.path == list(map(place, program_frames(self.first.frames)))
+        issued, now = (user_frames(own) for own in (self.frames, self.first.frames))
+        return list(map(place, issued)) == list(map(place, now))
 
     def forks(self, other: Way) -> Iterator[Fork]:
         """Yield the guards of its call, innermost first."""
@@ -51,7 +52,11 @@ class Way:
             for guard in self.variables.guards.get(frame.file, {}).get(frame.line, ()):
                 is_over_both = index == depth and any(guard.start <= n <= guard.end for n in beside)
                 is_own = index >= depth and not is_over_both and guard.kind != "argument"
-                yield Fork(self, frame, guard, is_own)
+                # A sharded model makes its collectives by which of its modules have run so far.
+                if guard.kind != "passed" or (
+                    is_own and self.variables.module and self.is_still_there
+                ):
+                    yield Fork(self, frame, guard, is_own)
 
 
 class Fork(NamedTuple):

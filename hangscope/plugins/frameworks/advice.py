@@ -133,7 +133,9 @@ def _reword_mismatch(
     likely = [suspect for suspect in suspects if suspect.condition or not guarded]
     suspect = max(likely, key=lambda s: s.collective.weight, default=None)
     if label.is_explained:  # then only the call that the guard governs is worth a word
-        is_in_step = label.deciding == "if" and any(stacks.is_in_step(t.frames) for t in sides)
+        is_in_step = label.deciding in ("if", "passed") and any(
+            stacks.is_in_step(t.frames) for t in sides
+        )
         mistake = (
             mistake if mistake is Mistake.LONE_FORWARD else Mistake.DIVERGED if is_in_step else None
         )

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from hangscope.model.capture import FileLock, Record
 from hangscope.model.facts import FactKind, HasFacts
 from hangscope.model.ranks import RankSet
+from hangscope.patterns import FramePattern
 
 
 class XlaWait(Record):
@@ -40,8 +41,11 @@ class JaxState(Record):
     has_joined: bool = False
 
 
+# What it calls a `key` is the name of a barrier or of a leaf, and no secret.
+ORBAX = FramePattern("orbax/checkpoint/")
 JAX_STATE = FactKind("jax", JaxState, is_saved=False)
-XLA_WAIT = FactKind("xla_wait", XlaWait)
+XLA_WAIT = FactKind("xla_wait", XlaWait, has_ids=True)
+SAVED_STEP = FactKind("saved_step", int)  # of the thread that finishes one of Orbax's saves
 ACCELERATOR = FactKind("accelerator", Accelerator)
 
 

@@ -11,7 +11,11 @@ from hangscope.memory.objects import Interpreter
 from hangscope.memory.reader import UNEXPECTED, Unreadable, looks_like_pointer
 from hangscope.model.ranks import MAX_RANK
 from hangscope.plugins.jax.facts import JAX_STATE, Accelerator, JaxState, update_accelerator
-from hangscope.plugins.jax.read_waits import note_coordination_waits, note_runtime_waits
+from hangscope.plugins.jax.read_waits import (
+    note_coordination_waits,
+    note_runtime_waits,
+    note_saved_steps,
+)
 from hangscope.plugins.plugin import Readers
 from hangscope.plugins.sample import LiveProcess
 
@@ -73,6 +77,6 @@ def _indices(python: Interpreter, flag: int) -> list[int]:
 
 READERS = Readers(
     before_stacks=[note_jax],
-    threads=[note_coordination_waits, note_runtime_waits],
+    threads=[note_coordination_waits, note_runtime_waits, note_saved_steps],
     ignored_errors=UNEXPECTED,
 )

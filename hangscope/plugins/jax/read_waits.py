@@ -15,9 +15,11 @@ from hangscope.memory.frames import LiveFrame
 from hangscope.memory.objects import Interpreter
 from hangscope.memory.process import ProcessMemory
 from hangscope.memory.reader import UNEXPECTED, Unreadable
+from hangscope.memory.values import PLAIN_WORDS
 from hangscope.model.capture import Thread
 from hangscope.model.ranks import RankSet
-from hangscope.plugins.jax.facts import XLA_WAIT, XlaWait
+from hangscope.patterns import FramePattern
+from hangscope.plugins.jax.facts import SAVED_STEP, XLA_WAIT, XlaWait
 from hangscope.plugins.sample import ProcessSample
 from hangscope.system import procfs
 
@@ -27,7 +29,8 @@ _SYSTEM = re.compile(r"/(libc|libpthread|libstdc\+\+|libgcc_s|ld-linux[\w-]*)[-.
 _STACK_WORDS, _VOTERS = 256, 6
 _CLIENTS = ("DistributedRuntimeClient", "nb_bound_method")  # the latter before Python 3.11
 _KEY_WAITS = {"blocking_key_value_get", "blocking_key_value_get_bytes"}
-_LONGEST_NAME = 200
+_LONGEST_NAME, _LONGEST_COUNT = 200, 9
+_FINISHING_SAVE = FramePattern("orbax/checkpoint/checkpoint_manager.py", "_finalize")
 
 
 def note_coordination_waits(sample: ProcessSample) -> None:
@@ -58,8 +61,23 @@ def _coordination_wait(python: Interpreter, frame: LiveFrame) -> XlaWait | None:
             arguments = frame.stack[index + 1 : index + 4]
             if name := next(filter(None, map(python.string, arguments[:2])), None):
                 members = _members(python, arguments[2:])
-                return XlaWait("barrier" if is_barrier else "key", name[:_LONGEST_NAME], members)
+                return XlaWait("barrier" if is_barrier else "key", _plain(name), members)
     return None
+
+
+def _plain(name: str) -> str:
+    """Return a name with only its plain words and counts. The rest could be a secret."""
+
+    def kept(word: re.Match[str]) -> str:
+        is_count = word[0].isdecimal() and len(word[0]) < _LONGEST_COUNT
+        return word[0] if is_count or PLAIN_WORDS.fullmatch(word[0]) else "***"
+
+    return re.sub(r"[^\W_]+", kept, name[:_LONGEST_NAME])
+
+
+def note_saved_steps(sample: ProcessSample) -> None:
+    for thread, live in sample.frames_in(_FINISHING_SAVE):
+        thread.note(SAVED_STEP, sample.python.integer(live.variables["step"]))
 
 
 def _members(python: Interpreter, arguments: list[int]) -> RankSet:

@@ -6,7 +6,7 @@ from hangscope.analyzers.graph import Cycle, Meeting
 from hangscope.analyzers.rules import Clue, Depth, Rule, Rules
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.plugins.collectives.mismatch import Divergence
-from hangscope.plugins.jax import callbacks, calls, causes, log_causes, logs
+from hangscope.plugins.jax import callbacks, calls, causes, log_causes, logs, orbax
 from hangscope.plugins.jax.facts import ACCELERATOR, Accelerator
 
 RULES = Rules(
@@ -14,7 +14,12 @@ RULES = Rules(
     calls=[Rule(Clue.LIBRARY, calls.jax_call)],
     activities=[calls.activity],
     needs_no_native_stack=[calls.is_plain_without_pause],
-    obstacles=[causes.background_saves, causes.compilers, log_causes.logged_waits],
+    obstacles=[
+        causes.background_saves,
+        causes.compilers,
+        log_causes.logged_waits,
+        orbax.different_steps,
+    ],
     dead_ends=[causes.raised],
     labels=[
         Rule(Depth.ORIGIN, callbacks.explain_callback_cycle, Cycle),

@@ -39,7 +39,7 @@ class OperationReader:
         self._python = python
         environment = python.environment()
         given = (environment.get(f"{prefix}NCCL_BLOCKING_WAIT", "") for prefix in ("TORCH_", ""))
-        self.is_blocking = next(filter(None, given), "").lower() in ("1", "y", "yes", "t", "true")
+        self._is_blocking = next(filter(None, given), "").lower() in ("1", "y", "yes", "t", "true")
         self._own: dict[str, Recorder] = {}
         self._hooked: dict[int, Recorder] = {}
         self._searches = dict.fromkeys(("gloo", "nccl"), 0)
@@ -58,7 +58,7 @@ class OperationReader:
                 may_search &= not self._hooked
                 if found := own_recorder(self._python, backend, may_search=may_search):
                     self._own[backend] = found
-                    found.is_blocking = self.is_blocking and backend == "nccl"
+                    found.is_blocking = self._is_blocking and backend == "nccl"
         own = [] if self._hooked else [self._own[b] for b in self._searches if b in self._own]
         return [*own, *self._hooked.values()]
 

@@ -58,7 +58,7 @@ class Recorder:
     def __init__(self, python: Interpreter, address: int, layout: EntryLayout) -> None:
         self._python, self._address, self._layout = python, address, layout
         self._tracebacks: dict[int, int] = {}  # by entry, of the latest reading
-        # Where each call waits for its own end, torch's watchdog is idle and retires nothing.
+        # With NCCL_BLOCKING_WAIT, torch's watchdog is given no work, and so retires nothing.
         self.is_blocking = False
 
     def entries(self, history: int | None) -> list[Entry]:

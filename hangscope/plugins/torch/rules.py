@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from hangscope.analyzers.rules import Clue, Depth, Rule, Rules
 from hangscope.analyzers.thread import ThreadNode
-from hangscope.plugins.torch import calls, facts, loader, logs, racing_threads, torchrun
+from hangscope.plugins.torch import calls, completion, facts, loader, logs, racing_threads, torchrun
 
 RULES = Rules(
+    completions=[completion.with_completions],
     waits=[Rule(Clue.LIBRARY, loader.batch_wait)],
     # It also stands for a bare wait in CUDA or MPI, under any library.
     calls=[Rule(Clue.PRIMITIVE, calls.torch_call)],

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
-from hangscope.frames import user_frames
 from hangscope.memory.objects import Interpreter
 from hangscope.model.capture import Frame, Group, Operation
 from hangscope.plugins.torch.read import TorchWorld
@@ -43,15 +42,6 @@ class GroupWatch:
         for name, count in counts.items():
             self._issued[name].append((at, count))
 
-    def settle_blocking_calls(self, stacks: Iterable[Sequence[Frame]]) -> None:
-        """Mark as done each call that waits for its own end, if no thread is at its lines now."""
-        if not (self._reader and self._reader.is_blocking):
-            return
-        standing = [[frame.position for frame in user_frames(stack)] for stack in stacks]
-        for operation in (own[-1] for own in self._operations.values() if own[-1].frames):
-            lines = [frame.position for frame in user_frames(operation.frames)]
-            operation.is_done |= bool(standing) and lines not in standing
-
     def look_further_back(self, world: TorchWorld) -> dict[int, list[Frame]]:
         """Add earlier operations to those of the last sample. Return their stacks, by path."""
         if self._reader is None:
@@ -83,6 +73,7 @@ class GroupWatch:
                 activity=list(self._activity.get(group.name, ())),
                 operations=(read or told).get(group.name, []),
                 description=self._reader.descriptions.get(group.name, "") if self._reader else "",
+                hides_completion=group.is_queued and any(own.is_blocking for own in self.recorders),
                 is_recorded=group.backend in backends,
                 open_for=self._age(op for op in read.get(group.name, ()) if not op.is_done),
                 quiet_for=self._age(reversed(read.get(group.name, ()))),
