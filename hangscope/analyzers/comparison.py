@@ -153,8 +153,9 @@ class Comparison:
         has where the others have theirs.
         """
         name, *steps = operand.steps
-        tables = (own.get((file, 0), {}) | own.get((file, scope), {}) for own in self._scopes)
-        nodes: Nodes = tuple(table.get(name) for table in tables)
+        nodes: Nodes = tuple(own.get((file, scope), {}).get(name) for own in self._scopes)
+        if set(nodes) == {None} and not operand.is_parameter:
+            nodes = tuple(own.get((file, 0), {}).get(name) for own in self._scopes)
         if set(nodes) == {None} and steps:
             nodes = self._only_owner_of(steps[0]) or nodes
         for step in steps:

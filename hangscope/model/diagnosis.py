@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Literal, get_args
 
 from msgspec import Struct, field
@@ -24,6 +25,12 @@ class Location(Struct, frozen=True):
     def __str__(self) -> str:
         parts = self.file.split("/")
         return f"{'/'.join(parts[-2 if parts[-1] == '__init__.py' else -1 :])}:{self.line}"
+
+
+def span_of(expression: str, code: str) -> tuple[int, int] | None:
+    """Return where an expression stands in a line of code, unless it is part of a longer name."""
+    found = re.search(rf"(?<![\w.]){re.escape(expression)}(?!\w)", code) if expression else None
+    return found.span() if found else None
 
 
 class Culprit(Struct, frozen=True):

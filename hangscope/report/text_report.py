@@ -11,7 +11,16 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from hangscope.frames import import_path
-from hangscope.model.diagnosis import Diagnosis, Finding, Link, Location, Moment, StackGroup, Status
+from hangscope.model.diagnosis import (
+    Diagnosis,
+    Finding,
+    Link,
+    Location,
+    Moment,
+    StackGroup,
+    Status,
+    span_of,
+)
 from hangscope.report import explain
 from hangscope.report.marks import FIRST_DIFFERENCES, VALUES_OF_NOW
 from hangscope.report.preamble import stall
@@ -191,9 +200,8 @@ def underline(finding: Finding, code: str, room: int) -> list[str]:
     """Return the rows that go under a finding's line: carets, and what was seen there."""
     observation = finding.observation
     carets = "^" * max(1, min(cell_len(code), room - len(observation) - 1))
-    marked = finding.marked and re.search(rf"(?<![\w.]){re.escape(finding.marked)}(?!\w)", code)
-    if marked:
-        carets = " " * cell_len(code[: marked.start()]) + "^" * cell_len(marked[0])
+    if marked := span_of(finding.marked, code):
+        carets = " " * cell_len(code[: marked[0]]) + "^" * cell_len(finding.marked)
     if finding.differences and len(carets) + len(observation) >= room:
         return [carets if marked else "^" * cell_len(code), *textwrap.wrap(observation, room)]
     return [f"{carets} {observation}".rstrip()]

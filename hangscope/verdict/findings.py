@@ -28,6 +28,7 @@ from hangscope.model.diagnosis import (
     Link,
     Location,
     Status,
+    span_of,
 )
 from hangscope.verdict.details import describe_waits
 from hangscope.verdict.summary import general_label
@@ -191,7 +192,7 @@ def _point_at(difference: Difference, finding: Finding) -> None:
     """Show the line that reads what differs, in place of the one at which a culprit waits."""
     assert difference.location
     finding.location, finding.observation = difference.location, str(difference)
-    if difference.name in (difference.location.text or ""):
+    if span_of(difference.name, difference.location.text or ""):
         finding.marked = difference.name
     else:
         finding.observation = f"`{difference.name}` on {difference}"

@@ -13,7 +13,7 @@ from hangscope.analyzers.job import Job
 from hangscope.analyzers.liveness import Basis
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.model.capture import Group, Operation, Process
-from hangscope.plugins.collectives.disagreement import standing_at
+from hangscope.plugins.collectives.disagreement import put_back, standing_at
 from hangscope.plugins.collectives.mismatch import Divergence, mismatch
 from hangscope.plugins.collectives.sequences import odd_by_habit, step_of
 
@@ -48,9 +48,12 @@ def parted_across_groups(cycle: Cycle, graph: WaitGraph, basis: Basis) -> Diverg
         return None
     if not is_shared and odd is not None and len(sides[odd]) > len(sides[1 - odd]):
         return None
+    standing = {t: t.issued_from for meeting in graph.meetings for t in meeting.calls}
     members = [dict(_member(job, graph, *made) for made in side.items()) for side in sides]
     basis = basis if is_shared else max(basis, Basis.INFERRED)
-    return mismatch(members, basis, stray=odd if is_tie else None)
+    split = mismatch(members, basis, stray=odd if is_tie else None)
+    put_back(split, standing, is_past=True)
+    return split
 
 
 def _first_difference(groups: dict[int, list[Group]], *, by_group: bool) -> list[dict[int, _Made]]:

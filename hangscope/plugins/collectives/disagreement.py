@@ -8,7 +8,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from hangscope.analyzers import wording
-from hangscope.analyzers.calls import ROOTED, Call
+from hangscope.analyzers.calls import ROOTED, Call, Source
 from hangscope.analyzers.graph import Meeting, WaitGraph
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.label import Label
@@ -16,7 +16,7 @@ from hangscope.analyzers.liveness import Basis
 from hangscope.analyzers.node import Node
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.frames import user_frames
-from hangscope.model.capture import Group, Operation
+from hangscope.model.capture import Frame, Group, Operation
 from hangscope.plugins.collectives.mismatch import Divergence, Side, divergence, first_of, mismatch
 from hangscope.plugins.collectives.sequences import Sequences, habit, inputs, odd_by_habit, stack_of
 from hangscope.plugins.collectives.tally import unfinished
@@ -83,12 +83,19 @@ def _first_difference(meetings: Sequence[Meeting]) -> Divergence | None:
         label.evidence.append(f"they part at #{number}, which went unnoticed until #{stuck_at}")
     if label.code == "collective-mismatch" and len(groups) == 2:
         _name_the_step(split, record, groups, sides)
-    places = {t.location for t in split.suspects if isinstance(t, ThreadNode)}
-    if (parted and len(places) == 1) or not record.group.is_queued:
-        label.location = places.pop() if len(places) == 1 else None
-        for thread in (thread for side in sides for thread in side):
-            thread.stand_at(standing.get(thread, []))  # the chain shows where all have got to since
+    put_back(split, standing, is_past=parted is not None or not record.group.is_queued)
     return split
+
+
+def put_back(
+    split: Divergence, standing: Mapping[ThreadNode, list[Frame]], *, is_past: bool
+) -> None:
+    """Blame the line at which the ranks parted, and let the chain show where they are by now."""
+    if is_past:
+        places = {t.location for t in split.suspects if isinstance(t, ThreadNode)}
+        split.label.location = places.pop() if len(places) == 1 else None
+        for thread in (thread for side in split.sides for thread in side):
+            thread.stand_at(standing.get(thread, []))
 
 
 def _stand_still(record: Sequences, held: _Held) -> bool:
@@ -147,7 +154,10 @@ def _name_the_step(
     if is_skipped:
         step = f"{usual_call.label} of {usual_call.inputs}" if theirs.sizes else usual_call.label
         split.step = f"{who.has} skipped the others' {step}, and gone on to a later step"
-        split.label.help = [f"every rank must make this {usual_call.label}, or all must skip it"]
+        if usual_call.source is not Source.BACKWARD:
+            split.label.help = [
+                f"every rank must make this {usual_call.label}, or all must skip it"
+            ]
     elif is_extra and not is_skipped and habit(record.job.ranks[usual], theirs):
         split.step = f"this {odd_call.label} is an extra one, which the others never make"
     split.label.evidence[:0] = [split.step] * bool(split.step)

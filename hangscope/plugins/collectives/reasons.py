@@ -76,7 +76,8 @@ def give_reason(label: Label, root: Root, graph: WaitGraph) -> None:
     if label.deciding and isinstance(root.place, Divergence):  # the source says more than records
         label.evidence = [line for line in label.evidence if line != root.place.step]
     label.differences = _differences(comparison, found)
-    label.evidence += _in_the_model(odd, usual)
+    label.evidence += _modules(odd, usual)
+    _name_unused_parameters(label, odd, usual)
 
 
 def _candidates(
@@ -216,7 +217,7 @@ def _say_who_strayed(label: Label, root: Root, odd: Way, usual: Way, fork: Fork)
     label.summary = lambda who, _: f"{who} {what}" + f" in {function}" * (function != "<module>")
 
 
-def _in_the_model(odd: Way, usual: Way) -> Iterator[str]:
+def _modules(odd: Way, usual: Way) -> Iterator[str]:
     inside = [
         way
         for way in (odd, usual)
@@ -227,9 +228,15 @@ def _in_the_model(odd: Way, usual: Way) -> Iterator[str]:
             f"{wording.subject(way.threads).is_} in the module `{way.variables.module}`"
             for way in inside
         )
+
+
+def _name_unused_parameters(label: Label, odd: Way, usual: Way) -> None:
     theirs = usual.variables.without_gradient
     unused = [name for name in odd.variables.without_gradient if name not in theirs]
     if unused and usual.call and usual.call.source is Source.BACKWARD:
         names = ", ".join(f"`{name}`" for name in unused[:_MOST_PARAMETERS])
         more = f" and {len(unused) - _MOST_PARAMETERS} more" * (len(unused) > _MOST_PARAMETERS)
-        yield f"{wording.subject(odd.threads).has} no gradient for {names}{more}"
+        label.evidence.insert(
+            0, f"{wording.subject(odd.threads).has} no gradient for {names}{more}"
+        )
+        label.help = ["use those on every rank, or give DDP `find_unused_parameters=True`"]

@@ -57,7 +57,7 @@ def advise(label: Label, root: Root, graph: WaitGraph) -> None:
         _reword_uneven_work(label, sides, frames)
     elif label.code == "fork-inherited-lock" and (fix := stacks.fix_for(Mistake.FORKED, frames)):
         label.help = [fix]
-    if setting := stacks.fix_for_values([own.name for own in label.differences[:1]], frames):
+    if setting := stacks.fix_for_values([own.name for own in label.differences[:3]], frames):
         label.help = [setting]
     if label.code in ("collective-mismatch", "uneven-work"):
         label.help += stacks.fixes_within(frames)

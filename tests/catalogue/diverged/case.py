@@ -1,7 +1,8 @@
 from dataclasses import dataclass
 
-from catalogue.frameworks.case import FrameworkCase
 from harness import JOBS, PYTHON
+
+from catalogue.frameworks.case import FrameworkCase
 
 _SHOWN = 3  # a reason counts if it is among the first differences
 

@@ -1,8 +1,9 @@
 """Publicly reported hangs in which local state sent some ranks another way."""
 
+from harness import torchrun
+
 from catalogue.diverged.case import diverged
 from catalogue.frameworks.case import accelerate_launch
-from harness import torchrun
 
 CASES = [
     # verl-project/verl#6176
