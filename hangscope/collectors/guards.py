@@ -17,14 +17,20 @@ _JUMPS: dict[type, GuardKind] = {
     ast.Break: "break",
 }
 _CHANGES = {"append", "extend", "add", "update", "insert", "setdefault", "pop", "remove"}
+_WITHOUT_TEST = ("for", "argument", "try")
 _FARTHEST, _MOST_OPERANDS, _MOST_GUARDS = 3, 24, 16
 
 
 class Guards:
-    """Finds the guards of one file's lines. `show` gives a line's text, with its secrets masked."""
+    """Finds the guards of one file's lines. `show` gives the text of a line."""
 
-    def __init__(self, body: Sequence[ast.stmt], show: Callable[[int], str]) -> None:
-        self._module, self._show = ast.Module(list(body), []), show
+    def __init__(
+        self,
+        body: Sequence[ast.stmt],
+        show: Callable[[int], str],
+        gives_rank: Callable[[ast.AST], bool],
+    ) -> None:
+        self._module, self._show, self._gives_rank = ast.Module(list(body), []), show, gives_rank
         self._functions: dict[Function | ast.Module, _Function] = {}
 
     def of(self, line: int, running: Container[str] = ()) -> list[Guard]:
@@ -45,7 +51,15 @@ class Guards:
             else 0
         )
         guards = [
-            Guard(kind, at, self._show(at), *span, first, function.operands(tests, line))
+            Guard(
+                kind,
+                at,
+                self._show(at),
+                *span,
+                first,
+                function.operands(tests, line),
+                kind not in _WITHOUT_TEST and any(map(self._gives_rank, tests[:1])),
+            )
             for kind, at, tests, span in function.deciding(line, running)
         ]
         return sorted(guards, key=lambda g: (g.line > line, abs(line - g.line)))[:_MOST_GUARDS]

@@ -17,16 +17,12 @@ from hangscope.collectors.redact import is_secret_name
 from hangscope.collectors.redact.code import mask_file
 from hangscope.collectors.spelling import SCOPES, Function, Source, called_name, walk
 from hangscope.collectors.stores import stores_of
+from hangscope.frameworks import RANK_NAME
 from hangscope.model.capture import Block, Frame, Purpose, Site
 from hangscope.plugins.threads.flag_sites import FlagSite, Poll, flag_sites
 from hangscope.plugins.threads.lock_sites import LockSites, lock_sites
 
-_LONGEST_LINE = 300
-# The functions, attributes, keywords and environment variables by which libraries give a rank.
-_RANK = re.compile(
-    r"(?i)(\w+_)?(rank|procid|ordinal)|(local_)?process_(index|id)|host_id"
-    r"|is_(\w+_)?(main_process|zero)"
-)
+_LONGEST_LINE, _LONG_FILE = 300, 30_000
 _PURPOSES: dict[str, Purpose] = {
     "pause": "park",
     "input": "prompt",
@@ -81,7 +77,13 @@ class Outline:
     @cached_property
     def guards(self) -> Guards:
         lines = self._text.split("\n")
-        return Guards(self._body, lambda line: lines[line - 1].rstrip()[:_LONGEST_LINE])
+        return Guards(
+            self._body, lambda line: lines[line - 1].rstrip()[:_LONGEST_LINE], self._tests_rank
+        )
+
+    def _tests_rank(self, test: ast.AST) -> bool:
+        # A library's files are too long to trace its variables, and it uses its own names anyway.
+        return _gives_rank(test, self._rank_variables if len(self._text) < _LONG_FILE else set())
 
     def calls_at(self, line: int) -> list[ast.Call]:
         nodes = (node for top in self._body if _spans(top, line) for node in ast.walk(top))
@@ -173,7 +175,7 @@ class Outline:
             node.value.id
             for node in self._nodes
             if isinstance(node, ast.keyword) and isinstance(node.value, ast.Name)
-            if _RANK.fullmatch(node.arg or "")
+            if RANK_NAME.fullmatch(node.arg or "")
         }
         for node in self._source.statements:
             for target, value in _assignments(node):
@@ -215,11 +217,11 @@ def _gives_rank(node: ast.AST, variables: set[str], *, into_calls: bool = True) 
     match node:
         case ast.Name(id=name):
             return name in variables
-        case ast.Attribute(attr=name) if _RANK.fullmatch(name):
+        case ast.Attribute(attr=name) if RANK_NAME.fullmatch(name):
             return True
         case ast.Constant(value=str(name)):
-            return name.isupper() and _RANK.fullmatch(name) is not None
-        case ast.Call() if _RANK.fullmatch(called_name(node)):
+            return name.isupper() and RANK_NAME.fullmatch(name) is not None
+        case ast.Call() if RANK_NAME.fullmatch(called_name(node)):
             return True
         case ast.Call() if not (into_calls or called_name(node) in ("int", "get", "getenv")):
             return False

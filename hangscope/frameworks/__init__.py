@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from hangscope.frameworks.deepspeed import DEEPSPEED
 from hangscope.frameworks.hugging_face import ACCELERATE, DATASETS, TRAINER
 from hangscope.frameworks.lightning import FABRIC, LIGHTNING, TORCHMETRICS
@@ -41,3 +43,8 @@ LAUNCHER_FRAMES = [pattern for framework in FRAMEWORKS for pattern in framework.
 CHECKOUTS = [folder for framework in FRAMEWORKS for folder in framework.checkouts]
 PACKAGES = [package for framework in FRAMEWORKS for package in framework.packages]
 LAUNCHERS = [program for framework in FRAMEWORKS for program in framework.launchers]
+# The functions, attributes, keywords and environment variables by which libraries give a rank.
+RANK_NAME = re.compile(
+    r"(?i)(\w*_)?(rank|procid|ordinal)|(local_)?process_(index|id)|host_id"
+    r"|is_(\w+_)?(main_process|zero)"
+)

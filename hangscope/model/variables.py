@@ -50,6 +50,7 @@ class Guard(Struct, omit_defaults=True, gc=False):
     end: int
     scope: int  # the first line of its function, or 0 at the top level
     operands: list[Operand] = []
+    tests_rank: bool = False  # as `process_index() == 0` does
 
 
 class Scope(Struct, array_like=True, gc=False):

@@ -184,10 +184,13 @@ class Observer:
                 self._look_at_gpus(memory)
                 self._read_times()
 
-    def plan_variables(self, reader: VariableReader, until: float) -> Variables:
+    def plan_variables(
+        self, reader: VariableReader, until: float, *, with_history: bool
+    ) -> Variables:
         member, sources, stacks = self.member, self._shared.sources, {}
         with contextlib.suppress(OSError, *UNEXPECTED), self._memory:
-            stacks = self._group_watch.look_further_back(member.world) if member.world else {}
+            if with_history and member.world:
+                stacks = self._group_watch.look_further_back(member.world)
         for frame in (frame for stack in stacks.values() for frame in user_frames(stack)):
             sources.site(frame, member.pid, member.stat.started_at)
         threads = sorted(self._by_ident.values(), key=lambda thread: thread.tid != member.pid)

@@ -32,7 +32,8 @@ class VariableReader:
     def __init__(self, redactor: Redactor) -> None:
         self._redactor, self._is_harmless = redactor, cache(self._holds_no_secret)
         self._wanted: set[str] = set()
-        self._files: set[str] = set()
+        self._files: set[str] = set()  # that are parsed
+        self._guards: dict[tuple[str, int], list[Guard]] = {}
 
     def _holds_no_secret(self, word: str) -> bool:
         return not is_secret_name(word) and self._redactor.text(word) == word
@@ -57,12 +58,13 @@ class VariableReader:
         for stack in (*live, *reversed(stacks.values())):
             names = list(map(bare_name, stack))
             for frame in known.program_frames(stack)[::-1][:_MOST_FRAMES]:
-                lines = variables.guards.setdefault(path(frame.file), {})
                 is_due = time.thread_time() < until or known.has_own_code([frame])
-                if frame.line not in lines and is_due:
+                if frame.position not in self._guards and (is_due or frame.file in self._files):
                     guards = guards_at(frame, names[stack.index(frame) + 1 :])
-                    lines[frame.line] = list(map(self._masked, guards))
+                    self._guards[frame.position] = list(map(self._masked, guards))
                     self._files.add(frame.file)
+                if own_guards := self._guards.get(frame.position):
+                    variables.guards.setdefault(path(frame.file), {})[frame.line] = own_guards
         return variables
 
     def _masked(self, guard: Guard) -> Guard:

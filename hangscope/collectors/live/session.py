@@ -177,7 +177,11 @@ class LiveCapture:
                 VariableReader(self._shared.redactor),
                 time.thread_time() + _PARSING_SECONDS,
             )
-            plans = [observer.plan_variables(reader, until) for observer in chosen]
+            for observer in chosen:  # where they stand now matters most, so parse those files first
+                observer.plan_variables(reader, until, with_history=False)
+            plans = [
+                observer.plan_variables(reader, until, with_history=True) for observer in chosen
+            ]
             for observer, plan in zip(chosen, plans, strict=True):
                 observer.read_variables(reader, plan, _READING_SECONDS / len(chosen))
 

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from hangscope.analyzers import wording
 from hangscope.analyzers.calls import Source
-from hangscope.analyzers.comparison import Comparison, Contrast
 from hangscope.analyzers.graph import WaitGraph
 from hangscope.analyzers.label import Label
 from hangscope.analyzers.liveness import State
@@ -19,6 +18,7 @@ from hangscope.model.capture import Frame
 from hangscope.model.diagnosis import Difference
 from hangscope.model.variables import Operand
 from hangscope.patterns import bare_name
+from hangscope.plugins.collectives.comparison import Comparison, Contrast
 from hangscope.plugins.collectives.mismatch import Divergence
 from hangscope.plugins.collectives.ways import Fork, Way, ways_of
 
@@ -56,12 +56,20 @@ def give_reason(label: Label, root: Root, graph: WaitGraph) -> None:
         odd.call and usual.call and odd.call.inputs != usual.call.inputs
     )
     found = sorted(_candidates(comparison, forks, is_sized), key=lambda own: own.doubt)
-    tests_rank = any(
-        own.contrast.is_identity and own.fork and own.fork.guard.kind not in _SIZED for own in found
-    )
+    by_rank = [own.fork for own in found if own.contrast.is_identity and own.fork]
+    by_rank += (fork for fork in forks if fork.is_own and fork.guard.tests_rank)
+    by_rank = [
+        fork for fork in by_rank if fork.guard.kind not in _SIZED and has_own_code([fork.frame])
+    ]
     found = [own for own in found if not own.contrast.is_identity]
     best = next((own for own in found if own.fork and own.doubt < _BY_CHANCE), None)
-    if best is None and (tests_rank or is_absence):
+    if by_rank and not (best and best.fork and has_own_code([best.fork.frame])):
+        label.deciding, call = by_rank[0].guard.kind, by_rank[0].way.call
+        label.help = (
+            [_agree_on(by_rank[0], call.label)] if call and label.deciding in _JUMPS else label.help
+        )
+        return  # the source says it all
+    if best is None and is_absence:
         return  # a rank that is only late differs in all that it has yet to work out
     if best and best.fork:
         # Beside a cause, counts and losses would only distract.
@@ -72,7 +80,8 @@ def give_reason(label: Label, root: Root, graph: WaitGraph) -> None:
     elif only := _only_way_past(usual, forks):
         found[:0] = _lost_operands(comparison, only)
         _word_without_values(label, usual, only)
-        _say_who_strayed(label, root, odd, usual, only)
+        if not (usual.call and usual.call.source is Source.BACKWARD):  # or a parameter is unused
+            _say_who_strayed(label, root, odd, usual, only)
     if label.deciding and isinstance(root.place, Divergence):  # the source says more than records
         label.evidence = [line for line in label.evidence if line != root.place.step]
     label.differences = _differences(comparison, found)
@@ -92,10 +101,18 @@ def _candidates(
                     doubt = found.doubt + (not found.is_agreed) + operand.distance + remote
                     doubt += found.depth + (found.doubt == 1 and guard.kind not in _SIZED)
                     yield _Candidate(doubt, found, decided)
-    read = {own.steps[-1] for fork in forks for own in fork.guard.operands}
+    read, moot = (
+        {own.steps[-1] for fork in forks if fork.is_moot == is_moot for own in fork.guard.operands}
+        for is_moot in (False, True)
+    )
     for found in comparison.everything():
-        is_read = Operand(found.name).steps[-1] in read
-        yield _Candidate(_BY_CHANCE + found.doubt + found.depth + 2 * (not is_read), found)
+        last = Operand(found.name).steps[-1]
+        # Rank 0 logs, saves and launches, and a library's own state changes from phase to phase.
+        is_remote = found.depth > 1 or Operand(found.name).steps[0] not in comparison.users_names
+        is_noise = "._" in found.name or (comparison.has_first_rank_alone and is_remote)
+        if last not in moot and (last in read or not is_noise):
+            doubt = _BY_CHANCE + found.doubt + found.depth + 2 * (last not in read)
+            yield _Candidate(doubt + 3 * (found.doubt == 3), found)
 
 
 def _roles(forks: Sequence[Fork], is_sized: bool) -> Iterator[tuple[Fork, Fork | None, int]]:
@@ -117,7 +134,7 @@ def _roles(forks: Sequence[Fork], is_sized: bool) -> Iterator[tuple[Fork, Fork |
         is_handed = any(operand.is_parameter for operand in guard.operands)
         if decided and not inner and is_handed and (is_users or guard.kind in ("for", "while")):
             inner = decided, fork.frame
-        if is_users or guard.kind != "passed":
+        if (is_users or guard.kind != "passed") and not fork.is_moot:
             yield fork, decided, remote
 
 
@@ -126,7 +143,8 @@ def _is_pertinent(found: Contrast, operand: Operand, fork: Fork, *, is_direct: b
     if found.depth:  # an object's counts and private state change as soon as a rank moves on
         is_loop = fork.guard.kind == "for"
         is_near = has_own_code([fork.frame]) or (is_loop and is_direct and not operand.distance)
-        is_apt = found.doubt < 3 and not (is_loop and found.is_flag)
+        is_apt = found.doubt < 3 and not (is_loop and found.is_flag) and not fork.guard.tests_rank
+        is_apt &= found.depth == 1 or not is_direct or fork.guard.kind in _SIZED
         return is_near and is_apt and "._" not in found.name[len(operand.path) :]
     if found.is_identity:
         return is_direct and operand.distance < 2
@@ -139,6 +157,7 @@ def _only_way_past(usual: Way, forks: Sequence[Fork]) -> Fork | None:
     A loop counts only if it has no other, since its length would mostly show.
     """
     own = [fork for fork in forks if fork.is_own and fork.guard.kind != "passed"]
+    own = [fork for fork in own if has_own_code([fork.frame])] or own
     tests = [fork for fork in own if fork.guard.kind not in ("for", "while")] or own
     return (
         tests[0] if len({fork.location for fork in tests}) == 1 and tests[0].way is usual else None
@@ -187,7 +206,9 @@ def _word_without_values(label: Label, usual: Way, fork: Fork) -> None:
         return
     how = f"the `{kind}` under {fork}" if kind in _JUMPS else str(fork)
     how = f"an error that {fork} catches" if kind == "try" else how
-    label.evidence.insert(0, f"{how} is the only way that was seen past this {usual.call.label}")
+    label.evidence.insert(
+        0, f"{how} can skip this {usual.call.label}; no value shows whether it did"
+    )
     if has_own_code([fork.frame]):
         label.help = [_agree_on(fork, usual.call.label)]
 

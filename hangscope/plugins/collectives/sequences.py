@@ -128,10 +128,9 @@ def stack_of(process: Process, operation: Operation) -> list[Frame]:
     return [Frame(*frame) for frame in stacks.get(operation.path, ())]
 
 
-def issued_from(thread: ThreadNode, call: Call) -> list[Frame]:
+def operation_of(thread: ThreadNode, call: Call) -> Operation | None:
     own = thread.job.group_of(thread.rank or 0, call.group)
-    made = (op for op in (own.collectives if own else ()) if op.number == call.number)
-    return next((stack_of(thread.process, operation) for operation in made), [])
+    return next((op for op in (own.collectives if own else ()) if op.number == call.number), None)
 
 
 def odd_by_habit(sides: Sequence[tuple[Process, Operation]]) -> int | None:
@@ -139,6 +138,9 @@ def odd_by_habit(sides: Sequence[tuple[Process, Operation]]) -> int | None:
 
     A new size from a known line proves nothing, as DDP rebuilds its buckets after the first step.
     """
+    skips = [has_skipped(*ours, theirs[1]) for ours, theirs in (sides, sides[::-1])]
+    if sum(skips) == 1:
+        return skips.index(True)
     habits = [habit(process, operation) for process, operation in sides]
     if min(habits) > 0 or max(habits) < _HABIT:
         return None
@@ -150,9 +152,21 @@ def odd_by_habit(sides: Sequence[tuple[Process, Operation]]) -> int | None:
 
 def habit(process: Process, operation: Operation) -> int:
     """Return how often before a rank has made this collective right after its previous one."""
-    made = sorted((op for g in process.groups for op in g.collectives), key=lambda op: op.place)
-    pairs = list(pairwise(step_of(op) for op in made if op.path and op.place <= operation.place))
+    pairs = _pairs(process, operation)
     return pairs.count(pairs[-1]) - 1 if pairs else 0
+
+
+def has_skipped(process: Process, made: Operation, theirs: Operation) -> bool:
+    """Whether a rank's collective has always followed the one that others are in, until now."""
+    *earlier, (previous, step) = _pairs(process, made) or [(None, None)]
+    before = {first for first, second in earlier if second == step}
+    return before == {step_of(theirs)} and previous not in (step, step_of(theirs))
+
+
+def _pairs(process: Process, last: Operation) -> list[tuple[Hashable, Hashable]]:
+    """Return a rank's steps up to this one, in all its groups, each with the one before it."""
+    made = sorted((op for g in process.groups for op in g.collectives), key=lambda op: op.place)
+    return list(pairwise(step_of(op) for op in made if op.path and op.place <= last.place))
 
 
 def step_of(operation: Operation) -> Hashable:

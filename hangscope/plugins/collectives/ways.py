@@ -12,12 +12,12 @@ from hangscope.analyzers.graph import Cycle, WaitGraph
 from hangscope.analyzers.roots import Root
 from hangscope.analyzers.stacks import place
 from hangscope.analyzers.thread import ThreadNode
-from hangscope.frames import program_frames, user_frames
-from hangscope.model.capture import Frame
+from hangscope.frames import has_own_code, program_frames, user_frames
+from hangscope.model.capture import Block, Frame
 from hangscope.model.diagnosis import Location
 from hangscope.model.variables import Guard, Variables
 from hangscope.plugins.collectives.mismatch import Divergence
-from hangscope.plugins.collectives.sequences import issued_from
+from hangscope.plugins.collectives.sequences import has_skipped, operation_of, stack_of
 
 _NOUNS = {"for": "loop", "while": "loop", "try": "`except`", "argument": "call"}
 
@@ -29,10 +29,11 @@ class Way:
         self.threads = list(calls)
         self.first = next(thread for thread in calls if thread.process.variables)
         self.call, self.variables = calls[self.first], self.first.process.variables or Variables()
+        self._made = operation_of(self.first, self.call) if self.call else None
 
     @cached_property
     def frames(self) -> list[Frame]:
-        recorded = issued_from(self.first, self.call) if self.call else []
+        recorded = stack_of(self.first.process, self._made) if self._made else []
         return recorded or program_frames(self.first.frames)
 
     @cached_property
@@ -47,16 +48,32 @@ class Way:
     def forks(self, other: Way) -> Iterator[Fork]:
         """Yield the guards of its call, innermost first."""
         depth = alignment.common_depth([self.path, other.path])
+        # What a rank meets further in follows from the user's test, or from what it has skipped.
+        is_ahead = bool(
+            self._made and other._made and has_skipped(self.first.process, self._made, other._made)
+        )
+        is_led = any(
+            block.kind == "if" and not block.periodic and not self._has_in(other, index, block)
+            for index, frame in enumerate(self.frames)
+            for block in (
+                self.first.blocks(frame) if index >= depth and has_own_code([frame]) else ()
+            )
+        )
         for index, frame in reversed(list(enumerate(self.frames))):
-            beside = [at[2] for at in other.path[index:][:1] if at[:2] == place(frame)[:2]]
+            is_moot = is_ahead or (is_led and not has_own_code([frame]))
             for guard in self.variables.guards.get(frame.file, {}).get(frame.line, ()):
-                is_over_both = index == depth and any(guard.start <= n <= guard.end for n in beside)
-                is_own = index >= depth and not is_over_both and guard.kind != "argument"
+                is_own = index >= depth and guard.kind != "argument"
+                is_own &= not self._has_in(other, index, guard)
                 # A sharded model makes its collectives by which of its modules have run so far.
-                if guard.kind != "passed" or (
-                    is_own and self.variables.module and self.is_still_there
-                ):
-                    yield Fork(self, frame, guard, is_own)
+                is_sharded = is_own and self.variables.module and self.is_still_there
+                if guard.kind != "passed" or is_sharded:
+                    yield Fork(self, frame, guard, is_own and not is_moot, is_own and is_moot)
+
+    def _has_in(self, other: Way, index: int, lines: Guard | Block) -> bool:
+        """Whether the other way's frame at this depth is of the same function, within `lines`."""
+        is_shared = self.path[:index] == other.path[:index]
+        beside = (at[2] for at in other.path[index:][:1] if at[:2] == self.path[index][:2])
+        return is_shared and any(lines.start <= line <= lines.end for line in beside)
 
 
 class Fork(NamedTuple):
@@ -66,6 +83,7 @@ class Fork(NamedTuple):
     frame: Frame
     guard: Guard
     is_own: bool  # it decides whether this way's call is made, and not the other's
+    is_moot: bool  # it would, but the ranks have parted before it
 
     @property
     def location(self) -> Location:

@@ -139,11 +139,17 @@ def _reword_mismatch(
         mistake = (
             mistake if mistake is Mistake.LONE_FORWARD else Mistake.DIVERGED if is_in_step else None
         )
-        suspect = suspect if suspect and suspect.condition and suspect.collective.weight else None
+        is_governed = suspect and (
+            suspect.condition or (suspect.thread is first and label.deciding == "if")
+        )
+        suspect = suspect if suspect and is_governed and suspect.collective.weight else None
     fixes = [fix] if mistake and (fix := stacks.fix_for(mistake, frames)) else []
     if suspect and (not fixes or suspect.collective.weight or suspect.collective.fix):
         fixes.append(_call_it_everywhere(suspect))
-    is_kept = label.is_explained and not suspect and mistake is not Mistake.LONE_FORWARD
+    is_told = label.is_explained or label.deciding in ("continue", "try")
+    is_kept = (
+        is_told and not (suspect and suspect.condition) and mistake is not Mistake.LONE_FORWARD
+    )
     label.help = [*label.help * is_kept, *fixes] or label.help
     if suspect and suspect.collective.weight == 1:
         label.shown = suspect.thread

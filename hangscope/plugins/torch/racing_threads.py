@@ -15,7 +15,7 @@ from hangscope.analyzers.thread import ThreadNode
 from hangscope.frames import user_frames
 from hangscope.model.capture import Operation
 from hangscope.plugins.collectives.disagreement import by_group, waits_of_group
-from hangscope.plugins.collectives.sequences import Sequences
+from hangscope.plugins.collectives.sequences import Sequences, signature
 from hangscope.plugins.frameworks import stacks
 from hangscope.plugins.torch.calls import distributed_calls
 
@@ -26,18 +26,21 @@ def racing_threads(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
     """Yield an obstacle for each group whose collectives a rank makes from two threads at once."""
     for meetings in by_group(job, graph).values():
         present = {thread.rank for meeting in meetings for thread in meeting.calls}
-        # Unless all are there, both threads just wait for the absent.
-        if all(rank in present for rank in meetings[0].call.group.ranks):
-            found = (_racing(meeting, graph) for meeting in meetings)
-            yield from islice(filter(None, found), 1)
+        is_whole = all(rank in present for rank in meetings[0].call.group.ranks)
+        found = (_racing(meeting, graph, is_whole=is_whole) for meeting in meetings)
+        yield from islice(filter(None, found), 1)
 
 
-def _racing(meeting: Meeting, graph: WaitGraph) -> Obstacle | None:
-    """Return an obstacle if the group's collectives come from two threads of a member."""
-    rivals, strayed = _rivals(meeting), _out_of_turn(meeting)
-    if not (rivals or strayed) or meeting.is_transferring:
+def _racing(meeting: Meeting, graph: WaitGraph, *, is_whole: bool) -> Obstacle | None:
+    """Return an obstacle if the group's collectives come from two threads of a member.
+
+    Unless all members wait, or their records conflict, both threads may just wait for the absent.
+    """
+    rivals, strayed = _rivals(meeting) if is_whole else {}, _out_of_turn(meeting)
+    conflicts = any(signature(ours) != signature(theirs) for ours, theirs in strayed.values())
+    if not (conflicts or (is_whole and (rivals or strayed) and not meeting.is_transferring)):
         return None
-    first = next(iter(strayed or rivals))
+    first = min(strayed or rivals, key=lambda t: t in strayed and strayed[t][0] is strayed[t][1])
     advice = "give one of those threads a group of its own, from `dist.new_group()`"
     threads = first.job.python_threads(first.process)
     known = (stacks.collective_in(thread.frames) for thread in threads if not thread.is_main)

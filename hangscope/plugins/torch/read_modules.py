@@ -10,7 +10,7 @@ from hangscope.memory.frames import LiveFrame
 from hangscope.memory.objects import Interpreter
 
 _MOST_MODULES, _MOST_PARAMETERS = 1500, 600
-_WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
+_WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod", "_forward_module")
 # FSDP's hooks have a record at hand, which leads to their module by one of these.
 _HOLDERS = ("modules", "_modules", "_fully_sharded_module")
 

@@ -160,6 +160,7 @@ CASES = [
         Trainer(Routed(), settings, train_dataset=rows).train()  # culprit
         """,
         "ddp_find_unused_parameters",
+        blames=(1,),
     ),
     # huggingface/datasets#5094
     datasets(

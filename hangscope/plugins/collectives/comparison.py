@@ -10,6 +10,7 @@ from typing import NamedTuple
 from hangscope.analyzers.alignment import common_depth
 from hangscope.analyzers.thread import ThreadNode
 from hangscope.frames import has_own_code
+from hangscope.frameworks import RANK_NAME
 from hangscope.model.capture import Frame
 from hangscope.model.diagnosis import Difference
 from hangscope.model.ranks import RankSet
@@ -45,6 +46,9 @@ class Comparison:
             {(_file_name(scope.file), scope.line): scope.names for scope in rank.scopes}
             for rank in self._ranks
         ]
+        self.users_names: set[str] = (
+            set()
+        )  # of the variables that both sides have in the user's code
         self._rows = list(self._walk(self._shared_variables(), _DEEPEST)) if odd and usual else []
         # A leaf may stand for many objects, such as all empty lists, and so identifies none.
         self._counterparts: dict[tuple[int, int], Nodes] = {}
@@ -55,6 +59,11 @@ class Comparison:
 
     def __bool__(self) -> bool:
         return bool(self._rows)
+
+    @property
+    def has_first_rank_alone(self) -> bool:
+        sides = self._threads[: self._odd], self._threads[self._odd :]
+        return any([thread.rank for thread in side] == [0] for side in sides)
 
     def everything(self) -> Iterator[Contrast]:
         """Yield what sets the odd ranks apart, of all that their shared frames lead to."""
@@ -122,7 +131,10 @@ class Comparison:
         named = [[own.get((_file_name(s.file), s.line), {}) for own in self._scopes] for s in users]
         for tables in (*common, *named):
             for name in dict.fromkeys(name for table in tables for name in table):
-                yield name, tuple(table.get(name) for table in tables)
+                nodes = tuple(table.get(name) for table in tables)
+                if any(tables is own for own in named) and self._is_on_both_sides(nodes):
+                    self.users_names.add(name)
+                yield name, nodes
 
     def _is_on_both_sides(self, nodes: Nodes) -> bool:
         return all(set(side) != {None} for side in (nodes[: self._odd], nodes[self._odd :]))
@@ -213,7 +225,9 @@ class Comparison:
         doubt = 0 if is_stark else _doubt(list(values.values()))
         is_agreed = len(usual) == 1 or is_stark
         is_flag = any(value.kind == "flag" for value in values.values())
-        return Contrast(name, nodes, doubt, is_agreed, self._is_identity(values), is_flag, depth)
+        is_named_so = RANK_NAME.fullmatch(name.rpartition(".")[2]) is not None
+        is_identity = is_named_so or self._is_identity(values)
+        return Contrast(name, nodes, doubt, is_agreed, is_identity, is_flag, depth)
 
     def _is_identity(self, values: dict[int, Value]) -> bool:
         if any(value.kind != "integer" for value in values.values()):
