@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from hangscope.collectors.spelling import Function, called_name, walk
 from hangscope.model.variables import Guard, GuardKind, Operand
@@ -174,6 +174,8 @@ class _Function:
             for path in new:
                 is_parameter = Operand(path).steps[0] in self._parameters
                 found[path] = Operand(path, distance, path in counters, is_parameter)
+            if len(found) >= 2 * _MOST_OPERANDS or distance == _FARTHEST:
+                break
             layer = [source for path in new for source in self._sources(path)]
         kept = (own for path, own in found.items() if path[-2:] != "()" and path != self._itself)
         return list(kept)[:_MOST_OPERANDS]
@@ -182,14 +184,12 @@ class _Function:
         """Yield what goes into a path's value: by assignments here, or in a method of this file."""
         owner, _, last = path.removesuffix("()").rpartition(".")
         if len(functions := self._by_name.get(last, [])) == 1 and (owner or path.endswith("()")):
-            own = next((argument.arg for argument in functions[0].args.args), "") if owner else ""
-            bound = set(_bound(functions[0]))
-            bound |= {argument.arg for argument in functions[0].args.args}
-            for inner in (p for statement in functions[0].body for p in _paths(statement)):
-                if (root := Operand(inner).steps[0]) == own:
-                    yield from [owner + inner[len(own) :]] * (inner != own)
-                elif root not in bound:
-                    yield inner
+            itself, reads = _reads(functions[0])
+            for inner in reads:
+                if not (owner and Operand(inner).steps[0] == itself):
+                    yield from [inner] * (Operand(inner).steps[0] != itself)
+                elif inner != itself:
+                    yield owner + inner[len(itself) :]
         root = Operand(path).steps[0]
         for target in dict.fromkeys((path, root)):
             for node, value in self._assignments.get(target, ()):
@@ -206,6 +206,15 @@ class _Function:
             for path in (path for target in targets for path in _targets(target)):
                 found.setdefault(path, []).append((node, value))
         return found
+
+
+@lru_cache(maxsize=256)
+def _reads(function: Function) -> tuple[str, list[str]]:
+    """Return a function's first parameter, and what it reads of that and of globals."""
+    itself, *others = [argument.arg for argument in function.args.args] or [""]
+    own = {*_bound(function), *others}
+    paths = dict.fromkeys(path for statement in function.body for path in _paths(statement))
+    return itself, [path for path in paths if Operand(path).steps[0] not in own][:_MOST_OPERANDS]
 
 
 def _enclosing(node: ast.AST, line: int) -> Iterator[_Decision]:

@@ -113,9 +113,9 @@ class Interpreter:
         return None
 
     def message(self, exception: int) -> str:
-        """Return an exception's first argument that is a string, or else an empty string."""
+        """Return an exception's first argument that is a string, or a UnicodeError's last."""
         arguments = self.elements(self.memory.word(exception + 24))
-        return next(filter(None, map(self.string, arguments[:2])), "")
+        return next(filter(None, map(self.string, arguments[4:] or arguments[:2])), "")
 
     def is_true(self, address: int) -> bool:
         return self.type_name(address) == "bool" and self.memory.read(address + 24, 1) == b"\1"

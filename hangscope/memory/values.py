@@ -13,16 +13,33 @@ from hangscope.memory.objects import Interpreter
 from hangscope.memory.reader import UNEXPECTED
 from hangscope.model.variables import Value, ValueKind
 
-MOST_VALUES = 6000
+_FEWEST_VALUES, MOST_VALUES = 1500, 6000
 _WORD = r"(?:(?:[A-Za-z][a-z]{0,19}(?:[A-Z][a-z]{2,19}){0,3}|[A-Z]{2,8})\d{0,3}|\d{1,3})"
 PLAIN_WORDS = re.compile(rf"_?{_WORD}(?:[_./ -]{_WORD}){{0,7}}")
 _MOST_ATTRIBUTES, _MOST_KEYS, _MOST_ITEMS = 400, 64, 4
 _FARTHEST = 14
 _LARGEST_NUMBER = 10**9  # beyond it lie addresses, times, hashes and ids
 # These hold no state of the program's, or lead to everything.
-_ENDS = re.compile(
-    r"\w*(function|method|Logger|Loop)\w*|code|frame|traceback|generator|coroutine|bytes"
-    r"|\w*(Process|Popen|Thread)|_?Environ|Signature|property|typing\..*"
+_ENDS = frozenset(
+    [
+        "function",
+        "builtin_function_or_method",
+        "method",
+        "property",
+        "code",
+        "frame",
+        "traceback",
+        "generator",
+        "coroutine",
+        "bytes",
+        "Logger",
+        "AbstractEventLoop",
+        "Thread",
+        "BaseProcess",
+        "Popen",
+        "_Environ",
+        "Signature",
+    ]
 )
 # A torch module keeps these in dicts of its own, and gives them out as attributes.
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
@@ -50,9 +67,12 @@ class ValueReader:
         """Describe these variables, and return the index of each one's value."""
         return self._parts(((name, name, address) for name, address in variables.items()), 0)
 
-    def follow(self, until: float) -> None:
-        """Describe what they lead to, until this thread's CPU clock shows `until`."""
-        while self._queue and self._count < MOST_VALUES and time.thread_time() < until:
+    def follow(self, seconds: float) -> None:
+        """Describe what they lead to, for about so many seconds of CPU time."""
+        until = time.thread_time() + seconds
+        while self._queue and self._count < MOST_VALUES:
+            if self._count > _FEWEST_VALUES and time.thread_time() > until:
+                return
             distance, index = heapq.heappop(self._queue)
             if address := self._unopened.pop(index, 0):
                 with contextlib.suppress(*UNEXPECTED):
@@ -116,7 +136,7 @@ class ValueReader:
             return ("object", "an array", False) if shape is None else _shaped(shape)
         short = name.rpartition(".")[2]
         article = "an" if short[:1] in "AEIOaeio" else "a"
-        return "object", f"{article} {short}", not _ENDS.fullmatch(name)
+        return "object", f"{article} {short}", _ENDS.isdisjoint(ancestry)
 
     def _steps(self, address: int) -> Iterator[tuple[str, str, int]]:
         """Yield the step to each part of an object, that part's name, and its address."""

@@ -46,14 +46,16 @@ def mention(finding: Finding, job: Job) -> None:
 
 
 def set_apart(finding: Finding, job: Job) -> None:
-    """Add to a finding the versions and settings that its culprits alone have."""
+    """Add to a finding the versions and settings that its culprits have, and most ranks have not."""
     blamed = finding.ranks
     for name, values in _settings(job) if blamed and finding.waiting_ranks else ():
         sides: dict[str, list[int]] = defaultdict(list)
         for process, value in values:
             sides[_short(value)] += [] if process.rank is None else [process.rank]
-        ranks = sorted(((RankSet(own), v) for v, own in sides.items()), key=lambda s: len(s[0]))
-        if len(ranks) == 2 and ranks[0][0] & blamed == blamed and not _LOCAL.fullmatch(name):
+        ranks = [(RankSet(own), value) for value, own in sides.items()]
+        ranks.sort(key=lambda side: not side[0] & blamed)
+        is_theirs = len(ranks) == 2 and not ranks[1][0] & blamed
+        if is_theirs and len(ranks[0][0]) <= len(ranks[1][0]) and not _LOCAL.fullmatch(name):
             finding.differences = [*finding.differences, own := Difference(name, ranks, None, True)]
             finding.evidence += [f"{name} differs, on {own}"] * (len(job.capture.hosts) < 2)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from catalogue import (
     CASES,
+    diverged,
     frameworks,
     gpu,
     libraries,
@@ -25,6 +26,7 @@ PROGRAM = "train.py"
 SCENE = "scene"  # the folder of a scene's bundle
 SETS = {
     "catalogue": CASES,
+    "diverged": diverged.CASES,
     "generated": [generate(seed, 60) for seed in range(100)],
     "frameworks": frameworks.CASES,
     "libraries": libraries.CASES + more_libraries.CASES + other_libraries.CASES,

@@ -21,6 +21,7 @@ _NEEDS = {
         "the `frameworks` extra",
         "import datasets, lightning, transformers",
     ),
+    "diverged": ("the `frameworks` extra", "import lightning, orbax.checkpoint, transformers"),
     "nccl": ("a GPU and a CUDA build of torch", _REAL_GPU),
     "gpu": ("a GPU and CUDA builds of torch and JAX", _REAL_GPU),
 }

@@ -9,6 +9,7 @@ import time
 
 import pytest
 from accelerators import ASKS_FOR_DEVICES, OFFLINE, tpu_variables
+from catalogue.diverged.kinds import EARLY_RETURN
 from harness import (
     HANGSCOPE,
     JOINED,
@@ -84,6 +85,7 @@ def test_finds_the_culprit_whatever_the_other_hosts_do(network, hung, new_job):
 
     assert_blames_rank_3(verdict, hung)
     assert "NCCL_ALGO is Tree on n2, but unset on n1" in verdict.cause["evidence"]
+    assert [difference["name"] for difference in verdict.cause["differences"]] == ["NCCL_ALGO"]
     assert [gap.partition(";")[0] for gap in verdict.json["gaps"]] == [
         "n3: connection refused",
         "n4: connection timed out",
@@ -98,6 +100,14 @@ def test_finds_the_culprit_whatever_the_other_hosts_do(network, hung, new_job):
     assert all("native" in process["threads"][0] for process in ranks)
     assert Verdict(hangscope("analyze", network.job.out, "--json")).json == verdict.json
     assert collectors(network) == []
+
+
+@pytest.mark.extended
+def test_compares_the_variables_of_ranks_on_different_hosts(network, new_job):
+    job = new_job().write(EARLY_RETURN.program, READY + TORCH + JOINED)
+    network.launch(job, ["n3", "n4", "n5"]).wait_ready(3)
+    verdict = network.diagnose("--hosts", "n[3-5]", "--no-native")
+    assert EARLY_RETURN.judge(verdict) == "right", verdict
 
 
 @pytest.mark.long

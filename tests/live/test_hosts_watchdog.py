@@ -5,6 +5,7 @@ import signal
 
 import psutil
 import pytest
+from catalogue.diverged.kinds import EARLY_RETURN
 from harness import HANGSCOPE, JOINED, READY, TORCH, Job, Verdict, hangscope, wait_until, watchdog
 from network import Network, needs_network
 
@@ -174,3 +175,10 @@ def test_a_host_that_dies_is_named_and_the_job_ended(watched, network):
     verdict = job.latest_incident()
     assert verdict.blames == ("rank-absent", {2: None})
     assert verdict.cause["summary"].endswith("192.0.2.3 did not answer")
+
+
+@pytest.mark.extended
+def test_the_variables_of_ranks_on_different_hosts_are_compared(watched):
+    job = watched(EARLY_RETURN.program, *KILL, hosts=3)
+    assert exit_codes(job) == [124] * 3, job.output
+    assert EARLY_RETURN.judge(job.latest_incident()) == "right"

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from hangscope.model import bundle
-from hangscope.model.diagnosis import Diagnosis, Finding, Link, Location
+from hangscope.model.diagnosis import Diagnosis, Difference, Finding, Link, Location
+from hangscope.model.ranks import RankSet
 from hangscope.report.html_report import to_html
 from hangscope.report.markdown_report import to_markdown
 from hangscope.verdict import diagnose
@@ -38,6 +39,7 @@ def saying(text):
         chain=[Link(0, text, text, place)],
         location=place,
         observation=text,
+        differences=[Difference(text, [(RankSet.of(1), text)], place)],
         evidence=[text],
         help=[text],
     )

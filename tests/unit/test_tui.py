@@ -8,6 +8,8 @@ from functools import partial
 import pytest
 import viewed
 from built import at, call, capture, rank
+from catalogue.diverged.kinds import EARLY_RETURN
+from corpus.replay import capture_in, stored
 
 from hangscope.errors import HangscopeError
 from hangscope.model import bundle
@@ -307,3 +309,14 @@ def test_a_fault_of_ours_is_raised_without_a_dump_of_the_capture(monkeypatch, ca
     with pytest.raises(ZeroDivisionError):
         app.browse()
     assert capfd.readouterr() == ("", "")
+
+
+def test_what_differs_leads_to_its_line_and_on_to_a_rank():
+    @browsing(capture_in(stored("diverged")[EARLY_RETURN.slug], "attach"))
+    async def _(reader):
+        assert "^^^^^^^^^^^^^ rank 2: 0 items; ranks 0-1: 1 item" in reader.screen
+        await reader.search("self.pages.spare")
+        page = await reader.press("enter")
+        assert "if len(self.evicting) == 0:" in page
+        assert reader.cursor.split() == ["X", "rank", "2", "0", "items"]
+        assert "Server.serve" in await reader.press("enter")

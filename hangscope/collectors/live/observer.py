@@ -200,7 +200,7 @@ class Observer:
     def read_variables(self, reader: VariableReader, plan: Variables, seconds: float) -> None:
         with contextlib.suppress(OSError, *UNEXPECTED), self._memory:
             assert self.member.interpreter
-            reader.read(plan, self.member.interpreter, self._by_ident, time.thread_time() + seconds)
+            reader.read(plan, self.member.interpreter, self._by_ident, seconds)
             self.variables = plan
 
     def note_packages(self, libraries: Mapping[str, procfs.Library]) -> None:

@@ -36,7 +36,8 @@ class VariableReader:
         self._guards: dict[tuple[str, int], list[Guard]] = {}
 
     def _holds_no_secret(self, word: str) -> bool:
-        return not is_secret_name(word) and self._redactor.text(word) == word
+        mask = self._redactor.path if PLAIN_WORDS.fullmatch(word) else self._redactor.text
+        return not is_secret_name(word) and mask(word) == word
 
     def plan(
         self,
@@ -78,7 +79,11 @@ class VariableReader:
         return is_whole and all(self._is_harmless(_word(step)) for step in operand.steps)
 
     def read(
-        self, variables: Variables, python: Interpreter, threads: Mapping[int, Thread], until: float
+        self,
+        variables: Variables,
+        python: Interpreter,
+        threads: Mapping[int, Thread],
+        seconds: float,
     ) -> None:
         """Add the values that the threads' frames lead to. `threads` are by their ident."""
         stacks = [
@@ -92,7 +97,7 @@ class VariableReader:
         reader = ValueReader(python, self._wanted | calls, self._is_harmless)
         for file, line, names, at in self._scopes(python, frames):
             variables.scopes.append(Scope(self._redactor.path(file), line, reader.add(names), at))
-        reader.follow(until)
+        reader.follow(seconds)
         variables.values = reader.values
         with contextlib.suppress(*UNEXPECTED):
             module, without = read_model(python, stacks[0]) if stacks else ("", [])

@@ -33,7 +33,7 @@ from hangscope.system.helpers import Helpers
 _SAMPLE_DEADLINE = pyspy.DEADLINE + 3
 _NEIGHBOURS_DEADLINE = 3.0
 # Of CPU time on a host: to parse sources, and to read objects. A busy host may take longer.
-_PARSING_SECONDS, _READING_SECONDS, _VARIABLES_DEADLINE = 0.4, 0.5, 8.0
+_PARSING_SECONDS, _READING_SECONDS, _VARIABLES_DEADLINE = 0.4, 0.3, 8.0
 _MOST_LANES = 32
 _MOST_GUESTS = 16
 _RECENT_SAMPLES = 4

@@ -32,6 +32,7 @@ class Contrast(NamedTuple):
     is_agreed: bool  # among the others
     is_identity: bool  # it follows from the rank, or is the process's id
     is_flag: bool = False
+    has_other_keys: bool = False
     depth: int = 0  # the steps from where the search began
 
 
@@ -201,11 +202,9 @@ class Comparison:
     def _is_telling(self, nodes: Nodes) -> bool:
         """Whether a value that no guard tests may mean something. A loss or a time does not."""
         values = [self._value(rank, node) for rank, node in enumerate(nodes) if node is not None]
-        if any(value.kind == "string" for value in values):
-            return any(value.kind != "string" for value in values)
         is_witnessed = sum(node is not None for node in nodes[self._odd :]) > 1
-        is_float = all(value.kind == "float" for value in values)
-        return is_witnessed or not is_float or any(_BLANK.fullmatch(v.text) for v in values)
+        is_vague = {value.kind for value in values} in ({"float"}, {"string"})
+        return is_witnessed or not is_vague or any(_BLANK.fullmatch(v.text) for v in values)
 
     def _contrast(self, name: str, nodes: Nodes, depth: int) -> Contrast | None:
         values = {rank: self._value(rank, n) for rank, n in enumerate(nodes) if n is not None}
@@ -225,9 +224,10 @@ class Comparison:
         doubt = 0 if is_stark else _doubt(list(values.values()))
         is_agreed = len(usual) == 1 or is_stark
         is_flag = any(value.kind == "flag" for value in values.values())
+        has_other_keys = has_keys and all(keys.values()) and len(set(keys.values())) > 1
         is_named_so = RANK_NAME.fullmatch(name.rpartition(".")[2]) is not None
         is_identity = is_named_so or self._is_identity(values)
-        return Contrast(name, nodes, doubt, is_agreed, is_identity, is_flag, depth)
+        return Contrast(name, nodes, doubt, is_agreed, is_identity, is_flag, has_other_keys, depth)
 
     def _is_identity(self, values: dict[int, Value]) -> bool:
         if any(value.kind != "integer" for value in values.values()):

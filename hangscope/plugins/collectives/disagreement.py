@@ -18,7 +18,14 @@ from hangscope.analyzers.thread import ThreadNode
 from hangscope.frames import user_frames
 from hangscope.model.capture import Frame, Group, Operation
 from hangscope.plugins.collectives.mismatch import Divergence, Side, divergence, first_of, mismatch
-from hangscope.plugins.collectives.sequences import Sequences, habit, inputs, odd_by_habit, stack_of
+from hangscope.plugins.collectives.sequences import (
+    Sequences,
+    habit,
+    has_skipped,
+    inputs,
+    odd_by_habit,
+    stack_of,
+)
 from hangscope.plugins.collectives.tally import unfinished
 
 GroupKey = Hashable
@@ -152,6 +159,7 @@ def _name_the_step(
         return
     who = wording.subject(list(sides[blamed[0]]))
     if is_skipped:
+        split.is_skip = has_skipped(record.job.ranks[odd], ours, theirs)
         step = f"{usual_call.label} of {usual_call.inputs}" if theirs.sizes else usual_call.label
         split.step = f"{who.has} skipped the others' {step}, and gone on to a later step"
         if usual_call.source is not Source.BACKWARD:

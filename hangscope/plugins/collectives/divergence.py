@@ -20,6 +20,7 @@ from hangscope.plugins.collectives.crossing import parted_across_groups
 from hangscope.plugins.collectives.disagreement import by_group, on_record, waits_of_group
 from hangscope.plugins.collectives.handlers import in_handlers
 from hangscope.plugins.collectives.mismatch import Divergence, Side, first_of, mismatch
+from hangscope.plugins.collectives.reasons import settle_early_stop
 from hangscope.plugins.collectives.rendezvous import (
     SAME_GROUPS,
     differing_counts,
@@ -35,6 +36,7 @@ def divergences(job: Job, graph: WaitGraph) -> Iterator[Obstacle]:
     for found in _candidates(job, graph, covered):
         if isinstance(found, Divergence):
             mesh.settle_tie(found, graph)
+            settle_early_stop(found)
         covered.update(found.holds_up)
         yield found
 

@@ -23,6 +23,7 @@ class Divergence(Obstacle):
 
     sides: Sequence[Side] = ()
     is_tie: bool = False
+    is_skip: bool = False  # the suspects are in a later call, which is not their mistake
     step: str = ""  # the evidence of which step was skipped or added, going by the records alone
 
     def settle(self, strayed: Sequence[ThreadNode], reason: str) -> None:

@@ -59,16 +59,21 @@ def differing_counts(meeting: Meeting, graph: WaitGraph) -> Obstacle | None:
     """Find ranks that are all in `new_group`, and have made different numbers of groups before."""
     if meeting.call.operation != "new_group" or graph.targets(meeting):
         return None
-    sides: dict[int | None, Side] = defaultdict(dict)
+    sides: dict[int, Side] = defaultdict(dict)
     for thread, call in meeting.calls.items():
-        sides[thread.process.groups_made][thread] = call
-    if len(sides) < 2 or None in sides:
+        if (made := thread.process.groups_made) is None:
+            return None
+        # One that only its members make is named by a hash, and need not be in that count.
+        sides[made + sum(not group.name.isdecimal() for group in thread.process.groups)][thread] = (
+            call
+        )
+    if len(sides) < 2:
         return None
     found = mismatch(list(sides.values()), Basis.INFERRED)
     (odd, few), *_, (usual, many) = sorted(sides.items(), key=lambda side: len(side[1]))
     ours, theirs = wording.subject(list(few)), wording.subject(list(many))
     summary = (
-        f"{ours.is_} in new_group for group {(odd or 1) - 1}, {theirs} for group {(usual or 1) - 1}"
+        f"{ours.has} made {'more' if odd > usual else 'fewer'} groups than {theirs} before this one"
     )
     found.label = Label("rendezvous-incomplete", summary, [SAME_GROUPS], fault="code")
     return found

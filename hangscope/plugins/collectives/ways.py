@@ -45,6 +45,10 @@ class Way:
         issued, now = (user_frames(own) for own in (self.frames, self.first.frames))
         return list(map(place, issued)) == list(map(place, now))
 
+    def differs_only_in_size(self, other: Way) -> bool:
+        is_unequal = self.call and other.call and self.call.inputs != other.call.inputs
+        return self.path == other.path and bool(is_unequal)
+
     def forks(self, other: Way) -> Iterator[Fork]:
         """Yield the guards of its call, innermost first."""
         depth = alignment.common_depth([self.path, other.path])
@@ -67,7 +71,13 @@ class Way:
                 # A sharded model makes its collectives by which of its modules have run so far.
                 is_sharded = is_own and self.variables.module and self.is_still_there
                 if guard.kind != "passed" or is_sharded:
-                    yield Fork(self, frame, guard, is_own and not is_moot, is_own and is_moot)
+                    yield Fork(
+                        self,
+                        frame,
+                        guard,
+                        is_own and not is_moot,
+                        is_moot and (is_own or index > depth),
+                    )
 
     def _has_in(self, other: Way, index: int, lines: Guard | Block) -> bool:
         """Whether the other way's frame at this depth is of the same function, within `lines`."""
@@ -84,6 +94,10 @@ class Fork(NamedTuple):
     guard: Guard
     is_own: bool  # it decides whether this way's call is made, and not the other's
     is_moot: bool  # it would, but the ranks have parted before it
+
+    @property
+    def is_users(self) -> bool:
+        return has_own_code([self.frame])
 
     @property
     def location(self) -> Location:

@@ -16,6 +16,7 @@ from hangscope.analyzers.thread import ThreadNode
 from hangscope.frameworks.framework import Collective, Mistake
 from hangscope.model.capture import Frame
 from hangscope.model.diagnosis import Location
+from hangscope.plugins.collectives.mismatch import Divergence
 from hangscope.plugins.frameworks import stacks
 
 _JOIN = "if the inputs cannot be evened out, wrap the loop in `with model.join():`"
@@ -47,7 +48,9 @@ def advise(label: Label, root: Root, graph: WaitGraph) -> None:
     sides = _sides(culprits, graph)
     frames = list(_frames_around([culprits[0], *sides]))
     if label.code == "collective-mismatch" and len(sides) > 1:
-        _reword_mismatch(label, sides, frames)
+        _reword_mismatch(
+            label, sides, frames, is_skip=isinstance(root.place, Divergence) and root.place.is_skip
+        )
     elif label.code == "collective-cycle":
         transfers = [call.is_point_to_point for call in sides.values()]
         mistake = Mistake.CROSSED_TRANSFERS if all(transfers) else Mistake.STRAY_COLLECTIVE
@@ -114,7 +117,7 @@ def _reword_uneven_work(
 
 
 def _reword_mismatch(
-    label: Label, sides: Mapping[ThreadNode, Call], frames: Sequence[Frame]
+    label: Label, sides: Mapping[ThreadNode, Call], frames: Sequence[Frame], *, is_skip: bool
 ) -> None:
     first, second = list(sides)[:2]
     pairs = [(first, second), (second, first)]
@@ -123,8 +126,12 @@ def _reword_mismatch(
     suspects = [
         _Caller(thread, *found, condition)
         for thread, condition in conditions.items()
-        if (found := stacks.collective_in(thread.frames))
+        if (found := stacks.collective_in(thread.frames)) and not (is_skip and thread is first)
     ]
+    if len(suspects) == 1 and all(
+        suspects[0].collective.pattern.find(t.frames) for t in conditions
+    ):
+        suspects = []  # both have made that call, and one has been called back from it
     mistake = _shared_mistake(sides, pairs, guarded)
     is_one_routine = len(suspects) == 2 and suspects[0].name == suspects[1].name and not guarded
     if is_one_routine and stacks.fix_for(Mistake.OUT_OF_STEP, frames):
@@ -139,14 +146,16 @@ def _reword_mismatch(
         mistake = (
             mistake if mistake is Mistake.LONE_FORWARD else Mistake.DIVERGED if is_in_step else None
         )
-        is_governed = suspect and (
-            suspect.condition or (suspect.thread is first and label.deciding == "if")
+        is_governed = (
+            isinstance(label.shown, ThreadNode)
+            and suspect
+            and suspect.thread.process is label.shown.process
         )
         suspect = suspect if suspect and is_governed and suspect.collective.weight else None
     fixes = [fix] if mistake and (fix := stacks.fix_for(mistake, frames)) else []
     if suspect and (not fixes or suspect.collective.weight or suspect.collective.fix):
         fixes.append(_call_it_everywhere(suspect))
-    is_told = label.is_explained or label.deciding in ("continue", "try")
+    is_told = label.is_explained or label.deciding in ("continue", "return", "try")
     is_kept = (
         is_told and not (suspect and suspect.condition) and mistake is not Mistake.LONE_FORWARD
     )

@@ -256,7 +256,7 @@ CASES = [
         launcher=torchrun,
     ),
     diverged(
-        "Trainer: a callback stops one process",
+        "Trainer: a budget stops one process",
         (2,),
         ("should_training_stop",),
         """

@@ -140,6 +140,7 @@ CASES = [
         trainer.train()  # culprit
         """,
         "should_training_stop",
+        blames=(0,),
     ),
     trainer(
         "a parameter is unused on one process",
@@ -290,6 +291,7 @@ CASES = [
         trainer.train()  # culprit
         """,
         "should_training_stop",
+        blames=(1,),
     ),
     trainer(
         "a callback predicts on process zero",
