@@ -61,12 +61,8 @@ ACCELERATE = Framework(
         ),
     ],
     fixes={
-        Mistake.EARLY_STOP: (
-            "to stop early, call `accelerator.set_trigger()` and break on `check_trigger()`"
-        ),
-        Mistake.UNEVEN_DATA: (
-            "for uneven shards, pass the loader to `prepare()` or use `join_uneven_inputs()`"
-        ),
+        Mistake.EARLY_STOP: ("call `accelerator.set_trigger()` and break on `check_trigger()`"),
+        Mistake.UNEVEN_DATA: ("pass the loader to `prepare()` or use `join_uneven_inputs()`"),
         Mistake.LONE_FORWARD: (
             "to run the model on one process alone, use `accelerator.unwrap_model(model)`"
         ),
@@ -107,7 +103,7 @@ TRAINER = Framework(
     ],
     fixes={
         Mistake.EARLY_STOP: _STOP_ALIKE,
-        Mistake.UNEVEN_DATA: "with an iterable dataset, set `max_steps` to what every shard has",
+        Mistake.UNEVEN_DATA: "set `max_steps` to what every shard has",
         Mistake.LONE_FORWARD: (
             "to run the model on one process alone, use `trainer.model`, not `model_wrapped`"
         ),

@@ -65,7 +65,7 @@ FSDP = Framework(
     fixes={
         Mistake.EARLY_STOP: "agree on an early stop with all_reduce",
         Mistake.UNEVEN_DATA: (
-            "FSDP has no `join()`: give every rank as many steps, with dummy batches if need be"
+            "give every rank as many steps, with dummy batches if need be: FSDP has no `join()`"
         ),
         Mistake.DIVERGED: (
             "every rank must run the same sharded modules in the same order; give a branch that "

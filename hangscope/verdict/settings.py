@@ -46,7 +46,7 @@ def mention(finding: Finding, job: Job) -> None:
 
 
 def set_apart(finding: Finding, job: Job) -> None:
-    """Add to a finding the versions and settings that its culprits have, and most ranks have not."""
+    """Add to a finding the versions and settings that its culprits have and most ranks lack."""
     blamed = finding.ranks
     for name, values in _settings(job) if blamed and finding.waiting_ranks else ():
         sides: dict[str, list[int]] = defaultdict(list)

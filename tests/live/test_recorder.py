@@ -41,3 +41,19 @@ def test_a_ring_that_is_being_written_gives_only_whole_entries(ranks):
     entries = [entry for _ in range(20) for entry in read_entries(pid)]
     assert entries
     assert all(e["input_sizes"] == [[1 + e["record_id"] % 5]] for e in entries)
+
+
+@pytest.mark.nccl
+def test_a_blocking_wait_hides_no_mismatch(ranks):
+    program = """
+        torch.cuda.set_device(int(os.environ["RANK"])); dist.init_process_group("nccl")
+        x = torch.ones(4).cuda()
+        for _ in range(100):
+            dist.all_reduce(x)
+        ready()
+        if dist.get_rank() == 1:
+            dist.broadcast(x, 0)  # culprit
+        dist.all_reduce(x); torch.cuda.synchronize()
+    """
+    job = ranks(program, prelude="", prefix=GPU, env={"TORCH_NCCL_BLOCKING_WAIT": "1"})
+    assert job.diagnose().blames == ("collective-mismatch", {1: job.line()})

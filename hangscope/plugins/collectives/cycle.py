@@ -28,7 +28,9 @@ def explain_cycle(cycle: Cycle, graph: WaitGraph) -> Label | None:
         advice = "each send needs its recv before either rank goes on to a collective"
     else:
         what = "in different process groups"
-        advice = "ranks that share several groups must use them in the same order"
+        advice = (
+            "ranks that share several groups must make the same calls on them, in the same order"
+        )
     members = sorted(calls, key=lambda thread: thread.rank or 0)
     guarded, condition = only_condition(calls) or (None, None)
     return Label(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import permutations
 from typing import NamedTuple
 
@@ -19,6 +19,10 @@ from hangscope.model.diagnosis import Location
 from hangscope.plugins.collectives.mismatch import Divergence
 from hangscope.plugins.frameworks import stacks
 
+_WAYS_OUT = {
+    "break": (Mistake.EARLY_STOP, "a rank has decided to stop"),
+    "for": (Mistake.UNEVEN_DATA, "its data has run out"),
+}
 _JOIN = "if the inputs cannot be evened out, wrap the loop in `with model.join():`"
 _AFTER_RESTART = {
     "collective-mismatch": "if they part over resuming after the restart, let rank 0 decide",
@@ -106,14 +110,13 @@ def _reword_uneven_work(
     in_model = any(call.source in (Source.FORWARD, Source.BACKWARD) for call in sides.values())
     if not (in_model or any(stacks.is_in_step(thread.frames) for thread in sides)):
         return
-    mistakes = [Mistake.EARLY_STOP, Mistake.UNEVEN_DATA]
-    if label.deciding:
-        mistakes = {"break": mistakes[:1], "for": mistakes[1:]}.get(label.deciding, [])
-    fixes = [stacks.fix_for(mistake, frames) for mistake in (Mistake.UNEVEN_STEPS, *mistakes)]
-    if any(fixes):
-        label.help = [*label.help * bool(label.deciding), "; ".join(filter(None, fixes))]
-    elif in_model and Mistake.UNEVEN_DATA in mistakes:
-        label.help.append(_JOIN)
+    fixes = [stacks.fix_for(Mistake.UNEVEN_STEPS, frames)]
+    for kind, (mistake, condition) in _WAYS_OUT.items():
+        if label.deciding in (kind, None) and (fix := stacks.fix_for(mistake, frames)):
+            fixes.append(fix if label.deciding else f"if {condition}, {fix}")
+    if not any(fixes) and in_model and label.deciding in ("for", None):
+        fixes.append(_JOIN)
+    label.help += filter(None, fixes)
 
 
 def _reword_mismatch(
@@ -133,33 +136,21 @@ def _reword_mismatch(
     ):
         suspects = []  # both have made that call, and one has been called back from it
     mistake = _shared_mistake(sides, pairs, guarded)
-    is_one_routine = len(suspects) == 2 and suspects[0].name == suspects[1].name and not guarded
-    if is_one_routine and stacks.fix_for(Mistake.OUT_OF_STEP, frames):
-        mistake = Mistake.OUT_OF_STEP
     # If one side's call is under an `if`, an unconditional call is not the mistake.
     likely = [suspect for suspect in suspects if suspect.condition or not guarded]
     suspect = max(likely, key=lambda s: s.collective.weight, default=None)
-    if label.is_explained:  # then only the call that the guard governs is worth a word
-        is_in_step = label.deciding in ("if", "passed") and any(
-            stacks.is_in_step(t.frames) for t in sides
-        )
-        mistake = (
-            mistake if mistake is Mistake.LONE_FORWARD else Mistake.DIVERGED if is_in_step else None
-        )
-        is_governed = (
-            isinstance(label.shown, ThreadNode)
-            and suspect
-            and suspect.thread.process is label.shown.process
-        )
-        suspect = suspect if suspect and is_governed and suspect.collective.weight else None
+    is_one_routine = len(suspects) == 2 and suspects[0].name == suspects[1].name and not guarded
+    if label.is_explained:
+        mistake, suspect = _in_keeping(label, mistake, suspect, sides)
+    elif is_one_routine and stacks.fix_for(Mistake.OUT_OF_STEP, frames):
+        mistake, suspect = Mistake.OUT_OF_STEP, None
     fixes = [fix] if mistake and (fix := stacks.fix_for(mistake, frames)) else []
     if suspect and (not fixes or suspect.collective.weight or suspect.collective.fix):
         fixes.append(_call_it_everywhere(suspect))
+    # The advice on a guard stays, unless these name the same `if` or a better way round it.
     is_told = label.is_explained or label.deciding in ("continue", "return", "try")
-    is_kept = (
-        is_told and not (suspect and suspect.condition) and mistake is not Mistake.LONE_FORWARD
-    )
-    label.help = [*label.help * is_kept, *fixes] or label.help
+    is_repeated = (suspect and suspect.condition) or mistake is Mistake.LONE_FORWARD
+    label.help = [*(label.help if is_told and not is_repeated else ()), *fixes] or label.help
     if suspect and suspect.collective.weight == 1:
         label.shown = suspect.thread
     elif len(guarded) == 1:
@@ -171,6 +162,18 @@ def _reword_mismatch(
         if s.collective.weight or not label.is_explained
         if s.thread.location and _word(s.name) not in (s.thread.location.text or "")
     ]
+
+
+def _in_keeping(
+    label: Label, mistake: Mistake | None, suspect: _Caller | None, sides: Iterable[ThreadNode]
+) -> tuple[Mistake | None, _Caller | None]:
+    """Keep only the mistake and the call that go with the guard at which the ranks have parted."""
+    if mistake is not Mistake.LONE_FORWARD:
+        is_in_step = any(stacks.is_in_step(thread.frames) for thread in sides)
+        mistake = Mistake.DIVERGED if is_in_step and label.deciding in ("if", "passed") else None
+    guarded = label.shown.process if isinstance(label.shown, ThreadNode) else None
+    is_governed = suspect and suspect.thread.process is guarded and suspect.collective.weight
+    return mistake, suspect if is_governed else None
 
 
 def _caller(thread: ThreadNode) -> ThreadNode:

@@ -46,4 +46,5 @@ class DivergedCase(FrameworkCase):
 
 def diverged(name, blames, reasons, program, ranks=3, launcher=forked, **options):
     options = {"ranks": ranks, "launcher": launcher, "prelude": "", **options}
+    options.setdefault("timeout", 4 if launcher is forked else 10)
     return DivergedCase(name, "diverged", program, blames=blames, reasons=reasons, **options)
