@@ -17,7 +17,7 @@ test-long: .venv/installed
 	$(BIN)/pytest -m long --numprocesses=0
 
 # Records each set that this machine can run. For one case: make corpus SETS=catalogue CASES=a-scheduler
-SETS ?= catalogue generated schedulers libraries frameworks nccl gpu scenes
+SETS ?= catalogue generated schedulers libraries frameworks diverged nccl gpu scenes
 corpus: .venv/installed
 	status=0; for set in $(SETS); do \
 		if [ $$set = scenes ]; then recorder=record_scenes; else recorder="record $$set"; fi; \
@@ -60,6 +60,7 @@ lint: .venv/installed
 
 benchmark: .venv/installed
 	$(BIN)/python benchmarks/attach.py
+	$(BIN)/python benchmarks/variables.py
 	$(BIN)/python benchmarks/tasks.py
 	$(BIN)/python benchmarks/threads.py
 	$(BIN)/python benchmarks/pause.py

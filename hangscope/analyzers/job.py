@@ -43,7 +43,7 @@ class Job:
     def __init__(self, capture: Capture, rules: Rules, period: float | None = None) -> None:
         """`period` limits judgement to the capture's last seconds."""
         for complete in rules.completions:
-            capture = complete(capture)
+            capture = complete(capture) or capture
         self.capture = capture = _without_outdated(capture)
         self.rules = rules
         self.period = period

@@ -70,7 +70,9 @@ class Rule(Generic[Answer]):
 class Rules:
     """One library's rules. Each takes a thread, unless its comment says otherwise."""
 
-    completions: Sequence[Callable[[Capture], Capture]] = ()  # of records, by those of other ranks
+    completions: Sequence[
+        Callable[[Capture], Capture | None]
+    ] = ()  # of records, by those of other ranks
     waits: Sequence[Rule[Wait]] = ()
     joint_waits: Sequence[Callable[[Job], Mapping[Node, Wait]]] = ()  # that need a view of all
     calls: Sequence[Rule[Call]] = ()  # the operation between ranks that it is in

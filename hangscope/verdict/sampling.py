@@ -82,7 +82,8 @@ def worth_comparing(capture: Capture, diagnosis: Diagnosis) -> RankSet:
     The culprits come first, then those nearest to them in the chain of waits.
     """
     ranks = capture.ranks
-    if diagnosis.status not in ("hang", "inconclusive") or not ranks:
+    is_one_of_several = len(ranks) > 1 or any((p.world_size or 0) > 1 for p in capture.processes)
+    if diagnosis.status not in ("hang", "inconclusive") or not is_one_of_several:
         return RankSet()
     rows = [link.ranks for finding in diagnosis.findings[:2] for link in reversed(finding.chain)]
     rows += sorted((group.ranks for group in diagnosis.stack_groups if group.is_main), key=len)

@@ -92,6 +92,38 @@ def test_keeps_no_string_no_data_and_no_secret(ranks):
     assert any(list(value.parts) == ["['loss']"] for value in variables.values)
 
 
+def test_a_rank_that_is_only_late_has_skipped_nothing(ranks):
+    job = ranks("""
+        import queue
+        pending = []; ready()
+        for step in range(9):
+            if (rank, step) == (1, 3):
+                queue.Queue().get()  # culprit
+            pending.append(step)
+            if pending:
+                dist.all_reduce(x)
+            pending.clear()
+    """)
+    verdict = job.diagnose()
+    assert (verdict.blames, verdict.cause["differences"]) == (("rank-absent", {1: job.line()}), [])
+    assert "skipped" not in verdict.cause["summary"]
+
+
+def test_a_rank_that_waits_beyond_the_call_has_skipped_it(ranks):
+    job = ranks("""
+        import queue
+        pending = [] if rank == 1 else [0]; ready()
+        if pending:  # guard
+            dist.all_reduce(x)
+        queue.Queue().get()
+    """)
+    cause = job.diagnose().cause
+    assert (cause["code"], cause["summary"]) == ("rank-absent", "rank 1 skipped the all_reduce")
+    assert [(d["name"], d["line"]) for d in cause["differences"]] == [
+        ("pending", job.line("guard"))
+    ]
+
+
 def test_a_healthy_job_keeps_its_variables_to_itself(ranks):
     job = ranks("ready()\nwhile True:\n    dist.all_reduce(x)")
     assert job.diagnose().status == "healthy"

@@ -1,5 +1,7 @@
 """Stacks as the frameworks make them. `make test-frameworks` hangs the real ones."""
 
+import re
+
 import pytest
 from built import at, blames, call, capture, rank, thread
 
@@ -65,7 +67,7 @@ def test_a_rank_can_leave_a_loop_that_is_the_frameworks():
     for done in (after, [FINISH, call("barrier")]):
         finding = cause_of(step, done, step)
         assert (finding.code, str(finding.ranks)) == ("uneven-work", "1")
-        assert "limit_train_batches" in finding.help[0]
+        assert re.match("if its data has run out.*limit_train_batches", finding.help[-1])
 
 
 def test_a_value_logged_by_one_rank_at_the_end_of_an_epoch_is_no_uneven_work():
@@ -80,8 +82,8 @@ def test_a_value_logged_by_one_rank_at_the_end_of_an_epoch_is_no_uneven_work():
 def test_ranks_a_call_apart_in_one_routine_are_told_of_an_earlier_lone_call():
     saving = [FIT, *inside("lightning/pytorch/callbacks/model_checkpoint.py:on_train_epoch_end")]
     finding = cause_of([*saving, call("barrier")], [*saving, call("all_reduce")])
-    assert "`trainer.strategy.barrier()`" in finding.help[0]
-    assert "ModelCheckpoint monitors" in finding.help[1]
+    (advice,) = finding.help
+    assert "`trainer.strategy.barrier()`" in advice
 
 
 def test_the_outer_framework_words_the_fix():

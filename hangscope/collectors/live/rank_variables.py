@@ -120,22 +120,16 @@ class VariableReader:
                 namespaces[file] = _globals_of(python, file)
         for file, names in namespaces.items():
             is_own = known.has_own_code([Frame(file, 0, "")])
-            kept = (n for n in names if is_own or n in self._wanted)
-            yield (
-                file,
-                0,
-                {n: names[n] for n in kept if _is_state(python, names[n], n, self._wanted)},
-                0,
-            )
+            kept = {n: value for n, value in names.items() if is_own or n in self._wanted}
+            yield file, 0, {n: v for n, v in kept.items() if self._is_state(python, n, v)}, 0
         for live in frames:
             with contextlib.suppress(*UNEXPECTED):
                 yield live.frame.file, live.code.first_line, live.variables, live.frame.line
 
-
-def _is_state(python: Interpreter, value: int, name: str, wanted: set[str]) -> bool:
-    """Whether a global may differ between ranks. A module is opened only if a guard reads it."""
-    kind = python.kind_of(value)
-    return "function" not in kind and (kind != "module" or name in wanted)
+    def _is_state(self, python: Interpreter, name: str, value: int) -> bool:
+        """Whether a global may differ between ranks. A module counts only if a guard reads it."""
+        kind = python.kind_of(value)
+        return "function" not in kind and (kind != "module" or name in self._wanted)
 
 
 def _own(stack: Sequence[LiveFrame]) -> list[LiveFrame]:

@@ -47,9 +47,7 @@ class Comparison:
             {(_file_name(scope.file), scope.line): scope.names for scope in rank.scopes}
             for rank in self._ranks
         ]
-        self.users_names: set[str] = (
-            set()
-        )  # of the variables that both sides have in the user's code
+        self.users_names = set[str]()  # of variables that both sides have in the user's code
         self._rows = list(self._walk(self._shared_variables(), _DEEPEST)) if odd and usual else []
         # A leaf may stand for many objects, such as all empty lists, and so identifies none.
         self._counterparts: dict[tuple[int, int], Nodes] = {}
@@ -116,10 +114,10 @@ class Comparison:
         # A library's wrapper that each side has called from elsewhere holds unrelated things.
         paths = [[(_file_name(s.file), s.line, s.at) for s in stack] for stack in stacks]
         depth = common_depth([paths[0], paths[-1]])
-        depth += (
-            all(path[depth:] for path in (paths[0], paths[-1]))
-            and paths[0][depth][:2] == paths[-1][depth][:2]
-        )
+        next_functions = [
+            [place[:2] for place in path[depth:][:1]] for path in (paths[0], paths[-1])
+        ]
+        depth += next_functions[0] == next_functions[1] != []
         common = [
             [
                 stack[i].names if path[i:] and path[i][:2] == paths[0][i][:2] else {}

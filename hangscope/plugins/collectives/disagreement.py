@@ -72,7 +72,7 @@ def _first_difference(meetings: Sequence[Meeting]) -> Divergence | None:
     names = {op.name for op in record.at(numbers[0] - 1).values()}
     tried = [numbers[0] - 1] * bool(len(names) > 1 and names & ROOTED.keys()) + numbers
     found = next((number for number in tried if len(record.alike(number)) > 1), None)
-    may_have_parted = record.group.is_recorded and (found or _stand_still(record, held))
+    may_have_parted = record.group.is_recorded and (found or _stand_still(record, meetings, held))
     parted = record.where_steps_part(found or numbers[0]) if may_have_parted else None
     if (number := parted or found) is None:
         return _unbalanced(record, meetings[0])
@@ -105,7 +105,7 @@ def put_back(
             thread.stand_at(standing.get(thread, []))
 
 
-def _stand_still(record: Sequences, held: _Held) -> bool:
+def _stand_still(record: Sequences, meetings: Sequence[Meeting], held: _Held) -> bool:
     """Whether no rank of the group is on its way to the others, so that they are not just slow."""
     job = record.job
     absent = [
@@ -113,7 +113,8 @@ def _stand_still(record: Sequences, held: _Held) -> bool:
         for r in record.group.ranks - job.unseen - job.exited
         if r not in held
     ]
-    return not any(thread.motion.is_work or thread.ends_soon for thread in absent)
+    is_moving = any(thread.motion.is_work or thread.ends_soon for thread in absent)
+    return not (is_moving or any(meeting.is_transferring for meeting in meetings))
 
 
 def _model(record: Sequences, side: dict[int, Operation]) -> tuple[int, Operation]:

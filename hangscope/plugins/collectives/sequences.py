@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import pairwise
 
 from hangscope.analyzers.alignment import common_depth
-from hangscope.analyzers.calls import EQUAL_INPUTS, Call
+from hangscope.analyzers.calls import EQUAL_INPUTS, ROOTED, Call
 from hangscope.analyzers.job import Job
 from hangscope.analyzers.stacks import place
 from hangscope.analyzers.thread import ThreadNode
@@ -82,9 +82,8 @@ class Sequences:
         reached = number
         for earlier in range(number, 0, -1):
             made = {rank: op for rank in models if (op := self.at(earlier).get(rank))}
-            if (len(made) < 2 and earlier < number) or earlier + _IN_STEP < min(
-                steps, default=number
-            ):
+            is_beyond_records = len(made) < 2 and earlier < number
+            if is_beyond_records or earlier + _IN_STEP < min(steps, default=number):
                 break
             reached, own = earlier, {step_of(op): rank for rank, op in made.items()}
             if len(own) > 1 and not self._is_meant(earlier, list(own.values())):
@@ -97,12 +96,13 @@ class Sequences:
     def _is_meant(self, number: int, ranks: Sequence[int]) -> bool:
         """Whether ranks that made one collective from different lines seem to do so on purpose.
 
-        They do if neither ever uses the other's line, or if the lines are the branches of one `if`.
+        They do if it has a root, if neither ever uses the other's line, or if the lines are the
+        branches of one `if`.
         """
         (one, ours), (other, theirs) = ((rank, self.at(number)[rank]) for rank in ranks[:2])
         if signature(ours) != signature(theirs):
             return False
-        if not (self.makes(one, theirs) or self.makes(other, ours)):
+        if ours.name in ROOTED or not (self.makes(one, theirs) or self.makes(other, ours)):
             return True
         sides = [(self.job.ranks[one], ours), (self.job.ranks[other], theirs)]
         stacks = [stack_of(*side) or side[1].frames for side in sides]

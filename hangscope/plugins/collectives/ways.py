@@ -49,35 +49,42 @@ class Way:
         is_unequal = self.call and other.call and self.call.inputs != other.call.inputs
         return self.path == other.path and bool(is_unequal)
 
+    def is_past(self, other: Way) -> bool:
+        """Whether it stands further down in the function in which they part, or has left that."""
+        depth = alignment.common_depth([self.path, other.path])
+        ours, theirs = self.path[depth : depth + 1], other.path[depth : depth + 1]
+        return not self.path or (
+            bool(ours and theirs) and ours[0][:2] == theirs[0][:2] and ours > theirs
+        )
+
     def forks(self, other: Way) -> Iterator[Fork]:
         """Yield the guards of its call, innermost first."""
         depth = alignment.common_depth([self.path, other.path])
-        # What a rank meets further in follows from the user's test, or from what it has skipped.
-        is_ahead = bool(
-            self._made and other._made and has_skipped(self.first.process, self._made, other._made)
-        )
-        is_led = any(
-            block.kind == "if" and not block.periodic and not self._has_in(other, index, block)
-            for index, frame in enumerate(self.frames)
-            for block in (
-                self.first.blocks(frame) if index >= depth and has_own_code([frame]) else ()
-            )
-        )
+        # What a rank meets further on follows from what it has skipped, or from the user's test.
+        is_ahead, is_led = self._has_skipped(other), self._has_own_branch(other, depth)
+        # A sharded model makes its collectives by which of its modules have run so far.
+        is_in_model = bool(self.variables.module) and self.is_still_there
         for index, frame in reversed(list(enumerate(self.frames))):
-            is_moot = is_ahead or (is_led and not has_own_code([frame]))
+            is_later = is_ahead or (is_led and not has_own_code([frame]))
             for guard in self.variables.guards.get(frame.file, {}).get(frame.line, ()):
                 is_own = index >= depth and guard.kind != "argument"
                 is_own &= not self._has_in(other, index, guard)
-                # A sharded model makes its collectives by which of its modules have run so far.
-                is_sharded = is_own and self.variables.module and self.is_still_there
-                if guard.kind != "passed" or is_sharded:
-                    yield Fork(
-                        self,
-                        frame,
-                        guard,
-                        is_own and not is_moot,
-                        is_moot and (is_own or index > depth),
-                    )
+                is_moot = is_later and (is_own or index > depth)
+                if guard.kind != "passed" or (is_own and is_in_model):
+                    yield Fork(self, frame, guard, is_own and not is_moot, is_moot)
+
+    def _has_skipped(self, other: Way) -> bool:
+        ours, theirs = self._made, other._made
+        return bool(ours and theirs and has_skipped(self.first.process, ours, theirs))
+
+    def _has_own_branch(self, other: Way, depth: int) -> bool:
+        users = ((i, frame) for i, frame in enumerate(self.frames) if has_own_code([frame]))
+        return any(
+            block.kind == "if" and not block.periodic and not self._has_in(other, index, block)
+            for index, frame in users
+            if index >= depth
+            for block in self.first.blocks(frame)
+        )
 
     def _has_in(self, other: Way, index: int, lines: Guard | Block) -> bool:
         """Whether the other way's frame at this depth is of the same function, within `lines`."""

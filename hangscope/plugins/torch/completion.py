@@ -11,7 +11,7 @@ from hangscope.model.capture import Capture, Group, Process
 from hangscope.plugins.collectives.sequences import signature
 
 
-def with_completions(capture: Capture) -> Capture:
+def with_completions(capture: Capture) -> Capture | None:
     """Return the capture with each such collective done that all members have issued alike.
 
     A transfer is taken to be done unless it is the last thing that its rank has issued.
@@ -20,7 +20,7 @@ def with_completions(capture: Capture) -> Capture:
     for group in (g for p in capture.processes for g in p.groups if g.hides_completion):
         views[group.key].append(group)
     if not views:
-        return capture
+        return None
     first_open = {key: _first_unmatched(own) for key, own in views.items()}
 
     def settled(process: Process) -> Process:
