@@ -117,6 +117,8 @@ class Fork(NamedTuple):
 def ways_of(root: Root, graph: WaitGraph) -> tuple[Way, Way] | None:
     """Return the way of the ranks that strayed and that of the most others, if both were read."""
     end, blamed = root.place, {c for c in root.culprits if isinstance(c, ThreadNode)}
+    if not any(thread.process.variables for thread in blamed):
+        return None
     sides: list[dict[ThreadNode, Call | None]]
     if isinstance(end, Divergence) and end.sides:
         sides = [dict(side) for side in end.sides]
