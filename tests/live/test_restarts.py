@@ -21,6 +21,7 @@ ATTEMPTS = """
     if rank == 1 and attempt < int(os.environ["HANGS"]):
         dist.barrier()  # culprit
     dist.all_reduce(torch.ones(4))
+    hangscope.watch(120)  # on a busy machine, torch takes longer than 3 s to exit
     print(f"finished {attempt}", flush=True)
 """
 
