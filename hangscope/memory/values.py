@@ -19,28 +19,11 @@ PLAIN_WORDS = re.compile(rf"_?{_WORD}(?:[_./ -]{_WORD}){{0,7}}")
 _MOST_ATTRIBUTES, _MOST_KEYS, _MOST_ITEMS = 400, 64, 4
 _FARTHEST = 14
 _LARGEST_NUMBER = 10**9  # beyond it lie addresses, times, hashes and ids
-# These hold no state of the program's, or lead to everything.
-_ENDS = frozenset(
-    [
-        "function",
-        "builtin_function_or_method",
-        "method",
-        "property",
-        "code",
-        "frame",
-        "traceback",
-        "generator",
-        "coroutine",
-        "bytes",
-        "Logger",
-        "AbstractEventLoop",
-        "Thread",
-        "BaseProcess",
-        "Popen",
-        "_Environ",
-        "Signature",
-    ]
-)
+# These hold no state of the program's, or lead to everything. Filterer is logging's base class.
+_ENDS = {
+    *("function", "builtin_function_or_method", "method", "property", "code", "frame", "bytes"),
+    *("traceback", "generator", "coroutine", "Filterer", "AbstractEventLoop", "_Environ"),
+}
 # A torch module keeps these in dicts of its own, and gives them out as attributes.
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 

@@ -92,6 +92,21 @@ def test_keeps_no_string_no_data_and_no_secret(ranks):
     assert any(list(value.parts) == ["['loss']"] for value in variables.values)
 
 
+def test_reads_an_object_whatever_its_class_is_called(ranks):
+    job = ranks("""
+        import threading
+        class Logger(threading.Thread):
+            def flush(self):
+                for name in self.metrics:
+                    dist.all_reduce(x)
+        log = Logger(); log.metrics = dict.fromkeys(["loss", "grad/clipped"][: 1 + (rank == 1)])
+        ready(); log.flush(); dist.barrier()
+    """)
+    first = job.diagnose().cause["differences"][0]
+    assert first["name"] == "self.metrics"
+    assert first["values"][0] == {"ranks": [1], "value": "2 items, with 'grad/clipped'"}
+
+
 def test_a_rank_that_is_only_late_has_skipped_nothing(ranks):
     job = ranks("""
         import queue

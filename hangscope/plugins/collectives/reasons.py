@@ -86,7 +86,7 @@ def _word(label: Label, root: Root, odd: Way, usual: Way, fork: Fork, contrast: 
     assert call
     name = contrast.name
     if kind == "argument":
-        advice = f"give `{name}` the same size on every rank, or pad what {call.label} is given"
+        advice = f"the tensors' size follows from `{name}`: make that agree, or pad them"
     elif not fork.is_users:
         advice = f"`{name}` must be the same on every rank, since {fork} depends on it"
         if contrast.is_identity:
