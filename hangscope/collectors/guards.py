@@ -6,10 +6,10 @@ import ast
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
 
+from hangscope.collectors.loops import LOOPS
 from hangscope.collectors.spelling import Function, called_name, walk
 from hangscope.model.variables import Guard, GuardKind, Operand
 
-_LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _JUMPS: dict[type, GuardKind] = {
     ast.Return: "return",
     ast.Raise: "raise",
@@ -139,7 +139,7 @@ class _Function:
         """Yield the condition of a `return` or the like, if that can keep the line from running."""
         assert isinstance(jump, ast.stmt)
         kind, ancestors = _JUMPS[type(jump)], list(self._ancestors(jump))
-        loops = [node for node in ancestors if isinstance(node, _LOOPS)]
+        loops = [node for node in ancestors if isinstance(node, LOOPS)]
         shared = [loop for loop in loops if _spans(loop, line)]
         if kind in ("continue", "break") and not (loops and loops[0] in shared):
             return

@@ -13,7 +13,7 @@ from hangscope.memory.objects import Interpreter
 from hangscope.memory.reader import UNEXPECTED
 from hangscope.model.variables import Value, ValueKind
 
-_FEWEST_VALUES, MOST_VALUES = 1500, 6000
+_FEWEST_VALUES, _MOST_VALUES = 1500, 6000
 _WORD = r"(?:(?:[A-Za-z][a-z]{0,19}(?:[A-Z][a-z]{2,19}){0,3}|[A-Z]{2,8})\d{0,3}|\d{1,3})"
 PLAIN_WORDS = re.compile(rf"_?{_WORD}(?:[_./ -]{_WORD}){{0,7}}")
 _MOST_ATTRIBUTES, _MOST_KEYS, _MOST_ITEMS = 400, 64, 4
@@ -53,7 +53,7 @@ class ValueReader:
     def follow(self, seconds: float) -> None:
         """Describe what they lead to, for about so many seconds of CPU time."""
         until = time.thread_time() + seconds
-        while self._queue and self._count < MOST_VALUES:
+        while self._queue and self._count < _MOST_VALUES:
             if self._count > _FEWEST_VALUES and time.thread_time() > until:
                 return
             distance, index = heapq.heappop(self._queue)

@@ -155,9 +155,9 @@ def _name_the_step(
         return
     (odd, ours), (usual, theirs) = (_model(record, groups[i]) for i in (blamed[0], 1 - blamed[0]))
     (_, odd_call), (_, usual_call) = first_of(sides[blamed[0]]), first_of(sides[1 - blamed[0]])
-    is_skipped, is_extra = record.makes(usual, ours), record.makes(odd, theirs)
     if ours.path == theirs.path or not record.group.is_recorded:
         return
+    is_skipped, is_extra = record.makes(usual, ours), record.makes(odd, theirs)
     who = wording.subject(list(sides[blamed[0]]))
     if is_skipped:
         split.is_skip = has_skipped(record.job.ranks[odd], ours, theirs)
